@@ -1,0 +1,82 @@
+"""Sampling completions from the policy, a token at a time."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .settings import GRPOConfig
+
+# Takes prompt ids and a seed for each completion. Gives raw tokens, which may run on past a stop token.
+Sampler = Callable[[list[list[int]], list[int]], list[list[int]]]
+
+
+def sample_seed(seed: int, rollout: int, prompt: int, sample: int) -> int:
+    """A seed for one completion, so that its tokens do not depend on what it is batched with."""
+    return int(np.random.SeedSequence([seed, rollout, prompt, sample]).generate_state(1, np.uint64)[0])
+
+
+def next_token_probs(logits_BV: Tensor, temperature: float, top_k: int, top_p: float, min_p: float | None) -> Tensor:
+    """Temperature, top-k, top-p (arXiv:1904.09751) and min-p (arXiv:2407.01082), in that order."""
+    probs_BV = (logits_BV / temperature).softmax(dim=-1)
+    if top_k:
+        kth_B1 = probs_BV.topk(min(top_k, probs_BV.shape[-1])).values[:, -1:]
+        probs_BV = keep_from(probs_BV, kth_B1)
+    if top_p < 1:
+        falling_BV = probs_BV.sort(descending=True).values
+        needed_B1 = (falling_BV.cumsum(dim=-1) - falling_BV < top_p).sum(dim=-1, keepdim=True)
+        probs_BV = keep_from(probs_BV, falling_BV.gather(-1, needed_B1 - 1))
+    if min_p:
+        probs_BV = keep_from(probs_BV, min_p * probs_BV.amax(dim=-1, keepdim=True))
+    return probs_BV
+
+
+def keep_from(probs_BV: Tensor, threshold_B1: Tensor) -> Tensor:
+    kept_BV = probs_BV * (probs_BV >= threshold_B1)
+    return kept_BV / kept_BV.sum(dim=-1, keepdim=True)
+
+
+def cut_at_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
+    """Keep the first stop token, so that the model learns to stop, and drop what follows."""
+    for index, token in enumerate(tokens):
+        if token in stop_ids:
+            return tokens[: index + 1]
+    return tokens
+
+
+@dataclass
+class LocalSampler:
+    """Samples from the live model, one prompt at a time, so nothing is padded."""
+
+    model: Any
+    config: GRPOConfig
+    stop_ids: Collection[int]
+
+    def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[list[int]]:
+        completions = []
+        for prompt, requests in groupby(zip(prompt_ids, seeds, strict=True), key=lambda request: request[0]):
+            completions += self.sample_group(prompt, [torch.Generator().manual_seed(seed) for _, seed in requests])
+        return completions
+
+    @torch.no_grad()
+    def sample_group(self, prompt: list[int], generators: list[torch.Generator]) -> list[list[int]]:
+        config = self.config
+        completions: list[list[int]] = [[] for _ in generators]
+        cache: dict[str, Any] = {}
+        for _ in range(config.max_completion_length):
+            unseen = [tokens[-1:] if cache else prompt + tokens for tokens in completions]
+            output = self.model(input_ids=torch.tensor(unseen, device=self.model.device), use_cache=True, **cache)
+            # The cache's name depends on the release of transformers. A model without one rereads all its tokens.
+            cache = next(({name: output[name]} for name in ("cache", "past_key_values") if name in output), {})
+
+            logits_GV = output.logits[:, -1].float()
+            probs_GV = next_token_probs(logits_GV, config.temperature, config.top_k, config.top_p, config.min_p)
+            for tokens, probs_V, generator in zip(completions, probs_GV.cpu(), generators, strict=True):
+                tokens.append(int(torch.multinomial(probs_V, 1, generator=generator)))
+            if all(any(token in self.stop_ids for token in tokens) for tokens in completions):
+                break
+        return completions
