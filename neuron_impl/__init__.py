@@ -1,0 +1,23 @@
+"""GRPO with static shapes, for XLA devices. A TRL script moves over by changing its import."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import NeuronGRPOConfig
+    from .trainer import NeuronGRPOTrainer
+
+__all__ = ["NeuronGRPOConfig", "NeuronGRPOTrainer"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `neuron_impl.ops` and the like load without TRL.
+    if name not in __all__:
+        raise AttributeError(f"module 'neuron_impl' has no attribute {name!r}")
+    if find_spec("trl") is None:
+        raise ModuleNotFoundError(
+            f"{name} needs TRL, which is not installed. Install grpo-conformance with its `xla` or `neuron` extra.",
+            name="trl",
+        )
+    return getattr(import_module(".config" if name.endswith("Config") else ".trainer", __name__), name)

@@ -1,0 +1,37 @@
+"""What a back end offers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Program = Callable[..., Any]
+
+
+class NotStaticError(ValueError):
+    """A function reads a tensor on the host, or uses an operator that the device lacks."""
+
+
+class Backend(Protocol):
+    name: str
+    device: torch.device
+    on_cpu: bool
+
+    def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
+        """Make a program of `function`, which takes and gives nests of device tensors and changes none of them.
+
+        It may also read the weights of `model`. The arguments at the positions in `donate` are used up by a call.
+        """
+
+    def check_static(self, function: Callable[[], Any]) -> None:
+        """Raise NotStaticError unless `function` can be a program. Compiles nothing if it can."""
+
+    def upload(self, nest: Any) -> Any:
+        """Copy a nest of tensors to the device."""
+
+    def download(self, nest: Any) -> Any:
+        """Copy a nest of tensors to the host, in one read."""
+
+    def barrier(self, tensor: Tensor) -> Tensor:
+        """The same value, in a form that keeps a compiler from reusing what it has computed from `tensor`."""

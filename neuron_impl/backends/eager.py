@@ -1,0 +1,33 @@
+"""Plain PyTorch: a program is the function itself, so a debugger can step into it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .base import Program
+
+
+class EagerBackend:
+    name = "eager"
+
+    def __init__(self, use_cpu: bool) -> None:
+        self.on_cpu = use_cpu or not torch.cuda.is_available()
+        self.device = torch.device("cpu" if self.on_cpu else "cuda")
+
+    def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
+        return function
+
+    def check_static(self, function: Callable[[], Any]) -> None:
+        """Eager PyTorch runs anything."""
+
+    def upload(self, nest: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), nest)
+
+    def download(self, nest: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), nest)
+
+    def barrier(self, tensor: Tensor) -> Tensor:
+        return tensor

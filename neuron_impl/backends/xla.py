@@ -1,0 +1,137 @@
+"""torch-xla. A program is traced and compiled once for each set of shapes, and then replayed.
+
+Lazy tensors would trace the Python again at every call, which takes longer than decoding a token does. The replay
+makes the same calls into `torch_xla._XLAC` as torch-xla's own Dynamo bridge, so torch-xla is pinned.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch_xla import _XLAC, runtime
+from torch_xla.debug import metrics
+
+from .base import NotStaticError, Program
+
+
+class XlaBackend:
+    name = "xla"
+
+    def __init__(self, use_cpu: bool) -> None:
+        if use_cpu:
+            os.environ.setdefault("PJRT_DEVICE", "CPU")
+        self.device = torch_xla.device()
+        self.on_cpu = runtime.device_type() == "CPU"
+        if use_cpu and not self.on_cpu:
+            raise ValueError(f"use_cpu=True, but torch-xla is on {runtime.device_type()}. Set PJRT_DEVICE=CPU.")
+
+    def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
+        return ReplayedProgram(function, model, donate)
+
+    def check_static(self, function: Callable[[], Any]) -> None:
+        with host_access_refused():
+            function()
+
+    def upload(self, nest: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), nest)
+
+    def download(self, nest: Any) -> Any:
+        tensors, structure = tree_flatten(nest)
+        return tree_unflatten([copy.detach() for copy in _XLAC._xla_get_cpu_tensors(tensors)], structure)
+
+    def barrier(self, tensor: Tensor) -> Tensor:
+        copy = tensor.clone()
+        _XLAC._xla_optimization_barrier_([copy])
+        return copy
+
+
+@dataclass
+class Graph:
+    hash: bytes
+    inputs: list[int | Tensor]  # Each is a position among the live tensors, or a constant.
+    structure: TreeSpec
+
+
+class ReplayedProgram:
+    def __init__(self, function: Program, model: torch.nn.Module, donate: Sequence[int]) -> None:
+        self.function, self.donate = function, donate
+        self.weights = list(model.parameters())
+        self.graphs: dict[tuple[Any, ...], Graph] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        tensors = tree_leaves(args)
+        live = tensors + self.weights
+        materialize(live)
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+        if shapes not in self.graphs:
+            self.graphs[shapes] = self.compile(args, live)
+        graph = self.graphs[shapes]
+        inputs = [live[source] if isinstance(source, int) else source for source in graph.inputs]
+        return tree_unflatten(_XLAC._run_cached_graph(graph.hash, inputs), graph.structure)
+
+    def compile(self, args: tuple[Any, ...], live: list[Tensor]) -> Graph:
+        # The output of a program that is still running has no buffer yet, and would be taken for a constant.
+        _XLAC._xla_wait_device_ops([])
+        # torch-xla folds a 0-dimensional upload into the graph, so a weight of that shape has no buffer to swap.
+        swappable = [position for position, tensor in enumerate(live) if tensor.ndim]
+        handles = _XLAC._get_tensors_handle([live[position] for position in swappable])
+        position_of = dict(zip(handles, swappable, strict=True))
+        if len(position_of) < len(swappable):
+            raise RuntimeError("Two inputs of a program share one buffer, so a replay could not tell them apart.")
+
+        # Autograd has no thread for an XLA device that was opened after the process's first backward pass.
+        with host_access_refused(), torch.autograd.set_multithreading_enabled(False):
+            outputs, structure = tree_flatten(self.function(*args))
+        if not all(_XLAC._check_tensor_need_materialization(outputs)):
+            raise RuntimeError("A program must compute each of its outputs, and cannot hand back an input.")
+        with donating(tree_leaves([args[position] for position in self.donate])):
+            graph_hash = _XLAC._get_graph_hash(outputs)
+            _XLAC._xla_warm_up_cache(outputs, [])
+        _, inputs = _XLAC._get_tensors_xla_device_data_node(outputs)
+        sources = zip(_XLAC._get_tensors_handle(inputs), inputs, strict=True)
+        return Graph(graph_hash, [position_of.get(handle, tensor) for handle, tensor in sources], structure)
+
+
+def materialize(tensors: list[Tensor]) -> None:
+    """Run what is pending on `tensors`. Nothing is, unless a callback has changed a weight or a gradient."""
+    needs = _XLAC._check_tensor_need_materialization(tensors)
+    pending = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed and tensor.ndim]
+    if pending:
+        _XLAC._xla_sync_multi(pending, devices=[], wait=True, sync_xla_data=True)
+
+
+@contextmanager
+def donating(tensors: list[Tensor]) -> Iterator[None]:
+    """Let the outputs of a graph compiled here overwrite `tensors`, so that a cache is updated in place."""
+    before = _XLAC._xla_get_enable_alias_with_buffer_donor_config()
+    _XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
+    for tensor in tensors:
+        _XLAC._set_buffer_donation(tensor, True)
+    try:
+        yield
+    finally:
+        _XLAC._xla_set_enable_alias_with_buffer_donor_config(before)
+
+
+@contextmanager
+def host_access_refused() -> Iterator[None]:
+    """A value read while tracing would be frozen into the graph, and be silently wrong at every replay."""
+    before = host_accesses()
+    yield
+    found = [name for name, count in host_accesses().items() if count > before.get(name, 0)]
+    if found:
+        raise NotStaticError(
+            f"The model's forward pass leaves the XLA device ({', '.join(found)}), so it has no static graph. "
+            "Set backend='eager' to train it."
+        )
+
+
+def host_accesses() -> dict[str, int]:
+    counts = {name: metrics.counter_value(name) for name in metrics.counter_names() if name.startswith("aten::")}
+    return counts | {"a read on the host": (metrics.metric_data("TransferFromDeviceTime") or [0])[0]}

@@ -1,0 +1,38 @@
+"""The few sizes that lengths are rounded up to."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+SMALLEST = 16
+QUERY_BLOCK = 256
+
+
+class RowShape(NamedTuple):
+    """Every size that a packed row's graphs depend on."""
+
+    tokens: int
+    slots: int  # Completion tokens, which alone get logits
+    block: int  # Queries that attend together
+    history: int  # Keys that a block can see before its own
+
+
+def round_up(length: int, sizes: Sequence[int] | None = None) -> int:
+    """The smallest of `sizes` that holds `length`. By default 16, 32, 48, 64, 96, 128, 192 and so on."""
+    if sizes is not None:
+        return min(size for size in sizes if size >= length)
+    power = power_of_two(max(length, SMALLEST))
+    between = power * 3 // 4  # Steps of at most 1.5 keep padding under a third.
+    return between if length <= between and between % SMALLEST == 0 else power
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def row_shape(tokens: int, slots: int, longest_sequence: int) -> RowShape:
+    """A query sees its prompt and its own completion, so no block needs more history than one sequence."""
+    block = math.gcd(tokens, QUERY_BLOCK)
+    if block < SMALLEST or tokens <= longest_sequence + QUERY_BLOCK:
+        return RowShape(tokens, slots, block=tokens, history=0)
+    return RowShape(tokens, slots, block, history=longest_sequence)

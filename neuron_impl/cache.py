@@ -1,0 +1,78 @@
+"""The static key-value cache: each prompt is stored once, and each completion has room for its longest length.
+
+Axes: P prompts, G completions of each (B = P x G), W prompt positions, C completion positions, and those of attention.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .attention import LayerRule, shared_matmul
+
+PREFILL_BLOCK = 512
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass
+class PrefillLayout:
+    """Right-padded prompts, a block of queries at a time. Keeps each layer's keys and values."""
+
+    positions_PW: Tensor
+    stored: list[LayerCache] = field(default_factory=list)
+
+    def attend(self, rule: LayerRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
+        self.stored.append(LayerCache(key_BgSd, value_BgSd))
+        outputs = []
+        for start in range(0, query_BhQd.shape[2], PREFILL_BLOCK):
+            end = start + PREFILL_BLOCK
+            visible = rule.sees(self.positions_PW[:, start:end, None], self.positions_PW[:, None, :end])
+            outputs.append(
+                rule.attend(query_BhQd[:, :, start:end], key_BgSd[:, :, :end], value_BgSd[:, :, :end], visible)
+            )
+        return torch.cat(outputs, 2)
+
+
+@dataclass
+class DecodeLayout:
+    """One new token for each completion. Keeps each layer's cache with that token written in."""
+
+    prompt_caches: list[LayerCache]
+    own_caches: list[LayerCache]
+    cached_P: Tensor  # How many tokens of each prompt are in its cache
+    step_1: Tensor
+    stored: list[LayerCache] = field(default_factory=list)
+
+    def attend(self, rule: LayerRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
+        prompt, own = self.prompt_caches[len(self.stored)], self.own_caches[len(self.stored)]
+        own = LayerCache(
+            own.keys.index_copy(2, self.step_1, key_BgSd), own.values.index_copy(2, self.step_1, value_BgSd)
+        )
+        self.stored.append(own)
+        prompts, key_heads, width, _ = prompt.keys.shape
+
+        def by_prompt(values_BghQx: Tensor) -> Tensor:
+            """Make a group's completions the queries of their one prompt."""
+            return values_BghQx[:, :, :, 0].unflatten(0, (prompts, -1)).permute(0, 2, 3, 1, 4)
+
+        def by_completion(values_PghGx: Tensor) -> Tensor:
+            return values_PghGx.permute(0, 3, 1, 2, 4).flatten(0, 1)[:, :, :, None]
+
+        cached_P1 = self.cached_P[:, None]
+        prompt_positions_1W = torch.arange(width, device=cached_P1.device)[None]
+        own_positions_PC = cached_P1 + torch.arange(own.keys.shape[2], device=cached_P1.device)
+        position_P1 = cached_P1 + self.step_1
+        in_prompt_PW = rule.sees(position_P1, prompt_positions_1W) & (prompt_positions_1W < cached_P1)
+        visible_PS = torch.cat([in_prompt_PW, rule.sees(position_P1, own_positions_PC)], 1)
+
+        query = query_BhQd.unflatten(1, (key_heads, -1))
+        products = [shared_matmul(by_prompt(query), prompt.keys.mT), by_prompt(shared_matmul(query, own.keys.mT))]
+        scores = rule.scores(torch.cat(products, -1), visible_PS[:, None, None, None])
+        weights = rule.weights(scores).to(value_BgSd.dtype)
+        from_prompt = by_completion(shared_matmul(weights[..., :width], prompt.values))
+        return (from_prompt + shared_matmul(by_completion(weights[..., width:]), own.values)).flatten(1, 2)

@@ -1,0 +1,21 @@
+"""Checkpoint folders: written whole or not at all, and the oldest removed."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+
+def write_checkpoint(output_dir: str, step: int, write: Callable[[Path], None]) -> Path:
+    folder = Path(output_dir, f"checkpoint-{step}")
+    unfinished = folder.with_name(f"unfinished-{folder.name}")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    write(unfinished)
+    shutil.rmtree(folder, ignore_errors=True)
+    return unfinished.rename(folder)
+
+
+def keep_newest(written: list[Path], limit: int | None) -> None:
+    """Only what this run wrote is removed: the folder may also hold an earlier run's checkpoints."""
+    while limit and len(written) > limit:
+        shutil.rmtree(written.pop(0), ignore_errors=True)

@@ -1,0 +1,76 @@
+"""`trl.GRPOConfig`, with the options that static shapes need."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from trl import GRPOConfig
+
+from reference.settings import check_groups, check_values
+
+from .support import VALUE_RULES, check_supported
+
+
+def option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class NeuronGRPOConfig(GRPOConfig):
+    """Building one touches no device. An option that is not honoured is refused by name."""
+
+    backend: str = option("auto", "'xla', 'eager', or 'auto': XLA if PJRT_DEVICE is set or Neuron is installed.")
+    prompt_buckets: list[int] | None = option(None, "The widths that prompts are padded to for sampling.")
+    row_buckets: list[int] | None = option(None, "The sizes, in tokens, of the packed rows that are trained on.")
+    max_row_tokens: int | None = option(None, "The most tokens in a packed row. Lower it to save memory.")
+    logit_chunk_tokens: int = option(256, "The tokens whose logits are held at once.")
+    sampling_chunk_tokens: int = option(16, "The tokens sampled between two reads of the device.")
+    max_cache_bytes: int = option(2 << 30, "The most memory for the key-value cache of one wave of sampling.")
+    disable_dropout: bool = option(True, "Dropout is always off.")
+    experimental: bool = option(False, "Accepted, and not needed.")
+    max_prompt_length: int | None = option(None, "Not supported: prompts are never truncated.")
+    protected_tokens: list[int] | None = option(None, "Not supported: prompts are never truncated.")
+    activation_offloading: bool = option(False, "Not supported.")
+    tensor_parallel_size: int = option(1, "Not supported above 1.")
+
+    def __post_init__(self) -> None:
+        self.validate()
+        if self.generation_batch_size is None:
+            micro_batches = self.steps_per_generation or self.gradient_accumulation_steps
+            check_groups(self.per_device_train_batch_size * micro_batches, self.num_generations)
+        elif self.generation_batch_size == self.per_device_train_batch_size * (self.steps_per_generation or 0):
+            self.generation_batch_size: int | None = None  # A copied config has both, and TRL refuses that.
+        # TRL turns None into True and then asks the device. Here the trainer decides, once it has one.
+        bf16, self.bf16 = self.bf16, False
+        self.distributed_state = None
+        super().__post_init__()
+        self.bf16: bool | None = bf16
+
+    def validate(self) -> None:
+        check_values(self, VALUE_RULES)
+        check_supported(self)
+        if self.row_buckets and self.max_row_tokens and max(self.row_buckets) > self.max_row_tokens:
+            raise ValueError(f"row_buckets={self.row_buckets} goes over max_row_tokens={self.max_row_tokens}.")
+
+    # In transformers each of these starts accelerate, which claims the XLA device and joins a process group.
+
+    @property
+    def device(self) -> torch.device:
+        """The host. The trainer's device is `trainer.backend.device`."""
+        return torch.device("cpu")
+
+    @property
+    def n_gpu(self) -> int:
+        return 0
+
+    @property
+    def world_size(self) -> int:
+        return 1
+
+    @property
+    def process_index(self) -> int:
+        return 0
+
+    @property
+    def local_process_index(self) -> int:
+        return 0

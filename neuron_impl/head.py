@@ -1,0 +1,47 @@
+"""The model's output head, run on hidden states that are already computed."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class FinishedDecoding:
+    """A decoder's output that holds the last hidden state, and None under every other name."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+class SkippedDecoder(torch.nn.Module):
+    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> FinishedDecoding:
+        return FinishedDecoding(inputs_embeds)
+
+
+class Head(torch.nn.Module):
+    """The model's own forward pass with its decoder skipped, so any scaling or capping of the logits is its own."""
+
+    def __init__(self, causal_lm: Any) -> None:
+        super().__init__()
+        decoder = causal_lm.get_decoder()
+        path = next(name for name, module in causal_lm.named_modules() if module is decoder)
+        self.without_decoder = replaced(causal_lm, path.split("."), SkippedDecoder())
+
+    def forward(self, hidden_TD: Tensor) -> Tensor:
+        return self.without_decoder(inputs_embeds=hidden_TD[None], use_cache=False).logits[0]
+
+
+def replaced(module: torch.nn.Module, path: list[str], replacement: torch.nn.Module) -> torch.nn.Module:
+    """A view of `module` that shares its weights, with the submodule at `path` replaced."""
+    if not path:
+        return replacement
+    view = copy.copy(module)
+    view._modules = {**module._modules, path[0]: replaced(module.get_submodule(path[0]), path[1:], replacement)}
+    return view

@@ -1,0 +1,73 @@
+"""What is logged, under TRL's names."""
+
+import math
+from collections import defaultdict
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from .advantages import Scores
+from .objective import TokenValues
+from .ops import masked_max, masked_mean, masked_min, masked_std
+
+LATEST_ONLY = ("grad_norm", "learning_rate", "num_tokens")
+
+
+def length_metrics(lengths: list[int], finished: list[bool]) -> dict[str, float]:
+    lengths_B, finished_B = torch.tensor(lengths, dtype=torch.float64), torch.tensor(finished)
+    metrics = {"completions/clipped_ratio": finished.count(False) / len(finished)}
+    for kind, mask_B in {"length": torch.ones_like(finished_B), "terminated_length": finished_B}.items():
+        for name, statistic in {"mean": masked_mean, "min": masked_min, "max": masked_max}.items():
+            metrics[f"completions/{name}_{kind}"] = statistic(lengths_B, mask_B).item()
+    return metrics
+
+
+def reward_metrics(names: list[str], rewards_BF: Tensor, scores: Scores) -> dict[str, float]:
+    def mean_and_std(values_B: Tensor, given_B: Tensor) -> tuple[float, float]:
+        mean = masked_mean(values_B, given_B).item() if given_B.any() else math.nan
+        return mean, masked_std(values_B, given_B).item()
+
+    metrics = {"frac_reward_zero_std": (masked_std(*scores) < 1e-8).double().mean().item()}
+    metrics["reward"], metrics["reward_std"] = mean_and_std(scores.totals_PG.flatten(), scores.scored_PG.flatten())
+    for name, rewards_B in zip(names, rewards_BF.T, strict=True):
+        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = mean_and_std(rewards_B, ~rewards_B.isnan())
+    return metrics
+
+
+def token_metrics(values_BT: TokenValues, counted_BT: Tensor, with_kl: bool) -> dict[str, float]:
+    def mean(values: Tensor) -> float:
+        return masked_mean(values.flatten(), counted_BT.flatten()).item()
+
+    low_BT, high_BT, counted_B = values_BT.clipped_low, values_BT.clipped_high, counted_BT.any(-1)
+    return {
+        "loss": values_BT.loss.sum().item(),
+        **({"kl": mean(values_BT.kl)} if with_kl else {}),
+        "entropy": mean(values_BT.entropy),
+        "clip_ratio/low_mean": mean(low_BT),
+        "clip_ratio/low_min": masked_min(masked_mean(low_BT, counted_BT), counted_B).item(),
+        "clip_ratio/high_mean": mean(high_BT),
+        "clip_ratio/high_max": masked_max(masked_mean(high_BT, counted_BT), counted_B).item(),
+        "clip_ratio/region_mean": mean(low_BT + high_BT),
+    }
+
+
+class MetricMeans:
+    """The means of the metrics since they were last taken."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def add(self, metrics: dict[str, float], weight: float = 1) -> None:
+        for name, value in metrics.items():
+            if name in LATEST_ONLY:
+                self.entries[name].clear()
+            if not math.isnan(value):  # A reward function that scored nothing
+                self.entries[name].append((value, weight))
+
+    def take(self) -> dict[str, float]:
+        entries, self.entries = self.entries, defaultdict(list)
+        return {
+            name: fmean(value * weight for value, weight in pairs) / fmean(weight for _, weight in pairs)
+            for name, pairs in entries.items()
+        }

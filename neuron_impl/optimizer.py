@@ -1,0 +1,82 @@
+"""Clipping and the SGD or AdamW step, as one program.
+
+PyTorch's optimizers keep the learning rate and the step count in Python, which a traced graph would freeze.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backends import Backend
+
+
+class Numbers(NamedTuple):
+    learning_rate: Tensor
+    weight_decay: Tensor
+    max_norm: Tensor
+    beta1: Tensor
+    beta2: Tensor
+    one_minus_beta1: Tensor  # From the host, since 1 - 0.999 loses three digits in fp32
+    one_minus_beta2: Tensor
+    first_correction: Tensor
+    second_correction: Tensor
+    epsilon: Tensor
+
+
+class StaticOptimizer(torch.optim.Optimizer):
+    """An `Optimizer`, so that schedules and callbacks can set `param_groups[0]["lr"]`."""
+
+    def __init__(self, model: torch.nn.Module, config: Any, backend: Backend) -> None:
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        super().__init__(self.weights, {"lr": config.learning_rate})
+        self.config, self.backend = config, backend
+        self.steps_taken = 0
+        # Made now: state that appeared during the first step would give the second another graph.
+        self.moments = [] if config.optim == "sgd" else [self.zeros(), self.zeros()]
+        self.program = backend.program(self.updated, model, donate=[0])
+
+    def zeros(self) -> list[Tensor]:
+        return [self.backend.upload(torch.zeros(weight.shape)) for weight in self.weights]
+
+    def step(self, gradients: list[Tensor]) -> tuple[Tensor, list[Tensor]]:  # type: ignore[override]
+        """Gives the norm of the gradient, and zeros to sum the next in. A gradient that is not finite moves nothing."""
+        config, count = self.config, self.steps_taken + 1
+        beta1, beta2 = config.adam_beta1, config.adam_beta2
+        numbers = [self.param_groups[0]["lr"], config.weight_decay, config.max_grad_norm or math.inf, beta1, beta2]
+        numbers += [1 - beta1, 1 - beta2, 1 - beta1**count, math.sqrt(1 - beta2**count), config.adam_epsilon]
+        vector = self.backend.upload(torch.tensor(numbers, dtype=torch.float32))
+        self.moments, values, norm_1, zeros = self.program(self.moments, gradients, vector)
+        for weight, value in zip(self.weights, values, strict=True):
+            weight.data = value
+        self.steps_taken = count
+        return norm_1, zeros
+
+    @torch.no_grad()
+    def updated(
+        self, moments: list[list[Tensor]], gradients: list[Tensor], vector: Tensor
+    ) -> tuple[list[list[Tensor]], list[Tensor], Tensor, list[Tensor]]:
+        numbers = Numbers(*vector.unbind())
+        norm = torch.stack([(gradient * gradient).sum() for gradient in gradients]).sum().sqrt()
+        finite, scale = norm < math.inf, (numbers.max_norm / (norm + 1e-6)).clamp(max=1)
+        values, new_moments = [], []
+        for weight, gradient, *own in zip(self.weights, gradients, *moments, strict=True):
+            direction, new = adam_direction(gradient * scale, *own, numbers) if own else (gradient * scale, ())
+            if weight.ndim > 1:  # Biases and norms do not decay.
+                direction = direction + numbers.weight_decay * weight
+            values.append(torch.where(finite, weight - numbers.learning_rate * direction, weight))
+            new_moments.append([torch.where(finite, *pair) for pair in zip(new, own, strict=True)])
+        zeros = [torch.zeros_like(gradient) for gradient in gradients]
+        return [list(kind) for kind in zip(*new_moments, strict=True)], values, norm[None], zeros
+
+
+def adam_direction(
+    gradient: Tensor, mean: Tensor, square: Tensor, numbers: Numbers
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    mean = numbers.beta1 * mean + numbers.one_minus_beta1 * gradient
+    square = numbers.beta2 * square + numbers.one_minus_beta2 * gradient * gradient
+    return mean / numbers.first_correction / (square.sqrt() / numbers.second_correction + numbers.epsilon), (
+        mean,
+        square,
+    )

@@ -1,0 +1,107 @@
+"""Laying completions out in rows of a fixed shape, on the host.
+
+A row holds each prompt once, followed by its completions:
+
+    tokens     p0 p1 | p2 a0 a1 | p2 b0 | pad
+    positions   0  1 |  2  3  4 |  2  3 |   0
+    predicts         | a0 a1 a2 | b0 b1 |
+
+Each completion starts from the last token of the prompt, so every token that it is scored on has a place of its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .buckets import RowShape
+from .ops import pad_to
+
+PADDING = -1  # The segment of padding, which sees only itself
+NOWHERE = -2  # The segment of unused history, which nothing sees
+
+Tokens = Sequence[int]
+
+
+@dataclass
+class RowPlan:
+    """The indices of a row's completions, in runs that share a prompt."""
+
+    runs: list[list[int]] = field(default_factory=list)
+    tokens: int = 0
+    slots: int = 0
+
+    @property
+    def completions(self) -> list[int]:
+        return [index for run in self.runs for index in run]
+
+
+class Row(NamedTuple):
+    """Axes: N tokens, T slots, and K blocks of queries with H keys of history each."""
+
+    ids_N: Tensor
+    positions_N: Tensor
+    segments_N: Tensor
+    parents_N: Tensor  # The segment of a token's prompt
+    history_KH: Tensor
+    history_segments_KH: Tensor
+    slots_T: Tensor  # Where in the row each completion token is predicted
+    targets_T: Tensor
+
+
+def plan_rows(
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_each: bool = False
+) -> list[RowPlan]:
+    """Fill rows in order. A group that runs over the end of a row goes on in the next, with its prompt again."""
+    rows: list[RowPlan] = []
+    for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        row = rows[-1] if rows and not one_each else None
+        joins = row is not None and prompts[index - 1] == prompt
+        needed = len(completion) + (0 if joins else len(prompt) - 1)
+        if row is None or row.tokens + needed > shape.tokens or row.slots + len(completion) > shape.slots:
+            row, joins, needed = RowPlan(), False, len(completion) + len(prompt) - 1
+            rows.append(row)
+        if not joins:
+            row.runs.append([])
+        row.runs[-1].append(index)
+        row.tokens += needed
+        row.slots += len(completion)
+    return rows
+
+
+def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> Row:
+    tokens: list[tuple[int, int, int, int]] = []  # id, position, segment, parent
+    slots: list[int] = []
+    for run in plan.runs:
+        *shared, last = prompts[run[0]]
+        parent = 2 * run[0]
+        tokens += [(token, position, parent, parent) for position, token in enumerate(shared)]
+        for index in run:
+            inputs = [last, *completions[index][:-1]]
+            slots += range(len(tokens), len(tokens) + len(inputs))
+            tokens += [(token, position, 2 * index + 1, parent) for position, token in enumerate(inputs, len(shared))]
+    tokens += [(0, 0, PADDING, PADDING)] * (shape.tokens - len(tokens))
+    ids_N, positions_N, segments_N, parents_N = (torch.tensor(column) for column in zip(*tokens, strict=True))
+    targets = [token for index in plan.completions for token in completions[index]]
+    return Row(
+        ids_N,
+        positions_N,
+        segments_N,
+        parents_N,
+        *block_histories(segments_N, parents_N, shape),
+        pad_to(torch.tensor(slots), shape.slots),
+        pad_to(torch.tensor(targets), shape.slots),
+    )
+
+
+def block_histories(segments_N: Tensor, parents_N: Tensor, shape: RowShape) -> tuple[Tensor, Tensor]:
+    """The earlier tokens that each block sees. Only the group of its first token can have begun before it."""
+    indices, segments = [], []
+    for start in range(0, shape.tokens, shape.block):
+        earlier = segments_N[:start]
+        seen = ((earlier == segments_N[start]) | (earlier == parents_N[start])) & (earlier != PADDING)
+        indices.append(pad_to(seen.nonzero()[:, 0], shape.history))
+        segments.append(pad_to(earlier[seen], shape.history, value=NOWHERE))
+    return torch.stack(indices), torch.stack(segments)

@@ -1,0 +1,117 @@
+"""From prompts to scored completions, on the host."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reference.rewards import RewardFunctions
+
+from .advantages import advantages_of, combine_rewards, token_weights
+from .metrics import length_metrics, reward_metrics
+from .prompts import PromptEncoder
+from .sampler import Sampler, completion_seed
+
+ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs")
+
+
+@dataclass
+class Sample:
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    counted: list[bool]  # Which tokens of the completion are trained on
+    advantage: float = 0.0
+    token_weight: float = 0.0
+
+
+@dataclass
+class Rollout:
+    samples: list[Sample]
+    metrics: dict[str, float]
+
+
+@dataclass
+class RolloutMaker:
+    config: Any
+    encoder: PromptEncoder
+    rewards: RewardFunctions
+    stop_ids: Collection[int]
+    group_size: int
+    sampler: Sampler
+    rollout_func: Callable[[list[Any]], Any] | None
+
+    def __call__(self, prompt_rows: list[dict[str, Any]], number: int, trainer_state: Any) -> Rollout:
+        config = self.config
+        rows = [row for row in prompt_rows for _ in range(self.group_size)]
+        if self.rollout_func:
+            samples, rows = self.delegated(self.rollout_func([row["prompt"] for row in rows]), rows)
+        else:
+            samples = self.sampled(prompt_rows, number)
+        completion_ids = [sample.completion_ids for sample in samples]
+        finished = [tokens[-1] in self.stop_ids for tokens in completion_ids]
+
+        texts = self.encoder.tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
+        rewards_BF, logged = self.rewards(rows, texts, completion_ids, trainer_state)
+        scores = combine_rewards(rewards_BF, self.rewards.weights_F, self.group_size)
+        metrics = length_metrics([sum(sample.counted) for sample in samples], finished)
+        metrics |= reward_metrics(self.rewards.names, rewards_BF, scores) | logged
+
+        for sample, done in zip(samples, finished, strict=True):
+            if config.mask_truncated_completions and not done:
+                sample.counted = [False] * len(sample.counted)
+        counts = [sum(sample.counted) for sample in samples]
+        weights = token_weights(counts, config.loss_type, config.max_completion_length)
+        advantages = advantages_of(scores, config.scale_rewards).tolist()
+        for sample, advantage, weight in zip(samples, advantages, weights, strict=True):
+            sample.advantage, sample.token_weight = advantage, weight
+        return Rollout(samples, metrics)
+
+    def sampled(self, prompt_rows: list[dict[str, Any]], number: int) -> list[Sample]:
+        encoded = [self.encoder(row["prompt"]) for row in prompt_rows]
+        keys = [(prompt, sample) for prompt in range(len(encoded)) for sample in range(self.group_size)]
+        raw = self.sampler(
+            [list(encoded[prompt]) for prompt, _ in keys],
+            [completion_seed(self.config.seed, number, *key) for key in keys],
+        )
+        samples = []
+        for (prompt, _), tokens in zip(keys, self.token_lists(raw, len(keys), "The sampler's result"), strict=True):
+            stops = [place + 1 for place, token in enumerate(tokens) if token in self.stop_ids]
+            kept = tokens[: min([*stops, self.config.max_completion_length])]
+            self.encoder.check_vocabulary(kept, "A completion from the sampler")
+            samples.append(Sample(encoded[prompt], kept, [True] * len(kept)))
+        return samples
+
+    def delegated(self, result: Any, rows: list[dict[str, Any]]) -> tuple[list[Sample], list[dict[str, Any]]]:
+        """Take the tokens of a `rollout_func` as they are. Its other fields reach the rewards as columns."""
+        missing = [key for key in ROLLOUT_KEYS if not isinstance(result, Mapping) or key not in result]
+        if missing:
+            raise ValueError(f"rollout_func must return a dict that has {', '.join(missing)}.")
+        prompts, completions = (
+            self.token_lists(result[key], len(rows), f"rollout_func's {key}") for key in ROLLOUT_KEYS[:2]
+        )
+        masks = result.get("env_mask")
+        masks = [[1] * len(tokens) for tokens in completions] if masks is None else masks
+        if list(map(len, masks)) != list(map(len, completions)):
+            raise ValueError("rollout_func's env_mask must have one entry for each completion token.")
+        samples = []
+        for prompt, tokens, mask in zip(prompts, completions, masks, strict=True):
+            self.encoder.check_fits(prompt, len(tokens), "A prompt from rollout_func")
+            self.encoder.check_vocabulary(tokens, "A completion from rollout_func")
+            samples.append(Sample(prompt, tokens, list(map(bool, mask))))
+
+        for name, values in result.items():
+            if name not in (*ROLLOUT_KEYS, "env_mask"):
+                values = values if isinstance(values, list) else [values] * len(rows)
+                if len(values) != len(rows):
+                    raise ValueError(f"rollout_func's {name} has {len(values)} entries for {len(rows)} completions.")
+                rows = [row | {name: value} for row, value in zip(rows, values, strict=True)]
+        return samples, rows
+
+    def token_lists(self, found: Any, count: int, what: str) -> list[list[int]]:
+        expected = f"{what} must be {count} non-empty lists of token ids, one for each prompt given"
+        try:
+            lists = [[int(token) for token in tokens] for tokens in found]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{expected}, but is {found!r:.80}.") from error
+        if len(lists) != count or not all(lists):
+            raise ValueError(f"{expected}, but has {len(lists)}, of which {lists.count([])} are empty.")
+        return lists

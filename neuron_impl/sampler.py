@@ -1,0 +1,84 @@
+"""The host's side of sampling: it cuts a request into waves that fit the cache, and says when to stop."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .buckets import round_up
+from .decoding import Decoder, cache_width
+from .probe import ModelFacts
+
+# Takes prompt ids and a seed for each completion. Gives raw tokens, which may run on past a stop token.
+Sampler = Callable[[list[list[int]], list[int]], list[list[int]]]
+
+
+def completion_seed(seed: int, rollout: int, prompt: int, sample: int) -> int:
+    """Keyed by what a completion is, and never by the wave or the device that samples it."""
+    return int(np.random.SeedSequence([seed, rollout, prompt, sample]).generate_state(1, np.uint64)[0])
+
+
+def even_share(count: int, most: int) -> int:
+    """The smallest size that cuts `count` into as few pieces as `most` does."""
+    pieces = -(-count // max(most, 1))
+    return -(-count // pieces)
+
+
+def wave_shape(prompts: int, group_size: int, width: int, length: int, cache_tokens: int) -> tuple[int, int]:
+    """The prompts in a wave, and the completions of each. The least is one of one, whatever the budget."""
+    per_prompt = even_share(group_size, (cache_tokens - width) // length)
+    return even_share(prompts, cache_tokens // (width + per_prompt * length)), per_prompt
+
+
+@dataclass
+class LocalSampler:
+    """Samples from the live weights, on the device."""
+
+    decoder: Decoder
+    facts: ModelFacts
+    config: Any
+    stop_ids: Collection[int]
+    prompts_per_call: int
+    group_size: int
+
+    def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[list[int]]:
+        length = self.config.max_completion_length
+        width = round_up(max(map(len, prompt_ids)), self.config.prompt_buckets)
+        if self.facts.position_limit and not self.facts.packed:
+            width = min(width, self.facts.position_limit - length + 1)
+        cache_tokens = self.config.max_cache_bytes // self.facts.bytes_per_token
+        shared, own = (cache_width(width), length) if self.facts.packed else (0, width + length)
+        prompts, per_prompt = wave_shape(self.prompts_per_call, self.group_size, shared, own, cache_tokens)
+
+        runs: list[list[int]] = []
+        for index, prompt in enumerate(prompt_ids):
+            if not runs or len(runs[-1]) == per_prompt or prompt != prompt_ids[index - 1]:
+                runs.append([])
+            runs[-1].append(index)
+
+        completions: dict[int, list[int]] = {}
+        for start in range(0, len(runs), prompts):
+            # A short wave is filled with repeats, which draw the same tokens and so stop at the same step.
+            wave = [filled(run, per_prompt) for run in filled(runs[start : start + prompts], prompts)]
+            indices = [index for run in wave for index in run]
+            tokens = self.sample_wave([prompt_ids[run[0]] for run in wave], width, [seeds[index] for index in indices])
+            completions.update(zip(indices, tokens, strict=True))
+        return [completions[index] for index in range(len(prompt_ids))]
+
+    def sample_wave(self, prompts: list[list[int]], width: int, seeds: list[int]) -> list[list[int]]:
+        length = self.config.max_completion_length
+        uniforms_BC2 = np.stack([np.random.default_rng(seed).random((length, 2), np.float32) for seed in seeds])
+        steps = self.decoder.decode(prompts, width, torch.from_numpy(uniforms_BC2), self.config.temperature)
+        completions: list[list[int]] = []
+        for count, tokens_BC in enumerate(steps, 1):
+            if count % self.config.sampling_chunk_tokens == 0 or count == length:
+                completions = self.decoder.backend.download(tokens_BC)[:, :count].tolist()
+                if all(any(token in self.stop_ids for token in tokens) for tokens in completions):
+                    break
+        return completions
+
+
+def filled(items: Sequence[Any], size: int) -> list[Any]:
+    return [*items, *[items[-1]] * (size - len(items))]

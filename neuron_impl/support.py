@@ -1,0 +1,128 @@
+"""Which options are honoured. Any other must keep its default, so one that a later TRL adds is refused too."""
+
+import os
+from dataclasses import MISSING, fields
+from typing import Any
+
+from reference.settings import FLAG, NOT_NEGATIVE, RULES, Rule, list_of, one_of, optional, whole
+
+MAPPING: Rule = (lambda value: isinstance(value, dict), "a dict")
+
+VALUE_RULES: dict[str, Rule] = RULES | {
+    "scale_rewards": (
+        lambda value: isinstance(value, bool) or RULES["scale_rewards"][0](value),
+        RULES["scale_rewards"][1],
+    ),
+    "generation_batch_size": optional(whole(2)),
+    "num_generations_eval": optional(whole(1)),
+    "per_device_eval_batch_size": whole(1),
+    "chat_template_kwargs": optional(MAPPING),
+    "activation_checkpointing": optional(FLAG),
+    "gradient_checkpointing": optional(FLAG),
+    "logging_steps": NOT_NEGATIVE,
+    "eval_steps": optional(NOT_NEGATIVE),
+    "save_steps": NOT_NEGATIVE,
+    "save_strategy": one_of("no", "steps", "epoch"),
+    "save_total_limit": optional(whole(0)),
+    "backend": one_of("auto", "xla", "eager"),
+    "experimental": FLAG,
+    "prompt_buckets": optional(list_of(whole(2))),
+    "row_buckets": optional(list_of(whole(2))),
+    "max_row_tokens": optional(whole(2)),
+    "logit_chunk_tokens": whole(1),
+    "sampling_chunk_tokens": whole(1),
+    "max_cache_bytes": whole(1),
+}
+
+# Checked by transformers, or by what they are passed to.
+ALSO_HONOURED = {
+    *("output_dir", "lr_scheduler_kwargs", "model_init_kwargs", "trust_remote_code", "router_aux_loss_coef"),
+    *("logging_strategy", "logging_first_step", "disable_tqdm", "report_to", "run_name", "project"),
+    *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"),
+    *("eval_strategy", "eval_delay", "eval_on_start"),
+}
+
+# No value of these changes the result: they tune machinery that is not here, or are only read by scripts.
+WITHOUT_EFFECT = {
+    *("do_train", "do_eval", "do_predict", "save_only_model", "pad_to_multiple_of", "use_cache"),
+    *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers"),
+    *("dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order"),
+    *("log_on_each_node", "save_on_each_node", "ddp_find_unused_parameters", "ddp_timeout"),
+}
+
+# Other ways to say the default, among them what transformers turns it into, so that a config can be copied.
+SAME_AS_DEFAULT: dict[str, list[Any]] = {
+    "debug": [[]],
+    "fsdp": [False, "", []],
+    "tf32": [False],
+    "include_num_input_tokens_seen": [False, "no"],
+    "generation_kwargs": [{}],
+    "activation_checkpointing_kwargs": [{}, {"use_reentrant": False}],
+    "gradient_checkpointing_kwargs": [{}, {"use_reentrant": False}],
+}
+
+TRL_HOOKS = (
+    *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "create_optimizer"),
+    *("create_scheduler", "get_train_dataloader", "_generate", "_generate_single_turn", "_calculate_rewards"),
+    *("_generate_and_score_completions", "_get_per_token_logps_and_entropies"),
+)
+
+REASONS = {
+    "disable_dropout": "with dropout, two passes over the same tokens differ",
+    "fp16": "use bf16",
+    "torch_compile": "choose a `backend` instead",
+    "resume_from_checkpoint": "checkpoints hold the weights, but not the optimizer",
+}
+
+
+def check_supported(config: Any) -> None:
+    problems = []
+    for option in fields(config):
+        name, value = option.name, getattr(config, option.name)
+        if (
+            name in VALUE_RULES
+            or name in ALSO_HONOURED
+            or name in WITHOUT_EFFECT
+            or not declared_by_library(config, name)
+        ):
+            continue
+        default = option.default if option.default_factory is MISSING else option.default_factory()
+        if value != default and value not in SAME_AS_DEFAULT.get(name, []) and not is_unset(value):
+            shown = "..." if name.endswith("_token") else f"{value!r:.80}"
+            reason = f" ({REASONS[name]})" if name in REASONS else ""
+            problems.append(f"{name}={shown} is not supported{reason}: leave it at {default!r}.")
+    if problems:
+        raise ValueError("\n".join(problems))
+
+
+def declared_by_library(config: Any, name: str) -> bool:
+    """False for a field that a script has added in a subclass, for its own use."""
+    base = next(cls for cls in type(config).__mro__ if cls.__module__ == "neuron_impl.config")
+    return name in base.__dataclass_fields__  # type: ignore[attr-defined]
+
+
+def is_unset(value: Any) -> bool:
+    return type(value).__name__ == "AcceleratorConfig" and value == type(value)()
+
+
+def refuse_arguments(**arguments: Any) -> None:
+    given = [name for name, value in arguments.items() if value not in (None, (None, None), [])]
+    if given:
+        raise ValueError(f"NeuronGRPOTrainer does not support the argument {', '.join(given)}. Leave it out.")
+
+
+def check_launch(trainer_class: type, config: Any, eval_dataset: Any, two_samplers: Any) -> None:
+    if not hasattr(config, "validate"):
+        raise ValueError(f"args must be a NeuronGRPOConfig, not {type(config).__module__}.{type(config).__name__}.")
+    config.validate()  # A script may have set options since it built the config.
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("WORLD_SIZE is above 1, but training on several devices is not supported. Start one process.")
+    if eval_dataset is None and (config.eval_strategy != "no" or config.eval_on_start):
+        raise ValueError("eval_strategy or eval_on_start is set, but there is no eval_dataset. Pass one.")
+    if two_samplers:
+        raise ValueError("Both sampler and rollout_func were given. Pass one of them.")
+    overridden = [name for name in TRL_HOOKS if hasattr(trainer_class, name)]
+    if overridden:
+        raise ValueError(
+            f"{trainer_class.__name__} defines {', '.join(overridden)}, which TRL would call and this trainer does not."
+        )

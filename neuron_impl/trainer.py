@@ -1,0 +1,264 @@
+"""The trainer: it builds the parts, and runs the loop and the callbacks of transformers."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import (
+    DefaultFlowCallback,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerControl,
+    TrainerState,
+    get_scheduler,
+    set_seed,
+)
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import TrainOutput
+
+from reference.rewards import RewardFunc, RewardFunctions
+from reference.settings import check_dataset
+
+from .backends import open_backend
+from .checkpoints import keep_newest, write_checkpoint
+from .config import NeuronGRPOConfig
+from .decoding import Decoder
+from .draw import Filters
+from .learner import Learner
+from .metrics import MetricMeans
+from .model import load_model, load_tokenizer, move, save
+from .optimizer import StaticOptimizer
+from .planner import RowPlanner
+from .policy import Policy
+from .probe import check_static, probe
+from .prompts import PromptEncoder, PromptOrder, find_stop_ids
+from .rollout import RolloutMaker
+from .sampler import LocalSampler, Sampler
+from .state import RunState
+from .support import check_launch, refuse_arguments
+from .updates import Update, Updater
+
+# Evaluation numbers its rollouts from here each time, so two evaluations differ only by the weights.
+FIRST_EVALUATION_ROLLOUT = 1 << 48
+
+
+class NeuronGRPOTrainer:
+    """Takes the arguments of `trl.GRPOTrainer`, and a `sampler` to use in place of the model's own."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: RewardFunc | list[RewardFunc] | None = None,
+        args: NeuronGRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: Any = None,
+        rollout_func: Callable[[list[Any], "NeuronGRPOTrainer"], dict[str, Any]] | None = None,
+        environment_factory: Any = None,
+        *,
+        sampler: Sampler | None = None,
+    ) -> None:
+        refuse_arguments(
+            reward_processing_classes=reward_processing_classes,
+            optimizers=optimizers,
+            quantization_config=quantization_config,
+            tools=tools,
+            environment_factory=environment_factory,
+        )
+        self.args = args = NeuronGRPOConfig() if args is None else args
+        check_launch(type(self), args, eval_dataset, sampler and rollout_func)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.rollout_func, self.sampler = rollout_func, sampler
+        self.rewards = RewardFunctions(reward_funcs, args.reward_weights)
+        prompts_per_rollout = args.generation_batch_size // args.num_generations
+        check_dataset(train_dataset, prompts_per_rollout)
+        self.order = PromptOrder(train_dataset, prompts_per_rollout, args.shuffle_dataset, args.seed)
+        self.backend = open_backend(args.backend, args.use_cpu)
+
+        set_seed(args.seed)
+        self.model = load_model(model, peft_config, args)
+        self.processing_class = load_tokenizer(processing_class, self.model, args.trust_remote_code)
+        bf16 = not self.backend.on_cpu if args.bf16 is None else args.bf16
+        self.facts = probe(self.model, bf16)
+        if not self.facts.packed:
+            warnings.warn(
+                f"This model is trained unpacked and sampled without a cache ({self.facts.reason}).", stacklevel=2
+            )
+        self.encoder = PromptEncoder(self.processing_class, args, self.facts)
+        self.encoder.check(train_dataset, "train_dataset")
+        if eval_dataset is not None:
+            self.evaluation_sets(eval_dataset, "eval")
+
+        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        reference_weights = self.backend.upload([weight.detach().clone() for weight in trainable if args.beta])
+        move(self.model, self.backend.device)
+        policy = Policy(self.model, self.backend, self.facts.packed, bf16, args.logit_chunk_tokens)
+        check_static(policy)
+        self.decoder = Decoder(policy, Filters(args.top_k or 0, args.top_p, args.min_p or 0))
+        self.updater = Updater(args, Learner(policy, args), RowPlanner.for_run(args, self.facts))
+        self.roll_out = self.rollout_maker(train_dataset, prompts_per_rollout, args.num_generations)
+
+        progress = self.planned_progress()
+        self.optimizer = StaticOptimizer(policy, args, self.backend)
+        warmup = args.get_warmup_steps(progress.max_steps)
+        self.lr_scheduler = get_scheduler(
+            args.lr_scheduler_type, self.optimizer, warmup, progress.max_steps, args.lr_scheduler_kwargs
+        )
+        self.run = RunState(progress, self.optimizer, self.lr_scheduler, reference_weights)
+        self.last_update: Update | None = None
+        self.checkpoints: list[Path] = []
+
+        reporters = get_reporting_integration_callbacks(args.report_to)
+        printer = PrinterCallback if args.disable_tqdm else ProgressCallback
+        self.callback_handler = CallbackHandler(
+            [DefaultFlowCallback, *reporters, *(callbacks or []), printer],
+            *(self.model, self.processing_class, self.optimizer, self.lr_scheduler),
+        )
+        self.add_callback = self.callback_handler.add_callback
+        self.pop_callback = self.callback_handler.pop_callback
+        self.remove_callback = self.callback_handler.remove_callback
+        self.control = TrainerControl()
+        self.notify("on_init_end")
+
+    @property
+    def state(self) -> TrainerState:
+        return self.run.progress
+
+    @property
+    def steps_per_epoch(self) -> int:
+        micro_batches = self.order.per_epoch * self.args.steps_per_generation * self.args.num_iterations
+        return math.ceil(micro_batches / self.args.gradient_accumulation_steps)
+
+    def planned_progress(self) -> TrainerState:
+        args = self.args
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.steps_per_epoch)
+        epochs = math.ceil(steps / self.steps_per_epoch)
+        progress = TrainerState(max_steps=steps, num_train_epochs=epochs, train_batch_size=args.train_batch_size)
+        progress.compute_steps(args, steps)
+        return progress
+
+    def rollout_maker(self, dataset: Any, prompts: int, group_size: int) -> RolloutMaker:
+        stop_ids = find_stop_ids(self.model, self.processing_class, chat=not isinstance(dataset[0]["prompt"], str))
+        sampler = self.sampler or LocalSampler(self.decoder, self.facts, self.args, stop_ids, prompts, group_size)
+        delegate = self.rollout_func
+        rollout_func = (lambda prompts: delegate(prompts, self)) if delegate else None
+        return RolloutMaker(self.args, self.encoder, self.rewards, stop_ids, group_size, sampler, rollout_func)
+
+    def train(self, resume_from_checkpoint: str | bool | None = None) -> TrainOutput:
+        """Train up to the planned last step. After an early stop or an error, a second call goes on from there."""
+        refuse_arguments(resume_from_checkpoint=resume_from_checkpoint or None)
+        state, started, losses = self.state, time.perf_counter(), []
+        if self.args.save_strategy != "no":
+            Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
+        self.notify("on_train_begin")
+        if self.args.eval_on_start:
+            self.evaluate()
+        while state.global_step < state.max_steps and not self.control.should_training_stop:
+            self.notify("on_epoch_begin")
+            while True:
+                losses.append(self.step()["loss"])
+                epoch_over = state.global_step % self.steps_per_epoch == 0 or self.control.should_epoch_stop
+                if epoch_over or self.control.should_training_stop:
+                    break
+            self.notify("on_epoch_end")
+            self.act_on_control()
+
+        self.log_means()
+        runtime, loss = time.perf_counter() - started, sum(losses) / max(len(losses), 1)
+        metrics = {"train_runtime": runtime, "train_steps_per_second": len(losses) / runtime, "train_loss": loss}
+        self.log(metrics)
+        self.notify("on_train_end")
+        return TrainOutput(state.global_step, loss, metrics)
+
+    def step(self) -> dict[str, float]:
+        self.notify("on_step_begin")
+        update = self.updater.update(self.run, self.order, self.roll_out, lambda: self.notify("on_pre_optimizer_step"))
+        self.last_update = update
+        self.notify("on_optimizer_step")
+        self.lr_scheduler.step()
+        self.run.unlogged.add(update.metrics)
+        self.state.global_step += 1
+        self.state.epoch = self.state.global_step / self.steps_per_epoch
+        self.notify("on_step_end")
+        self.act_on_control()
+        return update.metrics
+
+    def act_on_control(self) -> None:
+        if self.control.should_log:
+            self.log_means()
+        if self.control.should_evaluate:
+            self.evaluate()
+        if self.control.should_save:
+            self.checkpoints.append(
+                write_checkpoint(self.args.output_dir, self.state.global_step, self.save_with_state)
+            )
+            keep_newest(self.checkpoints, self.args.save_total_limit)
+            self.notify("on_save")
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Sample and score every prompt of a dataset, or of each dataset in a dict. Changes nothing in the run."""
+        refuse_arguments(ignore_keys=ignore_keys)
+        group_size = self.args.num_generations_eval or self.args.num_generations
+        prompts = max(self.args.per_device_eval_batch_size // group_size, 1)
+        metrics = {}
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        for prefix, dataset in self.evaluation_sets(chosen, metric_key_prefix).items():
+            roll_out, means, started = (
+                self.rollout_maker(dataset, prompts, group_size),
+                MetricMeans(),
+                time.perf_counter(),
+            )
+            for start in range(0, len(dataset), prompts):
+                rows = [dataset[index] for index in range(start, min(start + prompts, len(dataset)))]
+                rollout = roll_out(rows, FIRST_EVALUATION_ROLLOUT + start, self.state)
+                means.add(rollout.metrics | self.updater.measure(rollout.samples, self.run), weight=len(rows))
+            found = means.take() | {"runtime": time.perf_counter() - started}
+            metrics |= {f"{prefix}_{name}": value for name, value in found.items()}
+        self.log(metrics)
+        self.notify("on_evaluate", metrics)
+        return metrics
+
+    def evaluation_sets(self, given: Any, prefix: str) -> dict[str, Any]:
+        sets = (
+            {f"{prefix}_{name}": data for name, data in given.items()} if isinstance(given, dict) else {prefix: given}
+        )
+        for dataset in sets.values():
+            check_dataset(dataset, 1, "eval_dataset")
+            self.encoder.check(dataset, "eval_dataset")
+        return sets
+
+    def log_means(self) -> None:
+        if means := self.run.unlogged.take():
+            self.log(means)
+
+    def log(self, logs: dict[str, float]) -> None:
+        logs = logs | {"epoch": self.state.epoch or 0}
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.notify("on_log", logs)
+
+    def notify(self, event: str, *details: Any) -> None:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, *details)
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Save the model, or its adapter alone, with the tokenizer."""
+        folder = Path(output_dir or self.args.output_dir)
+        folder.mkdir(parents=True, exist_ok=True)  # Given a file, transformers would only log an error.
+        save(self.model, self.backend, folder)
+        self.processing_class.save_pretrained(folder)
+
+    def save_with_state(self, folder: Path) -> None:
+        self.save_model(folder)
+        self.state.save_to_json(folder / "trainer_state.json")
