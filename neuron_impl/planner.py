@@ -1,5 +1,6 @@
 """Choosing the shape of the rows: little padding, and no new graph where an old one will do."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,7 +67,7 @@ class RowPlanner:
         if max(map(len, completions)) > length:  # A rollout_func may go over.
             length = round_up(max(map(len, completions)))
         count = 1 if self.one_each else len(completions)
-        groups = min(count, 1 + sum(before != after for before, after in zip(prompts, prompts[1:], strict=False)))
+        groups = min(count, 1 + sum(before != after for before, after in itertools.pairwise(prompts)))
         for tokens in self.sizes(longest, sequence=width + length, worst=groups * width + count * length):
             slots = min(tokens, count * length)
             # Rows that are mostly prompt need far fewer logits than they have tokens.

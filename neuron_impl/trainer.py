@@ -89,7 +89,7 @@ class NeuronGRPOTrainer:
         set_seed(args.seed)
         self.model = load_model(model, peft_config, args)
         self.processing_class = load_tokenizer(processing_class, self.model, args.trust_remote_code)
-        bf16 = not self.backend.on_cpu if args.bf16 is None else args.bf16
+        bf16 = self.backend.hardware != "CPU" if args.bf16 is None else args.bf16
         self.facts = probe(self.model, bf16)
         if not self.facts.packed:
             warnings.warn(

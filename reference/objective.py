@@ -21,7 +21,7 @@ def clipped_surrogate(ratio_BT: Tensor, advantages_B: Tensor, low: float, high: 
 
 
 def kl_estimate(log_ref_over_policy_BT: Tensor) -> Tensor:
-    """exp(d) - d - 1, an estimate of KL(policy || reference) that is never negative (DeepSeekMath, arXiv:2402.03300)."""
+    """exp(d) - d - 1 estimates KL(policy || reference), and is never negative (DeepSeekMath, arXiv:2402.03300)."""
     return log_ref_over_policy_BT.exp() - log_ref_over_policy_BT - 1
 
 

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class GRPOTrainer:
         self.rollouts_taken = 0
         self.rollout: list[MicroBatch] = []
         self.unused: Iterator[MicroBatch] = iter([])
-        self.rollout_metrics: dict[str, float] = {}
+        self.rollout_metrics: dict[str, list[float]] = defaultdict(list)
 
     def train(self, on_step_end: Callable[[dict[str, float]], None] | None = None) -> None:
         while self.state.global_step < self.state.max_steps:
@@ -113,10 +114,15 @@ class GRPOTrainer:
         self.schedule.step()
 
         self.state.global_step += 1
-        metrics = {"step": self.state.global_step, "loss": total_loss, "grad_norm": grad_norm}
+        metrics = {
+            "step": self.state.global_step,
+            "loss": total_loss,
+            "grad_norm": grad_norm,
+            "learning_rate": learning_rate,
+        }
         metrics |= {name: total / max(tokens, 1) for name, total in sums.items()}
-        metrics |= {"learning_rate": learning_rate, **self.rollout_metrics}
-        self.rollout_metrics = {}
+        metrics |= {name: fmean(values) for name, values in self.rollout_metrics.items()}
+        self.rollout_metrics.clear()
         self.state.log_history.append(metrics)
         return metrics
 
@@ -149,8 +155,9 @@ class GRPOTrainer:
         rewards_BF, logged = self.rewards(rows, texts, completion_ids, self.state)
         rewards_PG = total_reward(rewards_BF, self.rewards.weights_F).view(-1, group_size)
         advantages_B = group_advantages(rewards_PG, args.scale_rewards).flatten()
-        self.rollout_metrics = length_metrics(lengths, finished) | logged
-        self.rollout_metrics |= reward_metrics(self.rewards.names, rewards_BF, rewards_PG)
+        logged |= length_metrics(lengths, finished) | reward_metrics(self.rewards.names, rewards_BF, rewards_PG)
+        for name, value in logged.items():
+            self.rollout_metrics[name].append(value)
 
         mask_BT = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         if args.mask_truncated_completions:

@@ -16,7 +16,7 @@ class NotStaticError(ValueError):
 class Backend(Protocol):
     name: str
     device: torch.device
-    on_cpu: bool
+    hardware: str  # CPU, CUDA, NEURON and so on
 
     def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
         """Make a program of `function`, which takes and gives nests of device tensors and changes none of them.

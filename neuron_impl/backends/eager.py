@@ -14,8 +14,8 @@ class EagerBackend:
     name = "eager"
 
     def __init__(self, use_cpu: bool) -> None:
-        self.on_cpu = use_cpu or not torch.cuda.is_available()
-        self.device = torch.device("cpu" if self.on_cpu else "cuda")
+        self.hardware = "CUDA" if torch.cuda.is_available() and not use_cpu else "CPU"
+        self.device = torch.device(self.hardware.lower())
 
     def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
         return function

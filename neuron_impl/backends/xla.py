@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch_xla
@@ -27,15 +28,15 @@ class XlaBackend:
         if use_cpu:
             os.environ.setdefault("PJRT_DEVICE", "CPU")
         self.device = torch_xla.device()
-        self.on_cpu = runtime.device_type() == "CPU"
-        if use_cpu and not self.on_cpu:
-            raise ValueError(f"use_cpu=True, but torch-xla is on {runtime.device_type()}. Set PJRT_DEVICE=CPU.")
+        self.hardware = runtime.device_type()
+        if use_cpu and self.hardware != "CPU":
+            raise ValueError(f"use_cpu=True, but torch-xla is on {self.hardware}. Set PJRT_DEVICE=CPU.")
 
     def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
         return ReplayedProgram(function, model, donate)
 
     def check_static(self, function: Callable[[], Any]) -> None:
-        with host_access_refused():
+        with tracing():
             function()
 
     def upload(self, nest: Any) -> Any:
@@ -86,7 +87,7 @@ class ReplayedProgram:
             raise RuntimeError("Two inputs of a program share one buffer, so a replay could not tell them apart.")
 
         # Autograd has no thread for an XLA device that was opened after the process's first backward pass.
-        with host_access_refused(), torch.autograd.set_multithreading_enabled(False):
+        with tracing(), torch.autograd.set_multithreading_enabled(False):
             outputs, structure = tree_flatten(self.function(*args))
         if not all(_XLAC._check_tensor_need_materialization(outputs)):
             raise RuntimeError("A program must compute each of its outputs, and cannot hand back an input.")
@@ -120,10 +121,12 @@ def donating(tensors: list[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def host_access_refused() -> Iterator[None]:
-    """A value read while tracing would be frozen into the graph, and be silently wrong at every replay."""
+def tracing() -> Iterator[None]:
+    """A value read here would be frozen into the graph, and be silently wrong at every replay."""
     before = host_accesses()
-    yield
+    # Told that it is being traced, as torch.export tells it, transformers skips shortcuts that read a tensor.
+    with patch.object(torch.compiler, "_is_compiling_flag", True):
+        yield
     found = [name for name, count in host_accesses().items() if count > before.get(name, 0)]
     if found:
         raise NotStaticError(
