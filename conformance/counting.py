@@ -1,0 +1,50 @@
+"""Counting what a run costs an XLA device. Runs in a process of its own, so no graph is compiled already."""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from scenarios import CATALOGUE
+
+from .interface import Unsupported
+from .results import Mismatch
+from .running import make_job, train
+from .subjects import load_subject
+
+
+def counters() -> dict[str, Any]:
+    import torch_xla
+    from torch_xla.debug import metrics
+
+    torch_xla._XLAC._xla_wait_device_ops([])
+    compiles, reads = ((metrics.metric_data(name) or [0])[0] for name in ("CompileTime", "TransferFromDeviceTime"))
+    # Each `.item()` is counted as an operator too, and is already among the reads.
+    fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::") and "_local_scalar" not in name]
+    return {"compiles": compiles, "reads": reads, "fallbacks": sorted(fallbacks)}
+
+
+def count(subject_name: str, scenario_id: str, which_run: str) -> dict[str, Any]:
+    subject = load_subject(subject_name)
+    job, _ = make_job(getattr(CATALOGUE[scenario_id], which_run), inspecting=False)
+    totals = [{"compiles": 0, "reads": 0}]
+    job.after_step = lambda: totals.append(counters())
+    try:
+        train(subject, job)
+    except Unsupported as error:
+        return {"unsupported": str(error)}
+    except Mismatch as error:
+        return {"mismatch": [error.stage, str(error)]}
+    totals[-1] = counters()  # Work that was put off until after the last report belongs to the last step.
+    per_step = {
+        name: [after[name] - before[name] for before, after in itertools.pairwise(totals)]
+        for name in ("compiles", "reads")
+    }
+    padding = [step.log["padding_ratio"] for step in job.steps if "padding_ratio" in step.log]
+    return per_step | {"fallbacks": totals[-1]["fallbacks"], "padding": max(padding, default=None)}
+
+
+def main() -> None:
+    subject_name, scenario_id, which_run, output = sys.argv[1:]
+    Path(output).write_text(json.dumps(count(subject_name, scenario_id, which_run)))

@@ -1,0 +1,38 @@
+"""Known failures: a YAML or JSON file that maps scenario ids to reasons."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+
+import yaml
+
+from scenarios import CATALOGUE
+
+from .results import CannotRun, Result
+
+
+def read_known(path: Path) -> dict[str, str]:
+    try:
+        known = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise CannotRun(f"The known failures in {path} could not be read: {error}") from error
+    known = {} if known is None else known
+    if not isinstance(known, dict):
+        raise CannotRun(f"{path} must map scenario ids to reasons, as in `objective/kl: uses another estimator`.")
+    for scenario, reason in known.items():
+        if scenario not in CATALOGUE:
+            hint = "".join(f" Did you mean {near}?" for near in get_close_matches(str(scenario), CATALOGUE, 1))
+            raise CannotRun(f"{path} lists {scenario!r}, which is not a scenario.{hint}")
+        if not isinstance(reason, str) or not reason.strip():
+            raise CannotRun(f"{path} gives no reason for {scenario}. Say in words why it fails.")
+    return known
+
+
+def with_known(result: Result, known: Mapping[str, str]) -> Result:
+    reason = known.get(result.scenario)
+    if reason and result.status == "fail":
+        return replace(result, status="known", message=f"{reason.strip()} ({result.message})")
+    if reason and result.status == "pass":
+        return replace(result, status="fail", message="This passes, but is listed as a known failure. Remove it there.")
+    return result

@@ -1,0 +1,63 @@
+"""Running the catalogue under pytest, apart from any pytest settings of the folder that it is run in."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from .plugin import scenario_id
+from .results import CannotRun, Result
+
+ITEMS = Path(__file__).with_name("items.py")
+
+
+@dataclass(eq=False)
+class Collector:
+    on_result: Callable[[Result], None] = lambda result: None
+    selected: list[str] = field(default_factory=list)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.selected = [scenario_id(item.nodeid) for item in session.items]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        found = dict(report.user_properties).get("result")
+        if report.when == "call" and isinstance(found, dict):
+            result = Result(**found)
+            if result.stage == "run" or result.status == "error":
+                result.details["output"] = (report.capstdout + report.capstderr)[-4000:]
+            self.on_result(result)
+        elif report.failed:  # A worker died, say.
+            self.on_result(Result(scenario_id(report.nodeid), "error", message=report.longreprtext[-400:]))
+
+
+def call_pytest(collector: Collector, expression: str | None, full: bool, *extra: str) -> None:
+    arguments = [str(ITEMS), "-c", os.devnull, f"--rootdir={ITEMS.parent}", "--noconftest", "--import-mode=importlib"]
+    arguments += ["-p", "conformance.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider", "--assert=plain", "-q"]
+    arguments += [*(["--full"] if full else []), *(["-k", f" {expression}"] if expression else []), *extra]
+    isolated = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+    output = io.StringIO()
+    with patch.dict(os.environ, isolated), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        status = pytest.main(arguments, plugins=[collector])
+    if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
+        raise CannotRun(output.getvalue().strip())
+
+
+def select(expression: str | None, full: bool) -> list[str]:
+    collector = Collector()
+    call_pytest(collector, expression, full, "--collect-only")
+    if not collector.selected:
+        more = "" if full else " Some run only with --full."
+        raise CannotRun(f"No scenario matches -k {expression!r}. `grpo-check --list` shows them all.{more}")
+    return collector.selected
+
+
+def run(subject: str, expression: str | None, full: bool, workers: int, on_result: Callable[[Result], None]) -> None:
+    # The models are tiny, so more threads in a worker would only fight the other workers.
+    with patch.dict(os.environ, {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}):
+        parallel = ["-n", str(workers), "--dist=worksteal"] if workers > 1 else []
+        call_pytest(Collector(on_result), expression, full, f"--subject={subject}", *parallel)

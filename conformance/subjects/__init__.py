@@ -1,0 +1,112 @@
+"""Finding a subject by name. Nothing heavy is imported until the environment is set for it."""
+
+import inspect
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..interface import Subject
+from ..results import CannotRun
+
+BUILT_IN = ("reference", "xla", "eager", "trl", "reference-xla")
+ON_XLA = ("xla", "reference-xla")
+# Our own subjects may leave out these scenarios, and no others.
+NOT_APPLICABLE = {"reference": ["graphs/*"], "eager": ["graphs/*"], "xla": []}
+
+
+@cache
+def load_subject(name: str) -> Subject:
+    if name not in BUILT_IN and ":" not in name:
+        raise CannotRun(f"There is no subject {name!r}. Give {', '.join(BUILT_IN)}, file.py:Name or module:Name.")
+    if name in ON_XLA:
+        os.environ.setdefault("PJRT_DEVICE", "CPU")
+        require_xla(name)
+    elif name in BUILT_IN or "PJRT_DEVICE" not in os.environ:
+        os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate would move every trainer to XLA, once it is installed.
+    try:
+        return built_in(name) if name in BUILT_IN else users_own(name)
+    except CannotRun:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CannotRun(f"The subject {name!r} could not be loaded: {type(error).__name__}: {error}") from error
+
+
+def require_xla(name: str) -> None:
+    try:
+        import_module("torch_xla").device()
+    except Exception as error:
+        raise CannotRun(
+            f"The subject {name!r} needs torch-xla, which does not load here ({type(error).__name__}: {error}). "
+            "Install grpo-conformance with its `xla` extra, on x86-64 Linux with Python 3.10 to 3.13."
+        ) from error
+
+
+def built_in(name: str) -> Subject:
+    if name in ("xla", "eager"):
+        from .neuron import NeuronSubject
+
+        return NeuronSubject(name)
+    if name == "trl":
+        from .trl import TrlSubject
+
+        return TrlSubject()
+    from .. import oracle
+    from .reference import ReferenceOnXla, ReferenceSubject
+
+    if name == "reference-xla":
+        return ReferenceOnXla(oracle.package().GRPOTrainer)
+    sys.path.insert(0, str(Path.cwd()))  # A fork in the working folder is the one to check.
+    return ReferenceSubject(import_module("reference").GRPOTrainer)
+
+
+def users_own(name: str) -> Subject:
+    where, _, class_name = name.rpartition(":")
+    found = getattr(import_from(where), class_name, None)
+    if not inspect.isclass(found):
+        raise CannotRun(f"{where} has no class named {class_name!r}.")
+    ancestors = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in found.__mro__]
+    if "trl.GRPOTrainer" in ancestors:
+        from .trl import TrlSubject
+
+        return TrlSubject(found)
+    if hasattr(found, "next_micro_batch"):
+        from .reference import ReferenceSubject
+
+        return ReferenceSubject(found)
+    try:
+        inspect.signature(found).bind()
+        inspect.signature(found.train).bind("self", "job")
+    except (AttributeError, TypeError) as error:
+        raise CannotRun(
+            f"{class_name} is not a subclass of trl.GRPOTrainer, a fork of the reference, or an adapter. "
+            "An adapter is built with no arguments and has a method train(self, job)."
+        ) from error
+    return found()
+
+
+def import_from(where: str) -> ModuleType:
+    if not where.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return import_module(where)
+    path = Path(where).resolve()
+    if not path.is_file():
+        raise CannotRun(f"There is no file {where}.")
+    sys.path.insert(0, str(path.parent))
+    spec = spec_from_file_location(f"_grpo_subject_{path.stem}", path)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def device_of(subject: Any) -> str:
+    return str(getattr(subject, "device", "cpu"))
+
+
+def source_of(subject: Any) -> str:
+    return inspect.getfile(getattr(subject, "trainer_class", type(subject)))

@@ -1,0 +1,25 @@
+"""Reporting from any trainer that runs the callbacks of transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ..interface import Job, TrainedSample, copies
+
+# Log every step, and leave nothing else behind.
+QUIET = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+
+
+class Reporter(TrainerCallback):
+    def __init__(self, job: Job, take_samples: Callable[[], list[TrainedSample]] = list) -> None:
+        self.job, self.take_samples = job, take_samples
+        self.gradients: Any = None
+
+    def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+        if self.job.inspecting:
+            self.gradients = copies({name: weight.grad for name, weight in model.named_parameters()})
+
+    def on_log(self, *_: Any, model: Any, logs: dict[str, Any], **__: Any) -> None:
+        if "loss" in logs:
+            self.job.report(model, logs, self.gradients, self.take_samples() if self.job.inspecting else None)

@@ -1,0 +1,1 @@
+"""The two commands. They import what is heavy only once their arguments are known to be good."""

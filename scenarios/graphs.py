@@ -1,0 +1,64 @@
+"""Compiles, host fallbacks and device reads over a whole run, with sampling, KL, AdamW and a schedule."""
+
+from .kinds import Graphs
+from .recordings import Recording
+from .runs import BASE, LORA
+
+RUN = BASE.but(
+    live=True,
+    model=LORA,
+    max_completion_length=20,
+    temperature=1.2,
+    top_k=40,
+    top_p=0.98,
+    min_p=0.001,
+    beta=0.1,
+    optim="adamw_torch",
+    learning_rate=1e-3,
+    lr_scheduler_type="linear",
+    max_grad_norm=1.0,
+)
+# One for the update, and one for every 16 sampled tokens.
+READS = 3
+
+# Two prompts make a step. No length comes twice, so a trainer that compiles for each length cannot settle.
+ONE_BUCKET = (8, 9, 10, 11, 12, 13, 14, 15)
+THREE_BUCKETS = (10, 11, 56, 57, 118, 119, 12, 13, 58, 60, 121, 123, 125, 127, 15, 14, 63, 61)
+
+SCENARIOS = [
+    Graphs(
+        "graphs/one-bucket",
+        "With prompts of 9 to 16 tokens, at most 8 graphs compile, all in step 1.",
+        RUN.but(recording=Recording(ONE_BUCKET), max_steps=6),
+        warm_steps=1,
+        most_graphs=8,
+        most_reads_per_step=READS,
+        # Shorter, since the reference compiles a graph for every token that it samples.
+        contrast=RUN.but(
+            recording=Recording(ONE_BUCKET), max_steps=2, per_device_train_batch_size=4, max_completion_length=3
+        ),
+    ),
+    Graphs(
+        "graphs/three-buckets",
+        "With prompts of up to 16, 64 and 128 tokens, nothing compiles once each has been met.",
+        RUN.but(recording=Recording(THREE_BUCKETS), max_steps=9),
+        warm_steps=3,
+        most_graphs=24,
+        most_reads_per_step=READS,
+    ),
+    Graphs(
+        "graphs/reused-rollouts",
+        "In bf16, accumulation and a second pass over a rollout compile nothing after step 1.",
+        RUN.but(
+            recording=Recording(ONE_BUCKET),
+            bf16=True,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            num_iterations=2,
+            max_steps=6,
+        ),
+        warm_steps=1,
+        most_graphs=8,
+        most_reads_per_step=READS,
+    ),
+]

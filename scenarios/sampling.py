@@ -1,0 +1,72 @@
+"""The subject's own sampler."""
+
+from .kinds import Distribution
+from .recordings import Recording
+from .runs import BASE, FAMILIES, LORA
+
+# About 7,000 tokens a step, from prompts of very different lengths.
+MANY = BASE.but(
+    live=True,
+    recording=Recording(prompt_words=(2, 13, 6, 9)),
+    num_generations=128,
+    per_device_train_batch_size=128,
+    gradient_accumulation_steps=4,
+    max_completion_length=16,
+)
+GREEDY = BASE.but(live=True, top_k=1, max_completion_length=20, per_device_train_batch_size=16)
+
+SCENARIOS = [
+    Distribution(
+        "sampling/temperature",
+        "Tokens follow the policy at the temperature given, with no filter that was not asked for.",
+        MANY.but(temperature=1.5),
+        {"cooler": {"temperature": 1.2}, "warmer": {"temperature": 1.9}, "a top-k of 50": {"top_k": 50}},
+    ),
+    Distribution(
+        "sampling/top-k",
+        "top-k keeps exactly k tokens.",
+        MANY.but(top_k=5),
+        {"one more": {"top_k": 6}, "one fewer": {"top_k": 4}},
+    ),
+    Distribution(
+        "sampling/top-p",
+        "top-p comes after the temperature, and keeps the token that crosses it.",
+        MANY.but(top_p=0.6, temperature=0.7),
+        {"wider": {"top_p": 0.7}, "narrower": {"top_p": 0.59}, "temperature 1": {"temperature": 1.0}},
+    ),
+    Distribution(
+        "sampling/min-p",
+        "min-p is a share of the likeliest token's probability.",
+        MANY.but(min_p=0.3),
+        {"wider": {"min_p": 0.2}, "narrower": {"min_p": 0.31}},
+    ),
+    Distribution(
+        "sampling/all-filters",
+        "top-p takes its mass from what top-k has left.",
+        MANY.but(top_k=12, top_p=0.8, min_p=0.15, temperature=0.8),
+        {"no top-k": {"top_k": 0}, "no top-p": {"top_p": 1.0}},
+        full_only=True,
+    ),
+    Distribution(
+        "sampling/fresh-weights",
+        "After an update, the sampler uses the new weights.",
+        GREEDY.but(model=LORA, top_k=3, max_steps=3, learning_rate=1.0),
+        {"greedy": {"top_k": 1}},
+    ),
+    Distribution(
+        "sampling/small-waves",
+        "Sampling in waves that fit a small cache changes nothing.",
+        GREEDY.but(tuning={"max_cache_bytes": 48_000}),
+        {"unfiltered": {"top_k": 0}},
+    ),
+    *(
+        Distribution(
+            f"sampling/greedy-{name}",
+            f"With top_k=1, each token is the likeliest by {name}'s own forward pass.",
+            GREEDY.but(model=FAMILIES[name]),
+            {"unfiltered": {"top_k": 0}},
+            full_only=name not in ("gemma2", "gpt2", "lfm2"),
+        )
+        for name in FAMILIES
+    ),
+]
