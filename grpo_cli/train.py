@@ -1,0 +1,169 @@
+"""grpo-train: train a model on a file of prompts with a reward function."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .data import load_rows
+from .errors import BadInput
+from .functions import load_function
+from .options import read_config, read_flags, typed
+
+DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("model", "data", "reward", "lora_r", "lora_alpha")),
+    **{"impl": "neuron", "prompt_column": "prompt", "chat": False, "lora_target_modules": "all-linear"},
+}
+SHOWN = ("reward", "loss", "kl", "grad_norm", "completions/mean_length", "eval_reward")
+SIGNS_OF_A_MODEL = ("config.json", "adapter_config.json", "checkpoint-*")
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="grpo-train",
+        description="Train with GRPO, and save the model or its adapter in --output_dir.",
+        epilog="Any field of the trainer's config is a flag too, as in --learning_rate 1e-5 or --backend xla.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("--config", metavar="RUN.yaml", type=Path, help="any of these options; flags override it")
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER")
+    parser.add_argument("--data", metavar="FILE_OR_HUB_NAME", help="a .jsonl, .json or .parquet file, or a dataset")
+    parser.add_argument("--reward", metavar="FILE.py:FUNCTION", action="extend", nargs="+", help="one or several")
+    parser.add_argument("--impl", choices=["neuron", "reference"], help="default: neuron")
+    parser.add_argument("--prompt_column", metavar="NAME", help="default: prompt")
+    parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help="send each prompt as a user's message")
+    parser.add_argument("--lora_r", metavar="N", type=int, help="train a LoRA adapter of this rank")
+    parser.add_argument("--lora_alpha", metavar="N", type=int, help="default: twice the rank")
+    parser.add_argument("--lora_target_modules", metavar="NAME", nargs="+", help="default: all-linear")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, flags = parser().parse_known_args(argv)
+    try:
+        given = vars(arguments)
+        options = (read_config(given.pop("config")) if "config" in given else {}) | read_flags(flags) | given
+        run = {name: options.pop(name, default) for name, default in DEFAULTS.items()}
+        trainer, train = build(run, options)
+    except (ValueError, OSError, ImportError) as error:
+        print(f"grpo-train: {error}", file=sys.stderr)
+        return 2
+    return train_and_save(trainer, train)
+
+
+def build(run: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Callable[[], Any]]:
+    check_run(run)
+    rows = load_rows(run["data"], run["prompt_column"], run["chat"])
+    rewards = [load_function(reference) for reference in listed(run["reward"])]
+    if run["impl"] == "reference":
+        from reference import GRPOConfig, GRPOTrainer
+
+        config = GRPOConfig(**typed(options, GRPOConfig, DEFAULTS, "--impl reference"))
+        check_output_dir(Path(config.output_dir))
+        reference = GRPOTrainer(run["model"], rewards, config, rows, peft_config=lora_config(run))
+        return reference, lambda: reference.train(progress_printer(reference))
+
+    from transformers import PrinterCallback, TrainerCallback
+
+    from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
+
+    own_defaults = {"logging_steps": 1, "disable_tqdm": True}
+    neuron_config = NeuronGRPOConfig(**own_defaults | typed(options, NeuronGRPOConfig, DEFAULTS, "grpo-train"))
+    check_output_dir(Path(neuron_config.output_dir))
+    trainer = NeuronGRPOTrainer(run["model"], rewards, neuron_config, rows, peft_config=lora_config(run))
+    layout = "packed" if trainer.facts.packed else "plain"
+    print(f"Back end: {trainer.backend.name} on {trainer.backend.hardware}, {layout}", flush=True)
+    if trainer.pop_callback(PrinterCallback):
+        show, callback = progress_printer(trainer), TrainerCallback()
+        callback.on_log = lambda *_, logs, **__: show(logs)
+        trainer.add_callback(callback)
+    return trainer, trainer.train
+
+
+def check_run(run: dict[str, Any]) -> None:
+    """A config file can hold what argparse would not let through."""
+    if missing := [f"--{name}" for name in ("model", "data", "reward") if not run[name]]:
+        raise BadInput(f"Give {' and '.join(missing)}, as a flag or in the file of --config.")
+    for name in ("model", "data", "prompt_column", "reward", "lora_target_modules"):
+        values = listed(run[name]) if name in ("reward", "lora_target_modules") else [run[name]]
+        if not all(isinstance(value, str) for value in values):
+            raise BadInput(f"{name} must be text, not {run[name]!r}.")
+    if run["impl"] not in ("neuron", "reference"):
+        raise BadInput(f"impl must be neuron or reference, not {run['impl']!r}.")
+    if not isinstance(run["chat"], bool):
+        raise BadInput(f"chat must be true or false, not {run['chat']!r}.")
+    for name in ("lora_r", "lora_alpha"):
+        if run[name] is not None and (type(run[name]) is not int or run[name] < 1):
+            raise BadInput(f"{name} must be a whole number of at least 1, not {run[name]!r}.")
+    if not run["lora_r"] and any(run[name] != DEFAULTS[name] for name in ("lora_alpha", "lora_target_modules")):
+        raise BadInput("lora_alpha and lora_target_modules need --lora_r.")
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def lora_config(run: dict[str, Any]) -> Any:
+    from peft import LoraConfig
+
+    if not run["lora_r"]:
+        return None
+    targets = listed(run["lora_target_modules"])
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=run["lora_r"],
+        lora_alpha=run["lora_alpha"] or 2 * run["lora_r"],
+        target_modules="all-linear" if targets == ["all-linear"] else targets,
+    )
+
+
+def check_output_dir(folder: Path) -> None:
+    if any(next(folder.glob(sign), None) for sign in SIGNS_OF_A_MODEL):
+        raise BadInput(f"{folder} already holds a model, which would be overwritten. Give another --output_dir.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise BadInput(f"Nothing can be saved in {folder} ({error.strerror}). Give another --output_dir.") from error
+
+
+def progress_printer(trainer: Any) -> Callable[[dict[str, float]], None]:
+    started = time.perf_counter()
+
+    def show(logs: dict[str, float]) -> None:
+        if values := [f"{name.rpartition('/')[2]} {logs[name]:.4g}" for name in SHOWN if name in logs]:
+            step = f"step {trainer.state.global_step}/{trainer.state.max_steps}"
+            print(step, *values, f"{time.perf_counter() - started:.0f}s", sep="  ", flush=True)
+
+    return show
+
+
+def train_and_save(trainer: Any, train: Callable[[], Any]) -> int:
+    """Whatever ends the run, the steps that were taken are saved."""
+    status = 0
+    try:
+        train()
+    except KeyboardInterrupt:
+        print("grpo-train: interrupted.", file=sys.stderr)
+        status = 130
+    except Exception as error:
+        if error.__cause__ or type(error).__name__ not in ("RewardError", "FloatingPointError"):
+            traceback.print_exception(error.__cause__ or error)
+        print(f"grpo-train: {error}", file=sys.stderr)
+        status = 1
+    if trainer.state.global_step:
+        folder = Path(trainer.args.output_dir)
+        trainer.save_model()
+        (folder / "log.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in trainer.state.log_history))
+        print(f"Saved the weights after step {trainer.state.global_step}, and the log, in {folder}")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
