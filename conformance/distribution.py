@@ -75,7 +75,7 @@ def logits_at_tokens(model: Any, weights: dict[str, Tensor], sequences: list[Seq
 
 def fit(logits_NV: Tensor, tokens_N: Tensor, options: Mapping[str, Any]) -> Finding:
     next_token_probs = oracle.module("sampling").next_token_probs
-    temperature, top_k, top_p, min_p = (options.get(name) for name in ("temperature", "top_k", "top_p", "min_p"))
+    temperature, top_k, top_p, min_p = options["temperature"], options["top_k"], options["top_p"], options.get("min_p")
     own_N1 = logits_NV.gather(1, tokens_N[:, None])
 
     wider_NV = next_token_probs(logits_NV, temperature, top_k, top_p + CUT_OFF_MARGIN, min_p)

@@ -41,7 +41,7 @@ def build_model(spec: Model) -> Any:
     pad = vocabulary.EOS if spec.pad_is_eos else vocabulary.PAD
     tokens = {"bos_token_id": vocabulary.BOS, "eos_token_id": vocabulary.EOS, "pad_token_id": pad}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    options = SIZES | (no_dropout if spec.family == "gpt2" else ROTARY_SIZES) | tokens
+    options: dict[str, Any] = SIZES | (no_dropout if spec.family == "gpt2" else ROTARY_SIZES) | tokens
     options |= {name: list(value) if isinstance(value, tuple) else value for name, value in spec.options}
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(spec.family, vocab_size=len(vocabulary.WORDS), **options)

@@ -59,5 +59,6 @@ def select(expression: str | None, full: bool) -> list[str]:
 def run(subject: str, expression: str | None, full: bool, workers: int, on_result: Callable[[Result], None]) -> None:
     # The models are tiny, so more threads in a worker would only fight the other workers.
     with patch.dict(os.environ, {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}):
-        parallel = ["-n", str(workers), "--dist=worksteal"] if workers > 1 else []
+        # Even one worker is a process of its own, so that a subject which exits or crashes cannot end the check.
+        parallel = ["-n", str(workers), "--dist=worksteal"] if workers else []
         call_pytest(Collector(on_result), expression, full, f"--subject={subject}", *parallel)

@@ -48,6 +48,7 @@ class Comparison:
         if step.samples and (differing := unmatched(trained[0], trained[1], "trained on")):
             yield differing
             return
+        yield Finding("masks", 0, 0, "the tokens agree.")
         yield from self.logged("rewards", "reward", found, index, required=False)
         for stage, attribute in (("advantages", "advantage"), ("log-probs", "log_probs")):
             if step.samples and all(getattr(sample, attribute) is not None for sample in step.samples):

@@ -23,7 +23,7 @@ def parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("subject", nargs="?", help=f"{', '.join(BUILT_IN)}, file.py:Name or package.module:Name")
     parser.add_argument("-k", metavar="EXPR", help="run the scenarios whose ids match, as in pytest")
-    parser.add_argument("-n", metavar="WORKERS", type=workers, default=1, help="processes to run in, or 'auto'")
+    parser.add_argument("-n", metavar="WORKERS", type=workers, default=1, help="a number, 'auto', or 0 to debug")
     parser.add_argument("--full", action="store_true", help="add the slow and exhaustive scenarios")
     parser.add_argument("--known", metavar="FILE", type=Path, help="YAML that maps scenarios known to fail to reasons")
     parser.add_argument("--json", metavar="FILE", type=Path, help="write the report as JSON")

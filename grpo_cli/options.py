@@ -21,7 +21,7 @@ def read_config(path: Path) -> dict[str, Any]:
         options, node = yaml.safe_load(text), yaml.compose(text)
     except yaml.YAMLError as error:
         raise BadInput(f"{path} is not valid YAML: {error}") from error
-    if options is None:
+    if options is None or node is None:
         return {}
     if not isinstance(options, dict):
         raise BadInput(f"{path} must map option names to values, as in `learning_rate: 1e-5`.")

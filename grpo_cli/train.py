@@ -73,7 +73,7 @@ def build(run: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Callable[[
 
     from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 
-    own_defaults = {"logging_steps": 1, "disable_tqdm": True}
+    own_defaults: dict[str, Any] = {"logging_steps": 1, "disable_tqdm": True}
     neuron_config = NeuronGRPOConfig(**own_defaults | typed(options, NeuronGRPOConfig, DEFAULTS, "grpo-train"))
     check_output_dir(Path(neuron_config.output_dir))
     trainer = NeuronGRPOTrainer(run["model"], rewards, neuron_config, rows, peft_config=lora_config(run))

@@ -19,13 +19,14 @@ def option(default: Any, description: str) -> Any:
 class NeuronGRPOConfig(GRPOConfig):
     """Building one touches no device. An option that is not honoured is refused by name."""
 
-    backend: str = option("auto", "'xla', 'eager', or 'auto': XLA if PJRT_DEVICE is set or Neuron is installed.")
+    backend: str = option("auto", "'xla', 'eager', or 'auto': XLA if it is installed and there is no GPU.")
     prompt_buckets: list[int] | None = option(None, "The widths that prompts are padded to for sampling.")
     row_buckets: list[int] | None = option(None, "The sizes, in tokens, of the packed rows that are trained on.")
     max_row_tokens: int | None = option(None, "The most tokens in a packed row. Lower it to save memory.")
     logit_chunk_tokens: int = option(256, "The tokens whose logits are held at once.")
     sampling_chunk_tokens: int = option(16, "The tokens sampled between two reads of the device.")
     max_cache_bytes: int = option(2 << 30, "The most memory for the key-value cache of one wave of sampling.")
+    bf16: bool | None = option(None, "Compute in bf16. By default on, unless the device is a CPU.")
     disable_dropout: bool = option(True, "Dropout is always off.")
     experimental: bool = option(False, "Accepted, and not needed.")
     max_prompt_length: int | None = option(None, "Not supported: prompts are never truncated.")
@@ -44,7 +45,7 @@ class NeuronGRPOConfig(GRPOConfig):
         bf16, self.bf16 = self.bf16, False
         self.distributed_state = None
         super().__post_init__()
-        self.bf16: bool | None = bf16
+        self.bf16 = bf16
 
     def validate(self) -> None:
         check_values(self, VALUE_RULES)

@@ -55,7 +55,8 @@ class Learner:
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         settings = Settings(*vector.unbind())
         with self.policy.running(gradients=True, checkpointing=self.config.activation_checkpointing):
-            values = token_values(*self.policy(row, settings.temperature), old_T, ref_T, credit, settings)
+            log_probs_T, entropy_T = self.policy(row, settings.temperature)
+            values = token_values(log_probs_T, entropy_T, old_T, ref_T, credit, settings)
             found = torch.autograd.grad(values.loss.sum(), self.weights, materialize_grads=True)
         sums = [total + gradient for total, gradient in zip(gradients, found, strict=True)]
         return sums, torch.stack(values).detach(), values.log_prob.detach()

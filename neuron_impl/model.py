@@ -40,8 +40,8 @@ def load_model(model: Any, peft_config: Any, config: Any) -> Any:
         raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     if any(weight.dtype != torch.float32 for weight in trainable):
         model.float()  # A step of 1e-6 is below the spacing of 16-bit weights, and would be lost.
-    if model.is_gradient_checkpointing:
-        model.gradient_checkpointing_disable()  # The policy does its own, which also works on XLA.
+    if model.is_activation_checkpointing:
+        model.activation_checkpointing_disable()  # The policy does its own, which also works on XLA.
     return model.eval()
 
 

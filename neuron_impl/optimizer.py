@@ -62,7 +62,7 @@ class StaticOptimizer(torch.optim.Optimizer):
         finite, scale = norm < math.inf, (numbers.max_norm / (norm + 1e-6)).clamp(max=1)
         values, new_moments = [], []
         for weight, gradient, *own in zip(self.weights, gradients, *moments, strict=True):
-            direction, new = adam_direction(gradient * scale, *own, numbers) if own else (gradient * scale, ())
+            direction, new = adam_direction(gradient * scale, own, numbers) if own else (gradient * scale, ())
             if weight.ndim > 1:  # Biases and norms do not decay.
                 direction = direction + numbers.weight_decay * weight
             values.append(torch.where(finite, weight - numbers.learning_rate * direction, weight))
@@ -71,9 +71,8 @@ class StaticOptimizer(torch.optim.Optimizer):
         return [list(kind) for kind in zip(*new_moments, strict=True)], values, norm[None], zeros
 
 
-def adam_direction(
-    gradient: Tensor, mean: Tensor, square: Tensor, numbers: Numbers
-) -> tuple[Tensor, tuple[Tensor, ...]]:
+def adam_direction(gradient: Tensor, moments: list[Tensor], numbers: Numbers) -> tuple[Tensor, tuple[Tensor, ...]]:
+    mean, square = moments
     mean = numbers.beta1 * mean + numbers.one_minus_beta1 * gradient
     square = numbers.beta2 * square + numbers.one_minus_beta2 * gradient * gradient
     return mean / numbers.first_correction / (square.sqrt() / numbers.second_correction + numbers.epsilon), (

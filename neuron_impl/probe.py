@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from .backends import NotStaticError
 from .backends.eager import EagerBackend
 from .buckets import RowShape
 from .cache import DecodeLayout
@@ -63,7 +64,7 @@ def probe(model: Any, bf16: bool) -> ModelFacts:
     prompt, *completions = (part.tolist() for part in tokens.split([PROMPT_LENGTH, *[COMPLETION_LENGTH] * 2]))
     backend = EagerBackend(use_cpu=True)
     plain = Policy(model, backend, packed=False, bf16=False, logit_chunk_tokens=SHAPE.slots)
-    name, reason = type(getattr(model, "get_base_model", lambda: model)()).__name__, ""
+    name, reason = name_of(model), ""
 
     small = sum(weight.numel() for weight in model.parameters()) <= MOST_WEIGHTS_IN_FP64
     for dtype, tolerance in [(torch.float64, 1e-8), (torch.float32, 1e-3)][0 if small else 1 :]:
@@ -71,10 +72,11 @@ def probe(model: Any, bf16: bool) -> ModelFacts:
             try:
                 with plain.running():
                     logits_BLV = plain.plain_logits(torch.tensor([prompt + tokens for tokens in completions]))
+                    prompt_logits_LV = plain.plain_logits(torch.tensor([prompt]))[0]
             except Exception as error:  # Some operators have no fp64 form.
                 reason = f"{type(error).__name__}: {error}"
                 continue
-            if differ(logits_BLV[0, :PROMPT_LENGTH], logits_BLV[1, :PROMPT_LENGTH], tolerance):
+            if differ(logits_BLV[:, :PROMPT_LENGTH], prompt_logits_LV, tolerance):
                 raise ValueError(f"{name} is not causal: its logits depend on later tokens. Load it as a decoder.")
             try:
                 packed = Policy(model, backend, packed=True, bf16=False, logit_chunk_tokens=SHAPE.slots)
@@ -128,7 +130,14 @@ def check_static(policy: Policy) -> None:
         with policy.running():
             policy(row, temperature_1)
 
-    policy.backend.check_static(score)
+    try:
+        policy.backend.check_static(score)
+    except NotStaticError as error:
+        raise NotStaticError(f"{name_of(policy.model)} cannot be trained on this back end. {error}") from error
+
+
+def name_of(model: Any) -> str:
+    return type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
 
 
 def differ(found: Tensor, expected: Tensor, tolerance: float, scale: float | None = None) -> bool:

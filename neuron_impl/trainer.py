@@ -183,11 +183,12 @@ class NeuronGRPOTrainer:
 
     def step(self) -> dict[str, float]:
         self.notify("on_step_begin")
+        started = time.perf_counter()
         update = self.updater.update(self.run, self.order, self.roll_out, lambda: self.notify("on_pre_optimizer_step"))
         self.last_update = update
         self.notify("on_optimizer_step")
         self.lr_scheduler.step()
-        self.run.unlogged.add(update.metrics)
+        self.run.unlogged.add(update.metrics | {"step_time": time.perf_counter() - started})
         self.state.global_step += 1
         self.state.epoch = self.state.global_step / self.steps_per_epoch
         self.notify("on_step_end")
@@ -213,7 +214,7 @@ class NeuronGRPOTrainer:
         refuse_arguments(ignore_keys=ignore_keys)
         group_size = self.args.num_generations_eval or self.args.num_generations
         prompts = max(self.args.per_device_eval_batch_size // group_size, 1)
-        metrics = {}
+        metrics: dict[str, float] = {}
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         for prefix, dataset in self.evaluation_sets(chosen, metric_key_prefix).items():
             roll_out, means, started = (

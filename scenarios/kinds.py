@@ -34,7 +34,8 @@ class Run:
     def but(self, **changes: Any) -> "Run":
         """A copy with other fields or options."""
         own = {name: changes.pop(name) for name in list(changes) if name in self.__dataclass_fields__}
-        return replace(self, **{"options": {**self.options, **changes}} | own)
+        own.setdefault("options", {**self.options, **changes})
+        return replace(self, **own)
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,8 @@ def built_in(name: str) -> Subject:
 
 def users_own(name: str) -> Subject:
     where, _, class_name = name.rpartition(":")
-    found = getattr(import_from(where), class_name, None)
-    if not inspect.isclass(found):
+    found: Any = getattr(import_from(where), class_name, None)
+    if not hasattr(found, "__mro__"):
         raise CannotRun(f"{where} has no class named {class_name!r}.")
     ancestors = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in found.__mro__]
     if "trl.GRPOTrainer" in ancestors:

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from ..interface import Job, TrainedSample, copies
 
 # Log every step, and leave nothing else behind.
-QUIET = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+QUIET: dict[str, Any] = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
 
 
 class Reporter(TrainerCallback):

@@ -28,11 +28,13 @@ class NeuronSubject:
                 for each, values in zip(update.samples, update.values_BT.log_prob.tolist(), strict=True)
             ]
 
-        options = job.options | job.tuning | QUIET | {"backend": self.backend, "use_cpu": self.backend == "eager"}
+        options = job.options | job.tuning | QUIET
         trainer = self.trainer_class(
             job.load_model(),
             job.reward_funcs,
-            neuron_impl.NeuronGRPOConfig(job.output_dir, **options),
+            neuron_impl.NeuronGRPOConfig(
+                output_dir=job.output_dir, backend=self.backend, use_cpu=self.backend == "eager", **options
+            ),
             job.rows,
             processing_class=job.load_tokenizer(),
             callbacks=[Reporter(job, take_samples)],

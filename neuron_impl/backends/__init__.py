@@ -1,7 +1,8 @@
 """The back ends. Each says how a tensor reaches the device, and how a function of tensors becomes a program."""
 
-import os
 from importlib.util import find_spec
+
+import torch
 
 from .base import Backend, NotStaticError, Program
 from .eager import EagerBackend
@@ -11,9 +12,8 @@ __all__ = ["Backend", "NotStaticError", "Program", "open_backend"]
 
 def open_backend(name: str, use_cpu: bool) -> Backend:
     if name == "auto":
-        # Having torch-xla installed does not mean that an XLA device is wanted: on a CPU, it only adds compiles.
-        xla_wanted = os.environ.get("PJRT_DEVICE") or find_spec("libneuronxla") or find_spec("libtpu")
-        name = "xla" if xla_wanted and find_spec("torch_xla") and not use_cpu else "eager"
+        # torch-xla has no CUDA device, and would leave a GPU idle.
+        name = "xla" if find_spec("torch_xla") and not use_cpu and not torch.cuda.is_available() else "eager"
     if name == "eager":
         return EagerBackend(use_cpu)
     if find_spec("torch_xla") is None:

@@ -130,7 +130,7 @@ def tracing() -> Iterator[None]:
     found = [name for name, count in host_accesses().items() if count > before.get(name, 0)]
     if found:
         raise NotStaticError(
-            f"The model's forward pass leaves the XLA device ({', '.join(found)}), so it has no static graph. "
+            f"Its computation leaves the XLA device ({', '.join(found)}), so it has no static graph. "
             "Set backend='eager' to train it."
         )
 

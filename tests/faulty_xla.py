@@ -1,0 +1,42 @@
+"""The XLA trainer with a fault planted. These are loaded by name in the process that counts graphs."""
+
+import torch
+
+from conformance.subjects.neuron import NeuronSubject
+from neuron_impl import optimizer, sampler, updates
+
+
+class Faulty(NeuronSubject):
+    def __init__(self):
+        super().__init__("xla")
+
+    def train(self, job):
+        self.plant(job)
+        super().train(job)
+
+
+class NoBuckets(Faulty):
+    def plant(self, job):
+        sampler.round_up = lambda length, sizes: length
+
+
+class StepCountInAShape(Faulty):
+    def plant(self, job):
+        step = optimizer.StaticOptimizer.step
+
+        def with_history(self, gradients):
+            torch.ones(self.steps_taken + 1).to(self.backend.device).cumsum(0).cpu()
+            return step(self, gradients)
+
+        optimizer.StaticOptimizer.step = with_history
+
+
+class NansumInTheLog(Faulty):
+    def plant(self, job):
+        summary = updates.Updater.summary
+
+        def with_fallback(self, rows, values):
+            rows[0].ref_log_probs_T.nansum()
+            return summary(self, rows, values)
+
+        updates.Updater.summary = with_fallback

@@ -1,0 +1,55 @@
+import importlib
+import shutil
+import uuid
+
+import torch
+
+import reference
+from conformance import oracle
+from conformance.models import build_model, build_tokenizer
+from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
+from scenarios.kinds import Model
+
+ROWS = [{"prompt": " ".join(f"w{10 + index + n}" for n in range(3 + index)), "answer": index} for index in range(6)]
+SMALL = {
+    "num_generations": 4,
+    "per_device_train_batch_size": 8,
+    "max_completion_length": 6,
+    "max_steps": 2,
+    "learning_rate": 0.01,
+}
+
+
+def varied(completion_ids, **_):
+    return [sum(ids) % 7 for ids in completion_ids]
+
+
+def neuron_trainer(options=None, reward=varied, rows=ROWS, model=None, cls=NeuronGRPOTrainer, **arguments):
+    quiet = {"backend": "eager", "use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
+    config = NeuronGRPOConfig(**SMALL | quiet | (options or {}))
+    return cls(model or build_model(Model()), reward, config, rows, processing_class=build_tokenizer(), **arguments)
+
+
+def reference_trainer(options=None, reward=varied, rows=ROWS, model=None, **arguments):
+    config = reference.GRPOConfig(**SMALL | {"use_cpu": True} | (options or {}))
+    model = model or build_model(Model())
+    return reference.GRPOTrainer(model, reward, config, rows, processing_class=build_tokenizer(), **arguments)
+
+
+def weights_of(model):
+    return torch.cat([weight.detach().cpu().flatten() for weight in model.parameters()])
+
+
+def write_fork(folder, file=None, old="", new=""):
+    shutil.copytree(oracle.FOLDER, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    if file:
+        source = (folder / file).read_text()
+        assert source.count(old) == 1, f"{old!r} must occur once in {file}"
+        (folder / file).write_text(source.replace(old, new))
+
+
+def import_fork(tmp_path, monkeypatch, *change):
+    name = f"fork_{uuid.uuid4().hex}"
+    write_fork(tmp_path / name, *change)
+    monkeypatch.syspath_prepend(tmp_path)
+    return importlib.import_module(name)

@@ -1,0 +1,100 @@
+import inspect
+import subprocess
+import sys
+from dataclasses import dataclass, fields, replace
+
+import pytest
+import trl
+from helpers import ROWS, neuron_trainer, varied
+
+from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer, support
+
+
+def test_defaults_are_those_of_trl_but_for_dropout():
+    ours = {field.name: field.default for field in fields(NeuronGRPOConfig)}
+    assert [field.name for field in fields(trl.GRPOConfig) if ours[field.name] != field.default] == ["disable_dropout"]
+
+
+def test_the_constructor_is_that_of_trl():
+    theirs = list(inspect.signature(trl.GRPOTrainer).parameters)
+    assert list(inspect.signature(NeuronGRPOTrainer).parameters) == [*theirs, "sampler"]
+
+
+def test_every_listed_option_exists():
+    listed = {*support.VALUE_RULES, *support.ALSO_HONOURED, *support.WITHOUT_EFFECT, *support.SAME_AS_DEFAULT}
+    assert listed <= {field.name for field in fields(NeuronGRPOConfig)}
+
+
+def test_every_other_option_is_refused_by_name():
+    listed = {*support.VALUE_RULES, *support.ALSO_HONOURED, *support.WITHOUT_EFFECT}
+    others = [field.name for field in fields(NeuronGRPOConfig) if field.name not in listed]
+    assert {"use_vllm", "delta", "fsdp", "max_prompt_length", "activation_offloading", "repetition_penalty"} < set(
+        others
+    )
+    for name in others:
+        with pytest.raises(ValueError, match=f"^{name}=.* is not supported"):
+            NeuronGRPOConfig(**{name: 12345})
+
+
+def test_a_refused_token_is_not_printed():
+    with pytest.raises(ValueError, match="hub_token") as caught:
+        NeuronGRPOConfig(hub_token="secret")
+    assert "secret" not in str(caught.value)
+
+
+def test_an_option_set_later_is_refused_by_the_trainer():
+    config = NeuronGRPOConfig()
+    config.use_vllm = True
+    with pytest.raises(ValueError, match="use_vllm"):
+        NeuronGRPOTrainer("unused", varied, config, ROWS)
+
+
+def test_a_config_can_be_copied_and_extended():
+    @dataclass
+    class Mine(NeuronGRPOConfig):
+        dataset_name: str = "a"
+
+    copy = replace(Mine(dataset_name="b", experimental=True, gradient_accumulation_steps=2), beta=0.1)
+    assert (copy.dataset_name, copy.beta, copy.generation_batch_size) == ("b", 0.1, 16)
+
+
+@pytest.mark.parametrize(
+    "name", ["reward_processing_classes", "optimizers", "quantization_config", "tools", "environment_factory"]
+)
+def test_an_argument_that_is_not_honoured_is_refused(name):
+    with pytest.raises(ValueError, match=name):
+        neuron_trainer(**{name: [object()]})
+
+
+def test_a_subclass_that_overrides_a_hook_of_trl_is_refused():
+    class Mine(NeuronGRPOTrainer):
+        def compute_loss(self): ...
+
+    with pytest.raises(ValueError, match="Mine defines compute_loss"):
+        neuron_trainer(cls=Mine)
+
+
+def test_a_launch_on_several_devices_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="WORLD_SIZE"):
+        neuron_trainer()
+
+
+def test_building_a_config_touches_no_device(monkeypatch):
+    monkeypatch.delenv("USE_TORCH_XLA")
+    script = """
+import accelerate, torch_xla
+from neuron_impl import NeuronGRPOConfig
+config = NeuronGRPOConfig(bf16=True)
+config.to_json_string(), repr(config), config.should_save, config.train_batch_size
+assert not accelerate.PartialState._shared_state
+assert not torch_xla._XLAC._xla_runtime_is_initialized()
+"""
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+
+
+def test_a_missing_torch_xla_is_said(monkeypatch):
+    monkeypatch.setattr("neuron_impl.backends.find_spec", lambda name: None)
+    with pytest.raises(ModuleNotFoundError, match="needs torch-xla"):
+        neuron_trainer({"backend": "xla"})

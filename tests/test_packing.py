@@ -1,0 +1,62 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from neuron_impl.attention import LayerRule, PackedLayout
+from neuron_impl.buckets import RowShape, round_up
+from neuron_impl.packing import build_row, plan_rows
+from neuron_impl.planner import RowPlanner
+
+
+def rollouts(longest_prompt, longest_completion):
+    group = st.tuples(
+        st.integers(1, longest_prompt), st.lists(st.integers(1, longest_completion), min_size=1, max_size=6)
+    )
+
+    def spell(groups):
+        pairs = [([index] * width, [7] * length) for index, (width, lengths) in enumerate(groups) for length in lengths]
+        return [list(column) for column in zip(*pairs, strict=True)]
+
+    return st.lists(group, min_size=1, max_size=5).map(spell)
+
+
+def test_the_ladder():
+    assert sorted({round_up(length) for length in range(1, 400)}) == [16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
+    assert all(length <= round_up(length) < 1.5 * length for length in range(22, 5000))
+
+
+@given(
+    st.lists(rollouts(900, 300), min_size=1, max_size=3),
+    st.sampled_from(
+        [{}, {"max_row_tokens": 1200}, {"max_row_tokens": 2000}, {"row_buckets": [100, 1280]}, {"one_each": True}]
+    ),
+    st.integers(1, 16),
+)
+def test_every_completion_lands_once_in_a_row_that_holds_it(batches, options, micro_batch_size):
+    planner = RowPlanner(300, micro_batch_size, **options)
+    for prompts, completions in batches:
+        shape, plans = planner.plan(prompts, completions)
+        assert [index for plan in plans for index in plan.completions] == list(range(len(prompts)))
+        assert shape.tokens <= options.get("max_row_tokens", shape.tokens)
+        for plan in plans:
+            row = build_row(plan, prompts, completions, shape)
+            assert (len(row.ids_N), len(row.slots_T)) == (shape.tokens, shape.slots)
+
+
+@given(st.lists(rollouts(200, 40), min_size=1, max_size=4))
+def test_a_batch_that_fits_one_row_is_at_most_a_third_padding(batches):
+    planner = RowPlanner(40, micro_batch_size=64)
+    for prompts, completions in batches:
+        shape, plans = planner.plan(prompts, completions)
+        assert shape.tokens * len(plans) <= max(32, 1.5 * sum(plan.tokens for plan in plans))
+
+
+@given(rollouts(12, 9), st.sampled_from([2, 4, 8]))
+def test_attention_in_blocks_equals_attention_over_the_row(rollout, block):
+    rule = LayerRule(lambda batch, head, query, key: (key <= query) & (key > query - 7), 0.5, None, None)
+    dense, in_blocks = RowShape(64, 64, 64, 0), RowShape(64, 64, block, history=11 + 9)
+    generator = torch.Generator().manual_seed(0)
+    states = [torch.randn(1, heads, 64, 3, generator=generator) for heads in (4, 2, 2)]
+    for plan in plan_rows(*rollout, dense):
+        outputs = [PackedLayout(build_row(plan, *rollout, shape)).attend(rule, *states) for shape in (dense, in_blocks)]
+        torch.testing.assert_close(*(output[:, :, : plan.tokens] for output in outputs))

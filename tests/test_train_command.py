@@ -1,0 +1,107 @@
+import json
+
+import pytest
+from datasets import Dataset
+from helpers import ROWS
+from peft import AutoPeftModelForCausalLM
+
+from conformance.models import saved_model
+from grpo_cli.data import load_rows
+from grpo_cli.options import read_flags, typed
+from grpo_cli.train import main
+from neuron_impl import NeuronGRPOConfig
+from scenarios.kinds import Model
+
+REWARDS = """
+def varied(completion_ids, answer, **_):
+    return [sum(ids) % 7 for ids in completion_ids]
+
+def breaks_later(trainer_state, **arguments):
+    return [1 / (1 - trainer_state.global_step) * value for value in varied(**arguments)]
+"""
+LINES = "".join(json.dumps({"question": row["prompt"], "answer": row["answer"]}) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    (tmp_path / "data.jsonl").write_text(LINES)
+    (tmp_path / "run.yaml").write_text(
+        f"model: {saved_model(Model())[0]}\ndata: data.jsonl\nreward: rewards.py:varied\nprompt_column: question\n"
+        "learning_rate: 1e-2\nmax_steps: 9\nmax_completion_length: 6\noutput_dir: out\nuse_cpu: true\n"
+    )
+    return lambda *flags: main(["--config", "run.yaml", "--max_steps", "2", *flags])
+
+
+@pytest.mark.parametrize("flags", [["--impl", "reference"], ["--backend", "xla"], ["--backend=eager", "--chat"]])
+def test_it_saves_an_adapter_that_peft_loads(train, flags, tmp_path, capsys):
+    assert train("--lora_r", "2", *flags) == 0
+    assert "step 2/2" in capsys.readouterr().out
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+    assert json.loads((tmp_path / "out/log.jsonl").read_text().splitlines()[0])["learning_rate"] == 0.01
+
+
+@pytest.mark.parametrize("impl", ["reference", "neuron"])
+def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
+    assert train("--impl", impl, "--reward", "rewards.py:breaks_later") == 1
+    assert "'breaks_later' raised ZeroDivisionError" in capsys.readouterr().err
+    saved = (tmp_path / "out/model.safetensors").read_bytes()
+    assert train("--impl", impl) == 2
+    assert "already holds a model" in capsys.readouterr().err
+    assert (tmp_path / "out/model.safetensors").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--learning_rat", "1"], "Did you mean learning_rate?"),
+        (["--learning_rate", "fast"], "learning_rate='fast'"),
+        (["--use_vllm"], "use_vllm=True is not supported"),
+        (["--impl", "reference", "--backend", "xla"], "--impl reference has no option 'backend'"),
+        (["--prompt_column", "text"], "line 1: there is no column 'text'"),
+        (["--data", "none.jsonl"], "There is no file none.jsonl"),
+        (["--data", "rewards.py"], "not in a format"),
+        (["--reward", "rewards.py"], "FILE.py:FUNCTION"),
+        (["--reward", "rewards.py:nope"], "It has: varied, breaks_later"),
+        (["--lora_r", "0"], "lora_r must be"),
+        (["--output_dir", "data.jsonl"], "Nothing can be saved"),
+        (["--model", "./no-such-model"], "no-such-model"),
+    ],
+)
+def test_bad_input_is_named(train, flags, message, capsys):
+    assert train(*flags) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_flags_take_the_types_of_their_fields():
+    words = (
+        "--learning-rate 1e-5 --beta=0 --bf16 --shuffle_dataset false --save_strategy no --output_dir 2024 --min_p None"
+    )
+    words += ' --row_buckets 64 128 --reward_weights -1 --scale_rewards none --lr_scheduler_kwargs {"min_lr":1e-7}'
+    assert typed(read_flags(words.split()), NeuronGRPOConfig, [], "") == {
+        **{"learning_rate": 1e-5, "beta": 0, "bf16": True, "shuffle_dataset": False, "save_strategy": "no"},
+        **{"output_dir": "2024", "min_p": None, "row_buckets": [64, 128], "reward_weights": [-1]},
+        **{"scale_rewards": "none", "lr_scheduler_kwargs": {"min_lr": 1e-7}},
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_data_keeps_its_text(encoding, tmp_path):
+    row = {"prompt": "é\u2028ü", "answer": "2024-01-01"}
+    (tmp_path / "a.jsonl").write_bytes(f"\r\n{json.dumps(row, ensure_ascii=False)}\r\n\r\n".encode(encoding))
+    assert load_rows(str(tmp_path / "a.jsonl"), "prompt", chat=False) == [row]
+
+
+def test_json_lists_parquet_and_dataset_folders_are_read(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1))
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "set/train.parquet")
+    for source in ("a.json", "set/train.parquet", "set"):
+        assert load_rows(str(tmp_path / source), "prompt", chat=False) == ROWS
+
+
+def test_a_broken_line_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES + '{"question": ')
+    with pytest.raises(ValueError, match="line 7"):
+        load_rows(str(tmp_path / "a.jsonl"), "question", chat=False)

@@ -1,0 +1,95 @@
+"""The XLA back end and the masked statistics, on the real device."""
+
+from math import nan, sqrt
+
+import pytest
+import torch
+from helpers import neuron_trainer, weights_of
+from torch_xla import _XLAC
+from transformers import TrainerCallback
+
+from neuron_impl import ops
+from neuron_impl.backends import NotStaticError, open_backend
+
+NO_WEIGHTS = torch.nn.Identity()
+
+
+@pytest.fixture
+def xla():
+    return open_backend("xla", use_cpu=True)
+
+
+def test_masked_statistics_stay_on_the_device(xla):
+    def statistics(values, mask):
+        functions = (ops.masked_mean, ops.masked_min, ops.masked_max, ops.masked_std)
+        return [*(function(values, mask) for function in functions), ops.pad_to(values[:1, :2], 2, dim=0, value=9)]
+
+    values = torch.tensor([[-1.0, -3, nan], [nan, 5, 1e30], [1, 2, 3]])
+    mask = torch.tensor([[True, True, False], [False, True, False], [False] * 3])
+    # A program refuses any fallback or read.
+    *found, padded = xla.download(xla.program(statistics, NO_WEIGHTS)(*xla.upload((values, mask))))
+    torch.testing.assert_close(torch.stack(found), torch.tensor([[-2, 5, 0], [-3, 5, 0], [-1, 5, 0], [sqrt(2), 0, 0]]))
+    assert padded.tolist() == [[-1, -3], [9, 9]]
+
+
+def test_padding_never_crops():
+    with pytest.raises(ValueError, match="axis of 3 to 2"):
+        ops.pad_to(torch.zeros(3), 2)
+
+
+@pytest.mark.parametrize("function", [lambda x: x * x.sum().item(), lambda x: x.nansum()[None], lambda x: x[x > 0] * 2])
+def test_a_program_that_leaves_the_device_is_refused(xla, function):
+    with pytest.raises(NotStaticError):
+        xla.program(function, NO_WEIGHTS)(xla.upload(torch.ones(3)))
+
+
+def test_a_replay_reads_the_weights_as_they_are_now(xla):
+    model = torch.nn.Linear(1, 1, bias=False).to(xla.device).requires_grad_(False)
+    program, x = xla.program(model, model), xla.upload(torch.full((1, 1), 2.0))
+    program(x)
+    model.weight.data = xla.upload(torch.full((1, 1), 3.0))
+    assert xla.download(program(x)).item() == 6
+    model.weight.mul_(5)
+    assert xla.download(program(x)).item() == 30
+
+
+def test_the_output_of_a_running_program_is_not_frozen_into_the_next(xla):
+    for size in range(3, 11):  # It is a race, which one try may win.
+        first = xla.program(lambda x, size=size: (x @ x, x.new_zeros(size)), NO_WEIGHTS)
+        second = xla.program(lambda x: x + 2, NO_WEIGHTS)
+        _, zeros = first(xla.upload(torch.ones(300, 300)))
+        assert xla.download(second(second(zeros))).tolist() == [4] * size
+
+
+def test_inputs_that_share_a_buffer_are_refused(xla):
+    x = xla.upload(torch.ones(2))
+    with pytest.raises(RuntimeError, match="share one buffer"):
+        xla.program(torch.add, NO_WEIGHTS)(x, x)
+
+
+def test_a_callback_can_change_gradients_and_the_learning_rate():
+    class Halving(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, optimizer, **__):
+            optimizer.param_groups[0]["lr"] = 0.02
+            for weight in model.parameters():
+                weight.grad.mul_(0.5)
+
+    options = {"backend": "xla", "optim": "sgd", "max_grad_norm": 0.0, "lr_scheduler_type": "constant"}
+    plain, changed = neuron_trainer(options), neuron_trainer(options, callbacks=[Halving()])
+    plain.train()
+    changed.train()
+    torch.testing.assert_close(weights_of(changed.model), weights_of(plain.model))
+
+
+def test_no_graph_of_a_run_holds_a_sort(monkeypatch):
+    graphs, compile_graph = [], _XLAC._xla_warm_up_cache
+
+    def noted(outputs, devices):
+        graphs.append(_XLAC._get_xla_tensors_hlo(outputs))
+        compile_graph(outputs, devices)
+
+    monkeypatch.setattr(_XLAC, "_xla_warm_up_cache", noted)
+    neuron_trainer({"backend": "xla", "top_k": 5, "top_p": 0.9, "min_p": 0.1, "beta": 0.1, "max_steps": 1}).train()
+    assert len(graphs) == 5
+    assert not [graph for graph in graphs if " sort(" in graph or "TopK" in graph]
+    assert " sort(" in _XLAC._get_xla_tensors_hlo([torch.ones(9, device="xla").topk(2).values])
