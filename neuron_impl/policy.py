@@ -21,7 +21,7 @@ class Policy(torch.nn.Module):
         super().__init__()
         self.model, self.backend, self.packed, self.bf16 = model, backend, packed, bf16
         self.logit_chunk_tokens = logit_chunk_tokens
-        self.recompute = Recompute(self.precision, backend.barrier)
+        self.recompute = Recompute(self.precision)
         if packed:
             causal_lm = model.get_base_model() if hasattr(model, "get_base_model") else model
             self.decoder, self.head = causal_lm.get_decoder(), Head(causal_lm)
@@ -59,7 +59,7 @@ class Policy(torch.nn.Module):
             scores_2T = score(states_TD, row.targets_T)
         else:
             chunks = zip(states_TD.split(size), row.targets_T.split(size), strict=True)
-            scores_2T = torch.cat([self.recompute(score, *chunk) for chunk in chunks], 1)
+            scores_2T = torch.cat(self.recompute.one_at_a_time(score, chunks), 1)
         return scores_2T[0], scores_2T[1].detach()
 
     def hidden(self, ids_BL: Tensor, positions_BL: Tensor, layout: Layout) -> Tensor:

@@ -1,6 +1,10 @@
-"""Activation checkpointing that also works on XLA, where `torch.utils.checkpoint` alone raises an error."""
+"""Activation checkpointing that saves memory under a compiler too.
 
-from collections.abc import Callable, Iterator
+A compiler merges a recomputation with its original, and runs independent chunks side by side. XLA on a CPU does so
+even across an optimization barrier. So the order is forced through the data, which no compiler can ignore.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,25 +16,51 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
+def zero_from(tensor: Tensor) -> Tensor:
+    """0, which cannot be known until `tensor` is. NaN if that has gone wrong already."""
+    total = tensor.detach().sum(dtype=torch.float32)
+    return torch.where(total == total, 0, total)
+
+
+class After(torch.autograd.Function):
+    """`value`, once `earlier` is computed. In the backward pass the order is reversed."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, earlier: Tensor) -> Tensor:
+        ctx.shape = earlier.shape
+        return value + zero_from(earlier)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, zero_from(gradient).expand(ctx.shape)
+
+
 @dataclass
 class Recompute:
     precision: Callable[[], AbstractContextManager[Any]]
-    barrier: Callable[[Tensor], Tensor]
 
     def __call__(self, function: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Call `function`, and call it again in the backward pass instead of keeping what it computed."""
         if not torch.is_grad_enabled():
             return function(hidden, *args, **kwargs)
-        first = True
+        waits: list[Tensor] = []
 
         def run() -> Any:
-            nonlocal first
-            start, first = hidden if first else self.barrier(hidden), False
             with self.precision():
-                return function(start, *args, **kwargs)
+                return function(hidden + waits[0] if waits else hidden, *args, **kwargs)
 
         # Given an XLA tensor as an argument, checkpoint() looks for `torch.xla`, which does not exist.
-        return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+        output = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+        result = output if isinstance(output, Tensor) else output[0]
+        if result.requires_grad:
+            result.register_hook(lambda gradient: waits.append(zero_from(gradient)))
+        return output
+
+    def one_at_a_time(self, function: Callable[..., Tensor], chunks: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
+        results: list[Tensor] = []
+        for hidden, *rest in chunks:
+            results.append(self(function, After.apply(hidden, results[-1]) if results else hidden, *rest))
+        return results
 
     @contextmanager
     def layers_of(self, model: torch.nn.Module) -> Iterator[None]:

@@ -13,6 +13,7 @@ VALUE_RULES: dict[str, Rule] = RULES | {
         lambda value: isinstance(value, bool) or RULES["scale_rewards"][0](value),
         RULES["scale_rewards"][1],
     ),
+    "output_dir": optional(RULES["output_dir"]),
     "generation_batch_size": optional(whole(2)),
     "num_generations_eval": optional(whole(1)),
     "per_device_eval_batch_size": whole(1),
@@ -36,7 +37,7 @@ VALUE_RULES: dict[str, Rule] = RULES | {
 
 # Checked by transformers, or by what they are passed to.
 ALSO_HONOURED = {
-    *("output_dir", "lr_scheduler_kwargs", "model_init_kwargs", "trust_remote_code", "router_aux_loss_coef"),
+    *("lr_scheduler_kwargs", "model_init_kwargs", "trust_remote_code", "router_aux_loss_coef"),
     *("logging_strategy", "logging_first_step", "disable_tqdm", "report_to", "run_name", "project"),
     *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"),
     *("eval_strategy", "eval_delay", "eval_on_start"),

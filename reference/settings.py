@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any
 
 
@@ -111,6 +112,7 @@ SCHEDULES = (
 )
 
 RULES: dict[str, Rule] = {
+    "output_dir": (lambda value: isinstance(value, str | PathLike), "the path of a folder"),
     "seed": whole(0),
     "bf16": optional(FLAG),
     "use_cpu": FLAG,

@@ -1,6 +1,9 @@
 """The XLA back end and the masked statistics, on the real device."""
 
+import subprocess
+import sys
 from math import nan, sqrt
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,3 +96,11 @@ def test_no_graph_of_a_run_holds_a_sort(monkeypatch):
     assert len(graphs) == 5
     assert not [graph for graph in graphs if " sort(" in graph or "TopK" in graph]
     assert " sort(" in _XLAC._get_xla_tensors_hlo([torch.ones(9, device="xla").topk(2).values])
+
+
+def test_the_compiled_graph_holds_a_chunk_of_logits_and_not_all():
+    def peak(chunk):
+        command = [sys.executable, Path(__file__).parent.parent / "benchmarks/memory.py", "--logit_chunk_tokens", chunk]
+        return int(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    assert peak("256") < peak("4096") / 2

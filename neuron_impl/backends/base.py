@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 Program = Callable[..., Any]
 
@@ -32,6 +31,3 @@ class Backend(Protocol):
 
     def download(self, nest: Any) -> Any:
         """Copy a nest of tensors to the host, in one read."""
-
-    def barrier(self, tensor: Tensor) -> Tensor:
-        """The same value, in a form that keeps a compiler from reusing what it has computed from `tensor`."""

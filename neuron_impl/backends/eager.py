@@ -28,6 +28,3 @@ class EagerBackend:
 
     def download(self, nest: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), nest)
-
-    def barrier(self, tensor: Tensor) -> Tensor:
-        return tensor

@@ -46,11 +46,6 @@ class XlaBackend:
         tensors, structure = tree_flatten(nest)
         return tree_unflatten([copy.detach() for copy in _XLAC._xla_get_cpu_tensors(tensors)], structure)
 
-    def barrier(self, tensor: Tensor) -> Tensor:
-        copy = tensor.clone()
-        _XLAC._xla_optimization_barrier_([copy])
-        return copy
-
 
 @dataclass
 class Graph:
