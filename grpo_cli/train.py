@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import re
+import signal
 import sys
 import tempfile
 import time
@@ -51,8 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = (read_config(given.pop("config")) if "config" in given else {}) | read_flags(flags) | given
         run = {name: options.pop(name, default) for name, default in DEFAULTS.items()}
         trainer, train = build(run, options)
-    except (ValueError, OSError, ImportError) as error:
-        print(f"grpo-train: {error}", file=sys.stderr)
+    except Exception as error:  # The libraries raise every kind for a bad option.
+        kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
+        print(f"grpo-train: {kind}{error}", file=sys.stderr)
         return 2
     return train_and_save(trainer, train)
 
@@ -74,7 +77,9 @@ def build(run: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Callable[[
     from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 
     own_defaults: dict[str, Any] = {"logging_steps": 1, "disable_tqdm": True}
-    neuron_config = NeuronGRPOConfig(**own_defaults | typed(options, NeuronGRPOConfig, DEFAULTS, "grpo-train"))
+    neuron_config = NeuronGRPOConfig(**own_defaults | typed(options, NeuronGRPOConfig, DEFAULTS, "--impl neuron"))
+    if neuron_config.eval_strategy != "no" or neuron_config.eval_on_start:
+        raise BadInput("Evaluation needs the Python API: pass eval_dataset to NeuronGRPOTrainer.")
     check_output_dir(Path(neuron_config.output_dir))
     trainer = NeuronGRPOTrainer(run["model"], rewards, neuron_config, rows, peft_config=lora_config(run))
     layout = "packed" if trainer.facts.packed else "plain"
@@ -94,6 +99,8 @@ def check_run(run: dict[str, Any]) -> None:
         values = listed(run[name]) if name in ("reward", "lora_target_modules") else [run[name]]
         if not all(isinstance(value, str) for value in values):
             raise BadInput(f"{name} must be text, not {run[name]!r}.")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", run["model"]) and not Path(run["model"]).is_dir():
+        raise BadInput(f"There is no folder {run['model']}, and that is not the name of a model on the Hub.")
     if run["impl"] not in ("neuron", "reference"):
         raise BadInput(f"impl must be neuron or reference, not {run['impl']!r}.")
     if not isinstance(run["chat"], bool):
@@ -145,8 +152,9 @@ def progress_printer(trainer: Any) -> Callable[[dict[str, float]], None]:
 
 
 def train_and_save(trainer: Any, train: Callable[[], Any]) -> int:
-    """Whatever ends the run, the steps that were taken are saved."""
+    """After an error, Ctrl-C or a scheduler's SIGTERM too, the steps that were taken are saved."""
     status = 0
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         train()
     except KeyboardInterrupt:
@@ -157,6 +165,8 @@ def train_and_save(trainer: Any, train: Callable[[], Any]) -> int:
             traceback.print_exception(error.__cause__ or error)
         print(f"grpo-train: {error}", file=sys.stderr)
         status = 1
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     if trainer.state.global_step:
         folder = Path(trainer.args.output_dir)
         trainer.save_model()

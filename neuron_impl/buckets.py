@@ -1,6 +1,5 @@
 """The few sizes that lengths are rounded up to."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,9 +29,15 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+def row_size(at_least: int) -> int:
+    """Finer than the prompt buckets, since each of those takes only one row size."""
+    step = 32 if at_least <= 512 else 128
+    return -(-at_least // step) * step
+
+
 def row_shape(tokens: int, slots: int, longest_sequence: int) -> RowShape:
     """A query sees its prompt and its own completion, so no block needs more history than one sequence."""
-    block = math.gcd(tokens, QUERY_BLOCK)
+    block = max(size for size in range(1, QUERY_BLOCK + 1) if tokens % size == 0)
     if block < SMALLEST or tokens <= longest_sequence + QUERY_BLOCK:
         return RowShape(tokens, slots, block=tokens, history=0)
     return RowShape(tokens, slots, block, history=longest_sequence)

@@ -1,11 +1,13 @@
 """The device's side of sampling: programs that add one token to each completion of a wave."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .backends import Program
 from .buckets import power_of_two
 from .cache import DecodeLayout, LayerCache, PrefillLayout
 from .draw import Filters, draw, token_odds
@@ -42,16 +44,25 @@ def advance(progress: Progress, logits_BV: Tensor, wave: Wave, filters: Filters)
 
 
 class Decoder:
-    def __init__(self, policy: Policy, filters: Filters) -> None:
-        self.policy, self.filters, self.backend = policy, filters, policy.backend
-        self.prefill_program = self.backend.program(self.prefill, policy)
-        self.cached_program = self.backend.program(self.cached_step, policy, donate=[0])
-        self.plain_program = self.backend.program(self.plain_step, policy)
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.backend = policy, policy.backend
+        self.prefill_program = self.backend.program(self.prefill)
+        self.step_programs: dict[Filters, Program] = {}
+
+    def step_program(self, filters: Filters) -> Program:
+        if filters not in self.step_programs:
+            step: Program = self.cached_step if self.policy.packed else self.plain_step
+            self.step_programs[filters] = self.backend.program(
+                partial(step, filters), [0] if self.policy.packed else []
+            )
+        return self.step_programs[filters]
 
     def decode(
-        self, prompts: Sequence[Tokens], width: int, uniforms_BC2: Tensor, temperature: float
+        self, prompts: Sequence[Tokens], width: int, uniforms_BC2: Tensor, temperature: float, filters: Filters
     ) -> Iterator[Tensor]:
         """Yield the tokens so far, on the device, after each step."""
+        self.backend.follow(self.policy)
+        step = self.step_program(filters)
         completions, length, _ = uniforms_BC2.shape
         group_size = completions // len(prompts)
         cached_P = torch.tensor([len(prompt) - 1 for prompt in prompts])
@@ -63,12 +74,12 @@ class Decoder:
         if self.policy.packed:
             prompt_caches, own_caches = self.prefill_program(self.backend.upload(ids_PW), wave)
             for _ in range(length):
-                own_caches, progress = self.cached_program(own_caches, progress, prompt_caches, wave)
+                own_caches, progress = step(own_caches, progress, prompt_caches, wave)
                 yield progress.tokens_BC
         else:
             ids_BL = self.backend.upload(pad_to(ids_PW, width + length - 1).repeat_interleave(group_size, 0))
             for _ in range(length):
-                ids_BL, progress = self.plain_program(ids_BL, progress, wave)
+                ids_BL, progress = step(ids_BL, progress, wave)
                 yield progress.tokens_BC
 
     def prefill(self, ids_PW: Tensor, wave: Wave) -> tuple[list[LayerCache], list[LayerCache]]:
@@ -89,20 +100,25 @@ class Decoder:
         )
 
     def cached_step(
-        self, own_caches: list[LayerCache], progress: Progress, prompt_caches: list[LayerCache], wave: Wave
+        self,
+        filters: Filters,
+        own_caches: list[LayerCache],
+        progress: Progress,
+        prompt_caches: list[LayerCache],
+        wave: Wave,
     ) -> tuple[list[LayerCache], Progress]:
         layout = DecodeLayout(prompt_caches, own_caches, wave.cached_P, progress.step_1)
         with self.policy.running():
             hidden_B1D = self.policy.hidden(progress.latest_B[:, None], positions(progress, wave), layout)
-            return layout.stored, advance(progress, self.policy.logits(hidden_B1D[:, 0]), wave, self.filters)
+            return layout.stored, advance(progress, self.policy.logits(hidden_B1D[:, 0]), wave, filters)
 
-    def plain_step(self, ids_BL: Tensor, progress: Progress, wave: Wave) -> tuple[Tensor, Progress]:
+    def plain_step(self, filters: Filters, ids_BL: Tensor, progress: Progress, wave: Wave) -> tuple[Tensor, Progress]:
         """A model that cannot use the static cache reads all its tokens again."""
         current_BL = torch.arange(ids_BL.shape[1], device=ids_BL.device) == positions(progress, wave)
         ids_BL = torch.where(current_BL, progress.latest_B[:, None], ids_BL)
         with self.policy.running():
             logits_BV = torch.where(current_BL[..., None], self.policy.plain_logits(ids_BL), 0).sum(1).float()
-        return ids_BL, advance(progress, logits_BV, wave, self.filters)
+        return ids_BL, advance(progress, logits_BV, wave, filters)
 
 
 def positions(progress: Progress, wave: Wave) -> Tensor:

@@ -20,7 +20,7 @@ HALVINGS = 32
 
 @dataclass(frozen=True)
 class Filters:
-    """The settings of one run. A filter that is off is left out of the graph."""
+    """These are built into the graph. A filter that is off is left out of the graph."""
 
     top_k: int = 0
     top_p: float = 1.0

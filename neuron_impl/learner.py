@@ -17,8 +17,18 @@ class Learner:
     def __init__(self, policy: Policy, config: Any) -> None:
         self.policy, self.config, self.backend = policy, config, policy.backend
         self.weights = [weight for weight in policy.parameters() if weight.requires_grad]
-        self.score_program = self.backend.program(self.scored, policy)
-        self.gradient_program = self.backend.program(self.with_gradient_added, policy, donate=[0])
+        self.score_program = self.backend.program(self.scored)
+        self.gradient_program = self.backend.program(self.with_gradient_added, donate=[0])
+
+    def follow_model(self) -> None:
+        self.backend.follow(self.policy)
+
+    def check_trainable(self) -> None:
+        if [id(weight) for weight in self.policy.parameters() if weight.requires_grad] != list(map(id, self.weights)):
+            raise ValueError(
+                "The trainable weights have changed since the trainer was built: some were frozen, added or replaced, "
+                "or the adapter is off. Undo that before training, or build a new trainer."
+            )
 
     def score(self, row: DeviceRow) -> tuple[Tensor, Tensor]:
         """The log-probs and entropies of the slots."""

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from .backends import Backend
 def load_model(model: Any, peft_config: Any, config: Any) -> Any:
     """The model on the CPU, in eval mode, with its trainable weights in fp32."""
     if isinstance(model, str | os.PathLike):
-        options = {"dtype": torch.float32, "trust_remote_code": config.trust_remote_code}
-        model = AutoModelForCausalLM.from_pretrained(os.fspath(model), **(options | (config.model_init_kwargs or {})))
+        options = {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
+        options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
+        model = AutoModelForCausalLM.from_pretrained(os.fspath(model), **options)
     elif not hasattr(model, "get_input_embeddings"):
         raise ValueError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
     elif config.model_init_kwargs:
@@ -84,13 +86,20 @@ def move(model: torch.nn.Module, device: torch.device) -> None:
                 store[name] = moved[tensor]
 
 
-def save(model: Any, backend: Backend, folder: str | os.PathLike[str]) -> None:
-    """Save the model, or its adapter alone. The frozen base of an adapter is not read from the device."""
-    state = model.state_dict(keep_vars=True)
-    wanted = list(
-        {tensor: None for tensor in state.values() if tensor.requires_grad or not isinstance(model, PeftModel)}
-    )
-    on_host = dict(zip(wanted, backend.download(wanted), strict=True))
-    model.save_pretrained(
-        folder, state_dict={name: on_host.get(tensor, tensor.detach()) for name, tensor in state.items()}
-    )
+def save_through_host(model: Any, backend: Backend) -> None:
+    """Make `save_pretrained` work on XLA, where safetensors cannot read a tensor. Merging an adapter keeps this."""
+    for each in (model, model.get_base_model()) if isinstance(model, PeftModel) else (model,):
+        each.save_pretrained = partial(save_pretrained, each, backend)
+
+
+def save_pretrained(model: Any, backend: Backend, save_directory: Any, *args: Any, **options: Any) -> None:
+    state = options.pop("state_dict", None) or model.state_dict(keep_vars=True)
+    wanted = set(state.values())
+    if isinstance(model, PeftModel):  # The frozen layers are not saved, so they are not read.
+        wanted = {tensor for name, tensor in state.items() if set(name.split(".")) & set(model.peft_config)}
+        embeddings = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        wanted |= {weight for module in embeddings for weight in module.parameters()}  # Saved if they were resized
+    on_device = [tensor for tensor in wanted if tensor.device.type != "cpu"]
+    on_host = dict(zip(on_device, backend.download(on_device), strict=True))
+    state = {name: on_host.get(tensor, tensor.detach()) for name, tensor in state.items()}
+    type(model).save_pretrained(model, save_directory, *args, state_dict=state, **options)

@@ -35,7 +35,7 @@ class StaticOptimizer(torch.optim.Optimizer):
         self.steps_taken = 0
         # Made now: state that appeared during the first step would give the second another graph.
         self.moments = [] if config.optim == "sgd" else [self.zeros(), self.zeros()]
-        self.program = backend.program(self.updated, model, donate=[0])
+        self.program = backend.program(self.updated, donate=[0])
 
     def zeros(self) -> list[Tensor]:
         return [self.backend.upload(torch.zeros(weight.shape)) for weight in self.weights]
@@ -52,6 +52,21 @@ class StaticOptimizer(torch.optim.Optimizer):
             weight.data = value
         self.steps_taken = count
         return norm_1, zeros
+
+    def state_dict(self) -> dict[str, Any]:
+        """On the host, in the layout of `torch.optim.AdamW`."""
+        state = {
+            index: {"step": torch.tensor(float(self.steps_taken)), "exp_avg": mean, "exp_avg_sq": square}
+            for index, (mean, square) in enumerate(zip(*self.backend.download(self.moments), strict=True))
+        }
+        return super().state_dict() | {"state": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"state": {}})
+        if self.moments:
+            saved = [state_dict["state"][index] for index in range(len(self.weights))]
+            self.moments = self.backend.upload([[each[kind] for each in saved] for kind in ("exp_avg", "exp_avg_sq")])
+            self.steps_taken = int(saved[0]["step"])
 
     @torch.no_grad()
     def updated(

@@ -1,35 +1,47 @@
-"""Choosing the shape of the rows: little padding, and no new graph where an old one will do."""
+"""Choosing the shape of the rows.
 
-import itertools
-from collections.abc import Iterator, Sequence
+The shape follows from the config and the prompt bucket, and never from the completions. Longer completions take more
+rows, so a run compiles nothing once it has met its prompt buckets.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .buckets import RowShape, round_up, row_shape
+from .buckets import RowShape, round_up, row_shape, row_size
 from .packing import RowPlan, Tokens, plan_rows
 from .probe import ModelFacts
 
-MOST_PADDING = 1 / 3
 SMALLEST_BUDGET = 2048
+# What a row costs beyond its tokens, as tokens: the weights are read, and the gradient added, once for each row.
+ROW_OVERHEAD = 32
+# A shape is tried on completions whose mean length is each of these shares of the most allowed.
+TRIAL_FILLS = (0.25, 0.5, 0.75, 1.0, 2.0)
 
 
 @dataclass
 class RowPlanner:
     max_completion_length: int
     micro_batch_size: int
+    batch_size: int  # The completions that are packed together
+    group_size: int
     prompt_buckets: Sequence[int] | None = None
     row_buckets: Sequence[int] | None = None
     max_row_tokens: int | None = None
     one_each: bool = False  # For a model that cannot be packed
-    known: list[RowShape] = field(default_factory=list)
+    chosen: dict[tuple[int, int], RowShape] = field(default_factory=dict)
 
     @classmethod
     def for_run(cls, config: Any, facts: ModelFacts) -> "RowPlanner":
         # An unpacked row has no positions of its own, so its padding counts against the model's limit.
         limits = [config.max_row_tokens, None if facts.packed else facts.position_limit]
+        micro_batches = math.gcd(config.steps_per_generation, config.gradient_accumulation_steps)
         return cls(
             config.max_completion_length,
             config.per_device_train_batch_size,
+            config.per_device_train_batch_size * micro_batches,
+            config.num_generations,
             config.prompt_buckets,
             config.row_buckets,
             max_row_tokens=min(filter(None, limits), default=None),
@@ -37,53 +49,45 @@ class RowPlanner:
         )
 
     def plan(self, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> tuple[RowShape, list[RowPlan]]:
-        """Take a known shape if one wastes little, or else one that no batch like this can outgrow, or the tightest."""
-        longest = max(len(prompt) - 1 + len(tokens) for prompt, tokens in zip(prompts, completions, strict=True))
-        longest_completion = max(map(len, completions))
-
-        def layout(shape: RowShape) -> list[RowPlan]:
-            return plan_rows(prompts, completions, shape, self.one_each)
-
-        def computed(shape: RowShape) -> int:
-            return shape.tokens * len(layout(shape))
-
-        def holds(shape: RowShape) -> bool:
-            return longest <= (shape.history or shape.tokens) and longest_completion <= shape.slots
-
-        fresh = [shape for shape in self.shapes_for(prompts, completions, longest) if holds(shape)]
-        tightest = min(fresh, key=lambda shape: (computed(shape), -shape.tokens, shape.slots))
-        needed = sum(row.tokens for row in layout(tightest))
-        acceptable = max(needed / (1 - MOST_PADDING), computed(tightest))
-        choices = [*sorted(filter(holds, self.known), key=computed), fresh[-1], tightest]
-        shape = next(shape for shape in choices if computed(shape) <= acceptable)
-        if shape not in self.known:
-            self.known.append(shape)
-        return shape, layout(shape)
-
-    def shapes_for(self, prompts: Sequence[Tokens], completions: Sequence[Tokens], longest: int) -> Iterator[RowShape]:
-        """The shapes worth trying, ending with the largest that prompts of this bucket could need."""
-        width = round_up(max(map(len, prompts)), self.prompt_buckets) - 1
-        length = self.max_completion_length
+        width, length = round_up(max(map(len, prompts)), self.prompt_buckets), self.max_completion_length
         if max(map(len, completions)) > length:  # A rollout_func may go over.
             length = round_up(max(map(len, completions)))
-        count = 1 if self.one_each else len(completions)
-        groups = min(count, 1 + sum(before != after for before, after in itertools.pairwise(prompts)))
-        for tokens in self.sizes(longest, sequence=width + length, worst=groups * width + count * length):
-            slots = min(tokens, count * length)
-            # Rows that are mostly prompt need far fewer logits than they have tokens.
-            share = round_up(-(-tokens * count * length // (groups * width + count * length)) + length)
-            yield row_shape(tokens, min(slots, share) if 2 * share <= slots else slots, width + length)
+        if self.row_buckets:  # Whoever lists several sizes wants less padding, at the price of a graph for each.
+            longest = max(len(prompt) - 1 + len(tokens) for prompt, tokens in zip(prompts, completions, strict=True))
+            shapes = [self.shape(size, width, length) for size in self.row_buckets if size >= longest]
+            shape = min(shapes, key=lambda shape: self.cost(shape, prompts, completions))
+        else:
+            shape = self.chosen.get((width, length)) or self.chosen.setdefault(
+                (width, length), self.best(width, length)
+            )
+        return shape, plan_rows(prompts, completions, shape, self.one_each)
 
-    def sizes(self, longest: int, sequence: int, worst: int) -> list[int]:
-        if self.row_buckets:
-            return sorted({min(size, self.max_row_tokens or size) for size in self.row_buckets})
+    def best(self, width: int, length: int) -> RowShape:
+        """The shape that is cheapest over made-up batches of short to full completions."""
+        sequence = width - 1 + length
         # By default a row is about as large as the padded micro-batch that the user has room for, at most.
-        budget = self.max_row_tokens or round_up(
+        budget = self.max_row_tokens or row_size(
             min(max(SMALLEST_BUDGET, 2 * sequence), self.micro_batch_size * sequence)
         )
-        largest = min(budget, round_up(worst))
-        # Many small rows would pad least, and run slowest.
-        sizes = [min(round_up(longest if self.one_each or worst <= budget else max(longest, budget // 2)), largest)]
-        while sizes[-1] < largest:
-            sizes.append(min(round_up(sizes[-1] + 1), largest))
-        return sizes
+        sizes = [min(row_size(sequence), budget)]
+        while sizes[-1] < min(budget, self.batch_size * sequence):
+            sizes.append(min(row_size(sizes[-1] + 1), budget))
+
+        indices = range(self.batch_size)
+        prompts = [[index // self.group_size] * width for index in indices]
+        spread = [0.5 + index * 3 % 7 / 6 for index in indices]
+        trials = [[range(min(math.ceil(fill * share * length), length)) for share in spread] for fill in TRIAL_FILLS]
+        shapes = [self.shape(size, width, length) for size in sizes]
+        return min(shapes, key=lambda shape: sum(math.log(self.cost(shape, prompts, trial)) for trial in trials))
+
+    def shape(self, tokens: int, width: int, length: int) -> RowShape:
+        tokens = min(tokens, self.max_row_tokens or tokens)
+        count = 1 if self.one_each else self.batch_size
+        slots = min(tokens, count * length)
+        # Rows that are mostly prompt need far fewer logits than they have tokens.
+        group = min(self.group_size, count) * length
+        share = round_up(tokens * group // (width - 1 + group) + length)
+        return row_shape(tokens, share if 2 * share <= slots else slots, width - 1 + length)
+
+    def cost(self, shape: RowShape, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> int:
+        return (shape.tokens + ROW_OVERHEAD) * len(plan_rows(prompts, completions, shape, self.one_each))

@@ -15,7 +15,6 @@ from .backends.eager import EagerBackend
 from .buckets import RowShape
 from .cache import DecodeLayout
 from .decoding import Decoder, Wave
-from .draw import Filters
 from .packing import Row, build_row, plan_rows
 from .policy import Policy
 
@@ -103,7 +102,7 @@ def compare_packed(
         raise ValueError("its packed log-probs differ from its own")
 
     wave = Wave(torch.tensor([len(prompt) - 1]), torch.zeros(len(completions), COMPLETION_LENGTH, 2), torch.ones(1))
-    prompt_caches, own_caches = Decoder(policy, Filters()).prefill(torch.tensor([[*prompt, 0]]), wave)
+    prompt_caches, own_caches = Decoder(policy).prefill(torch.tensor([[*prompt, 0]]), wave)
     inputs_GT = torch.tensor([[prompt[-1], *tokens[:-1]] for tokens in completions])
     for step in range(COMPLETION_LENGTH):
         layout = DecodeLayout(prompt_caches, own_caches, wave.cached_P, torch.tensor([step]))

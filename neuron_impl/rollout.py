@@ -1,6 +1,7 @@
 """From prompts to scored completions, on the host."""
 
 from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,7 @@ class RolloutMaker:
         config = self.config
         rows = [row for row in prompt_rows for _ in range(self.group_size)]
         if self.rollout_func:
-            samples, rows = self.delegated(self.rollout_func([row["prompt"] for row in rows]), rows)
+            samples, rows = self.delegated(self.rollout_func([deepcopy(row["prompt"]) for row in rows]), rows)
         else:
             samples = self.sampled(prompt_rows, number)
         completion_ids = [sample.completion_ids for sample in samples]

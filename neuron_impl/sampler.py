@@ -9,6 +9,7 @@ import torch
 
 from .buckets import round_up
 from .decoding import Decoder, cache_width
+from .draw import Filters
 from .probe import ModelFacts
 
 # Takes prompt ids and a seed for each completion. Gives raw tokens, which may run on past a stop token.
@@ -70,7 +71,8 @@ class LocalSampler:
     def sample_wave(self, prompts: list[list[int]], width: int, seeds: list[int]) -> list[list[int]]:
         length = self.config.max_completion_length
         uniforms_BC2 = np.stack([np.random.default_rng(seed).random((length, 2), np.float32) for seed in seeds])
-        steps = self.decoder.decode(prompts, width, torch.from_numpy(uniforms_BC2), self.config.temperature)
+        filters = Filters(self.config.top_k or 0, self.config.top_p, self.config.min_p or 0)
+        steps = self.decoder.decode(prompts, width, torch.from_numpy(uniforms_BC2), self.config.temperature, filters)
         completions: list[list[int]] = []
         for count, tokens_BC in enumerate(steps, 1):
             if count % self.config.sampling_chunk_tokens == 0 or count == length:

@@ -22,16 +22,15 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
 from reference.rewards import RewardFunc, RewardFunctions
-from reference.settings import check_dataset
+from reference.settings import check_dataset, check_values
 
 from .backends import open_backend
 from .checkpoints import keep_newest, write_checkpoint
 from .config import NeuronGRPOConfig
 from .decoding import Decoder
-from .draw import Filters
 from .learner import Learner
 from .metrics import MetricMeans
-from .model import load_model, load_tokenizer, move, save
+from .model import load_model, load_tokenizer, move, save_through_host
 from .optimizer import StaticOptimizer
 from .planner import RowPlanner
 from .policy import Policy
@@ -39,6 +38,7 @@ from .probe import check_static, probe
 from .prompts import PromptEncoder, PromptOrder, find_stop_ids
 from .rollout import RolloutMaker
 from .sampler import LocalSampler, Sampler
+from .script_support import ScriptSupport
 from .state import RunState
 from .support import check_launch, refuse_arguments
 from .updates import Update, Updater
@@ -47,7 +47,7 @@ from .updates import Update, Updater
 FIRST_EVALUATION_ROLLOUT = 1 << 48
 
 
-class NeuronGRPOTrainer:
+class NeuronGRPOTrainer(ScriptSupport):
     """Takes the arguments of `trl.GRPOTrainer`, and a `sampler` to use in place of the model's own."""
 
     def __init__(
@@ -103,9 +103,10 @@ class NeuronGRPOTrainer:
         trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         reference_weights = self.backend.upload([weight.detach().clone() for weight in trainable if args.beta])
         move(self.model, self.backend.device)
+        save_through_host(self.model, self.backend)
         policy = Policy(self.model, self.backend, self.facts.packed, bf16, args.logit_chunk_tokens)
         check_static(policy)
-        self.decoder = Decoder(policy, Filters(args.top_k or 0, args.top_p, args.min_p or 0))
+        self.decoder = Decoder(policy)
         self.updater = Updater(args, Learner(policy, args), RowPlanner.for_run(args, self.facts))
         self.roll_out = self.rollout_maker(train_dataset, prompts_per_rollout, args.num_generations)
 
@@ -183,6 +184,7 @@ class NeuronGRPOTrainer:
 
     def step(self) -> dict[str, float]:
         self.notify("on_step_begin")
+        check_values(self.args)  # A callback may have changed them.
         started = time.perf_counter()
         update = self.updater.update(self.run, self.order, self.roll_out, lambda: self.notify("on_pre_optimizer_step"))
         self.last_update = update
@@ -257,7 +259,7 @@ class NeuronGRPOTrainer:
         """Save the model, or its adapter alone, with the tokenizer."""
         folder = Path(output_dir or self.args.output_dir)
         folder.mkdir(parents=True, exist_ok=True)  # Given a file, transformers would only log an error.
-        save(self.model, self.backend, folder)
+        self.model.save_pretrained(folder)
         self.processing_class.save_pretrained(folder)
 
     def save_with_state(self, folder: Path) -> None:

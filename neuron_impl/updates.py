@@ -38,6 +38,8 @@ class Updater:
         self, run: RunState, order: PromptOrder, roll_out: RolloutMaker, before_step: Callable[[], None]
     ) -> Update:
         config, weights = self.config, self.learner.weights
+        self.learner.check_trainable()
+        self.learner.follow_model()
         # Taken, not shared: a program uses them up, and an error could leave them half summed.
         gradients, self.zeros = self.zeros or run.optimizer.zeros(), []
         rows: list[DeviceRow] = []
@@ -90,6 +92,7 @@ class Updater:
         run.unlogged.add(rollout.metrics | {"num_tokens": run.progress.num_input_tokens_seen})
 
     def prepare(self, samples: list[Sample], run: RunState, weight_scale: float) -> list[DeviceRow]:
+        self.learner.follow_model()
         rows = pack(samples, self.planner, self.learner.backend, weight_scale)
         if self.config.beta:
             if not run.reference_weights:

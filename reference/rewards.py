@@ -3,9 +3,11 @@
 import asyncio
 import inspect
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from statistics import fmean
 from typing import Any
 
@@ -55,7 +57,7 @@ class RewardFunctions:
         for name, func in zip(self.names, self.funcs, strict=True):
             # Built anew for each function, so that one that edits its lists cannot change what is trained on.
             arguments = {column: [row.get(column) for row in rows] for column in columns} | {
-                "prompts": [row["prompt"] for row in rows],
+                "prompts": [deepcopy(row["prompt"]) for row in rows],
                 "completions": [
                     text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
                     for row, text in zip(rows, texts, strict=True)
@@ -76,7 +78,10 @@ class RewardFunctions:
                     "that it cannot score."
                 ) from error
             results.append(checked_rewards(name, result, texts))
-        return torch.tensor(results, dtype=torch.float64).T, {key: fmean(values) for key, values in logged.items()}
+        rewards_BF = torch.tensor(results, dtype=torch.float64).T
+        if rewards_BF.isnan().all():
+            warnings.warn("Every reward of a rollout was None or NaN, so nothing is learned from it.", stacklevel=2)
+        return rewards_BF, {key: fmean(values) for key, values in logged.items()}
 
     def wait_for(self, result: Awaitable[Any]) -> Any:
         # One loop for the run, since clients bind to it; in a thread, since a notebook already runs its own.

@@ -189,6 +189,11 @@ def check_dataset(dataset: Any, prompts_per_rollout: int, name: str = "train_dat
         if not isinstance(row, dict) or "prompt" not in row:
             found = f"its columns are {list(row)}" if isinstance(row, dict) else f"it is a {type(row).__name__}"
             raise ValueError(f"Row {index} of {name} has no 'prompt' column ({found}). Put the prompts in 'prompt'.")
+        for column in ("image", "images"):
+            if row.get(column) is not None:
+                raise ValueError(
+                    f"Row {index} of {name} has an {column!r} column, but only text is supported. Drop it."
+                )
         if not is_prompt(row["prompt"]):
             raise ValueError(
                 f"Row {index} of {name} has the prompt {row['prompt']!r:.200}. A prompt is a non-empty string, "

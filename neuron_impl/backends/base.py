@@ -17,10 +17,13 @@ class Backend(Protocol):
     device: torch.device
     hardware: str  # CPU, CUDA, NEURON and so on
 
-    def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
+    def follow(self, model: torch.nn.Module) -> None:
+        """Have programs run `model` as it now stands. Call it whenever a user's code may have changed the model."""
+
+    def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         """Make a program of `function`, which takes and gives nests of device tensors and changes none of them.
 
-        It may also read the weights of `model`. The arguments at the positions in `donate` are used up by a call.
+        It may also run the model that is followed. The arguments at the positions in `donate` are used up by a call.
         """
 
     def check_static(self, function: Callable[[], Any]) -> None:

@@ -17,7 +17,10 @@ class EagerBackend:
         self.hardware = "CUDA" if torch.cuda.is_available() and not use_cpu else "CPU"
         self.device = torch.device(self.hardware.lower())
 
-    def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
+    def follow(self, model: torch.nn.Module) -> None:
+        """Eager PyTorch always does."""
+
+    def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return function
 
     def check_static(self, function: Callable[[], Any]) -> None:

@@ -5,7 +5,7 @@ makes the same calls into `torch_xla._XLAC` as torch-xla's own Dynamo bridge, so
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from torch_xla import _XLAC, runtime
 from torch_xla.debug import metrics
 
 from .base import NotStaticError, Program
+from .fingerprint import fingerprint
 
 
 class XlaBackend:
@@ -31,9 +32,16 @@ class XlaBackend:
         self.hardware = runtime.device_type()
         if use_cpu and self.hardware != "CPU":
             raise ValueError(f"use_cpu=True, but torch-xla is on {self.hardware}. Set PJRT_DEVICE=CPU.")
+        self.weights: list[Tensor] = []
+        self.model_version = 0
+        self.model_versions: dict[Hashable, int] = {}
 
-    def program(self, function: Program, model: torch.nn.Module, donate: Sequence[int] = ()) -> Program:
-        return ReplayedProgram(function, model, donate)
+    def follow(self, model: torch.nn.Module) -> None:
+        self.weights = [*model.parameters(), *model.buffers()]
+        self.model_version = self.model_versions.setdefault(fingerprint(model), len(self.model_versions))
+
+    def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
+        return ReplayedProgram(function, self, donate)
 
     def check_static(self, function: Callable[[], Any]) -> None:
         with tracing():
@@ -55,19 +63,18 @@ class Graph:
 
 
 class ReplayedProgram:
-    def __init__(self, function: Program, model: torch.nn.Module, donate: Sequence[int]) -> None:
-        self.function, self.donate = function, donate
-        self.weights = list(model.parameters())
+    def __init__(self, function: Program, backend: XlaBackend, donate: Sequence[int]) -> None:
+        self.function, self.backend, self.donate = function, backend, donate
         self.graphs: dict[tuple[Any, ...], Graph] = {}
 
     def __call__(self, *args: Any) -> Any:
         tensors = tree_leaves(args)
-        live = tensors + self.weights
+        live = tensors + self.backend.weights
         materialize(live)
-        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
-        if shapes not in self.graphs:
-            self.graphs[shapes] = self.compile(args, live)
-        graph = self.graphs[shapes]
+        key = (self.backend.model_version, *((tensor.shape, tensor.dtype) for tensor in tensors))
+        if key not in self.graphs:
+            self.graphs[key] = self.compile(args, live)
+        graph = self.graphs[key]
         inputs = [live[source] if isinstance(source, int) else source for source in graph.inputs]
         return tree_unflatten(_XLAC._run_cached_graph(graph.hash, inputs), graph.structure)
 
