@@ -6,6 +6,7 @@ bounds their distance from uniform.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,15 +30,19 @@ def judge_distribution(scenario: Distribution, subject: Subject) -> Finding:
     found = observe(subject, run)
     model = make_job(run)[0].load_model().double().eval()
     findings = []
+    drawn: Counter[Sequences] = Counter()
     for index, sequences in enumerate(found.rewarded):
         check_endings(sequences, scenario)
         logits_NV, tokens_N = logits_at_tokens(model, found.weights_before(index), sequences)
         finding = fit(logits_NV, tokens_N, run.options)
-        stale = fit(logits_at_tokens(model, found.start, sequences)[0], tokens_N, run.options) if index else None
+        moved = index and run.options["learning_rate"]
+        stale = fit(logits_at_tokens(model, found.start, sequences)[0], tokens_N, run.options) if moved else None
         if finding.excess > 1:
             hint = " They fit the weights that the run began with." if stale and stale.excess <= 1 else ""
             finding.message = f"Step {index + 1}: {finding.message}{hint}"
             return finding
+        drawn.update(sequences)
+        check_independent(sequences, drawn, logits_NV, tokens_N, run.options)
         if stale and stale.excess <= 1:
             raise ScenarioError("The update was too small to tell fresh weights from stale ones.")
         for name, wrong in scenario.controls.items():
@@ -57,6 +62,26 @@ def check_endings(sequences: list[Sequences], scenario: Distribution) -> None:
         ends_well = len(tokens) == length or (0 < len(tokens) < length and tokens[-1] in stop_ids)
         if not ends_well or stop_ids & set(tokens[:-1]):
             raise Mismatch("masks", f"{list(tokens)} ends neither at its first stop token nor after {length} tokens.")
+
+
+def check_independent(
+    sequences: list[Sequences],
+    drawn: Counter[Sequences],
+    logits_NV: Tensor,
+    tokens_N: Tensor,
+    options: Mapping[str, Any],
+) -> None:
+    """Among n independent completions, one with a probability under p comes twice with a chance under n * n * p."""
+    filters = (options["temperature"], options["top_k"], options["top_p"], options.get("min_p"))
+    probs_N = oracle.module("sampling").next_token_probs(logits_NV, *filters).gather(1, tokens_N[:, None])[:, 0]
+    probs_N = probs_N.masked_fill(probs_N == 0, 1)  # On a cut-off, where it was let through
+    for sequence, probs in zip(sequences, probs_N.split([len(tokens) for _, tokens in sequences]), strict=True):
+        if drawn[sequence] > 1 and probs.prod() * drawn.total() ** 2 < FALSE_ALARM_RATE:
+            raise Mismatch(
+                "sampling",
+                f"A completion with a probability of {probs.prod():.0e} was drawn {drawn[sequence]} times, "
+                "so random numbers are shared within a group or between steps.",
+            )
 
 
 @torch.no_grad()

@@ -26,6 +26,8 @@ def judge_parity(scenario: Parity, subject: Subject) -> Finding:
     comparison = comparison_for(scenario, run, found)
     findings = list(comparison.findings(found))
     if failure := next((finding for finding in findings if finding.excess > 1), None):
+        if all(finding.excess <= 1 for finding in findings if finding.stage == "update") and failure.stage != "masks":
+            failure.message += " Every update is right all the same, so only what is reported differs."
         return failure
     check_sound(scenario, run, comparison, found)
     closest = max(findings, key=lambda finding: finding.excess)

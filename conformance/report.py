@@ -52,7 +52,8 @@ class Report:
         elif set(core) == {"unsupported"}:
             status, verdict = 2, "was not checked, as it supports no core scenario"
         else:
-            status, verdict = 0, "conforms, but for its known failures" if counts["known"] else "conforms"
+            status, verdict = 0, "conforms in the scenarios that it supports" if counts["unsupported"] else "conforms"
+            verdict += ", but for its known failures" if counts["known"] else ""
         return status, f"{self.subject} {verdict}: {', '.join(f'{n} {kind}' for kind, n in counts.most_common())}."
 
     def json(self) -> str:

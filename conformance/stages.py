@@ -126,4 +126,5 @@ def unmatched(found: list[Sequences], exact: list[Sequences], verb: str) -> Find
 
 def gathered(samples: list[TrainedSample], attribute: str) -> Tensor:
     values: list[Any] = [getattr(sample, attribute) for sample in sorted(samples, key=key_of)]
-    return torch.cat([torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten() for value in values])
+    pieces = [torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten() for value in values]
+    return torch.cat([torch.zeros(0), *pieces])

@@ -37,6 +37,12 @@ SCENARIOS = [
         {"the flat group dropped": BASE.but(rewards=("flat_for_some",), per_device_train_batch_size=4)},
     ),
     Parity(
+        "rewards/flat-group-kl",
+        "A group of equal rewards still has its KL term.",
+        BASE.but(rewards=("flat_for_some",), beta=0.5, max_steps=2),
+        {"no KL": BASE.but(rewards=("flat_for_some",), max_steps=2)},
+    ),
+    Parity(
         "rewards/tiny-spread",
         "1e-4 is added to the standard deviation.",
         BASE.but(rewards=("nearly_flat",)),

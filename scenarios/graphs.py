@@ -1,8 +1,11 @@
 """Compiles, host fallbacks and device reads over a whole run, with sampling, KL, AdamW and a schedule."""
 
+from dataclasses import replace
+
 from .kinds import Graphs
 from .recordings import Recording
 from .runs import BASE, LORA
+from .vocabulary import EOS, ORDINARY
 
 RUN = BASE.but(
     live=True,
@@ -45,6 +48,15 @@ SCENARIOS = [
         warm_steps=3,
         most_graphs=24,
         most_reads_per_step=READS,
+    ),
+    Graphs(
+        "graphs/varying-completions",
+        "Completions that stop early, at lengths that vary from step to step, compile nothing after step 1.",
+        RUN.but(model=replace(LORA, stop_ids=(EOS, *ORDINARY[:5])), recording=Recording(ONE_BUCKET), max_steps=12),
+        warm_steps=1,
+        most_graphs=8,
+        most_reads_per_step=READS,
+        most_padding=1,  # With one shape, a small batch of short completions cannot also fill its row.
     ),
     Graphs(
         "graphs/reused-rollouts",

@@ -7,6 +7,7 @@ from .runs import BASE, FAMILIES
 LONG = BASE.but(
     recording=Recording(prompt_words=(90, 41), completion_lengths=(70, 33, 80, NEVER_STOPS, 52)),
     max_completion_length=80,
+    tuning={"row_buckets": [768]},
 )
 
 
@@ -22,6 +23,12 @@ SCENARIOS = [
         "Log-probs are taken at the temperature of sampling.",
         BASE.but(temperature=0.7),
         {"temperature 1": BASE},
+    ),
+    Parity(
+        "logprobs/temperature-old-and-reference",
+        "The old and the reference log-probs are taken at that temperature too.",
+        BASE.but(temperature=1.4, beta=0.5, num_iterations=2, max_steps=2),
+        {"temperature 1": BASE.but(beta=0.5, num_iterations=2, max_steps=2)},
     ),
     Parity(
         "logprobs/unfiltered",

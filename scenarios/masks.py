@@ -1,12 +1,13 @@
 """Which tokens are the prompt, which are the completion, and which are neither."""
 
 from .kinds import Model, Parity
-from .recordings import Recording
+from .recordings import NEVER_STOPS, Recording
 from .runs import BASE
 from .vocabulary import END_OF_TURN, EOS
 
 TWO_STOPS = BASE.but(recording=Recording(stops=(EOS, END_OF_TURN)))
 MASKED = BASE.but(mask_truncated_completions=True)
+FIRST_STEP_TRUNCATED = Recording(completion_lengths=(*[NEVER_STOPS] * 8, 8, 1, 5, 3, 7))
 
 SCENARIOS = [
     Parity(
@@ -26,6 +27,18 @@ SCENARIOS = [
         "mask_truncated_completions drops what never stopped, but not what stopped on the last token.",
         MASKED,
         {"kept": BASE},
+    ),
+    Parity(
+        "masks/truncated-kl",
+        "A masked completion has no KL term either.",
+        MASKED.but(beta=0.5, max_steps=2),
+        {"no KL": MASKED.but(max_steps=2)},
+    ),
+    Parity(
+        "masks/all-truncated",
+        "A step in which every completion is masked moves nothing, and the run goes on.",
+        MASKED.but(recording=FIRST_STEP_TRUNCATED, max_steps=2),
+        {"kept": BASE.but(recording=FIRST_STEP_TRUNCATED, max_steps=2)},
     ),
     Parity(
         "masks/truncated-per-completion",

@@ -57,6 +57,18 @@ SCENARIOS = [
         {"one range": REUSED, "swapped": REUSED.but(epsilon=0.6, epsilon_high=0.2)},
     ),
     Parity(
+        "objective/kl-reused",
+        "On a reused rollout, bias correction changes the value of the KL term as well as its gradient.",
+        REUSED.but(beta=0.5, max_steps=2, use_bias_correction_kl=False),
+        {"bias correction": REUSED.but(beta=0.5, max_steps=2)},
+    ),
+    Parity(
+        "objective/small-gradient",
+        "A gradient within max_grad_norm is left as it is.",
+        BASE.but(max_grad_norm=10.0),
+        {"clipped": BASE.but(max_grad_norm=1.0)},
+    ),
+    Parity(
         "objective/rollout-over-two-steps",
         "The second half of a rollout is off-policy by the time it is trained on.",
         BASE.but(steps_per_generation=2, max_steps=4),

@@ -54,6 +54,12 @@ SCENARIOS = [
         {"greedy": {"top_k": 1}},
     ),
     Distribution(
+        "sampling/independent",
+        "Completions are drawn independently, within a group and when a prompt comes again.",
+        BASE.but(live=True, recording=Recording((5, 8)), max_completion_length=16, max_steps=3, learning_rate=0.0),
+        {"greedy": {"top_k": 1}},
+    ),
+    Distribution(
         "sampling/small-waves",
         "Sampling in waves that fit a small cache changes nothing.",
         GREEDY.but(tuning={"max_cache_bytes": 48_000}),

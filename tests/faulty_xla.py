@@ -20,6 +20,11 @@ class NoBuckets(Faulty):
         sampler.round_up = lambda length, sizes: length
 
 
+class TightestRows(Faulty):
+    def plant(self, job):
+        job.tuning["row_buckets"] = [64, 96, 128, 192]
+
+
 class StepCountInAShape(Faulty):
     def plant(self, job):
         step = optimizer.StaticOptimizer.step

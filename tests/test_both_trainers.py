@@ -43,8 +43,9 @@ def test_a_wrong_option_is_named(build, options, message):
         ([*ROWS, {"question": "w9"}], "Row 6.*no 'prompt' column.*question"),
         ([*ROWS, {"prompt": None}], "Row 6.*None"),
         (iter(ROWS), "Streaming"),
+        ([row | {"image": "a.png"} for row in ROWS], "'image' column"),
     ],
-    ids=["empty", "short", "column", "null", "stream"],
+    ids=["empty", "short", "column", "null", "stream", "image"],
 )
 def test_a_bad_dataset_is_named(build, rows, message):
     with pytest.raises(ValueError, match=message):
@@ -93,6 +94,12 @@ def test_rewards_get_trl_keywords_and_may_be_async(build):
     assert seen["prompts"] == [ROWS[0]["prompt"]] * 4 + [ROWS[1]["prompt"]] * 4
     assert seen["trainer_state"] is trainer.state
     assert trainer.state.log_history[0]["mine"] == 3
+
+
+@both
+def test_a_rollout_with_no_reward_at_all_is_warned_of(build):
+    with pytest.warns(UserWarning, match="Every reward"):
+        build(reward=lambda **_: [None] * 8).train()
 
 
 @both

@@ -29,7 +29,7 @@ def check(tmp_path):
 
 def test_list(check):
     assert [line.split()[0] for line in check("--list").stdout.splitlines()] == list(CATALOGUE)
-    assert len(check("--list", "-k", "objective/kl and not uncorrected").stdout.splitlines()) == 1
+    assert len(check("--list", "-k", "objective/kl and not kl-").stdout.splitlines()) == 1
 
 
 def test_a_fork_is_checked_against_the_installed_oracle(check, tmp_path):
@@ -53,10 +53,16 @@ def test_a_fork_is_checked_against_the_installed_oracle(check, tmp_path):
 
 def test_a_subclass_of_trl_needs_no_adapter(check, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import trl\n"
+        "import dataclasses, trl\n"
+        "@dataclasses.dataclass\n"
+        "class MyConfig(trl.GRPOConfig):\n"
+        "    scale: float = 1.0\n"
         "class Mine(trl.GRPOTrainer):\n"
-        "    def compute_loss(self, *args, **kwargs):\n"
-        "        return super().compute_loss(*args, **kwargs) / self.args.gradient_accumulation_steps\n"
+        "    def compute_loss(self, model, inputs, **_):\n"
+        "        steps = self.args.gradient_accumulation_steps\n"
+        "        return self._compute_loss(model, inputs, scale=self.args.scale / steps)\n"
+        "    def _compute_loss(self, model, inputs, scale):\n"
+        "        return scale * super()._compute_loss(model, inputs)\n"
     )
     (tmp_path / "known.yaml").write_text("invariance/micro-batches-dapo: divides twice\n")
     process = check("mine:Mine", "-k", "dapo", "--known", "known.yaml")

@@ -9,6 +9,7 @@ import reference
 from conformance import Unsupported
 from conformance.graphs import first_excess
 from conformance.judging import judge
+from conformance.subjects import load_subject
 from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.reference import ReferenceSubject
 from scenarios import CATALOGUE
@@ -108,3 +109,19 @@ def test_each_graph_limit_can_fail(change, stage):
     counts = {"compiles": [8, 0], "reads": [3, 3], "fallbacks": [], "padding": 0.33} | change
     finding = first_excess(CATALOGUE["graphs/one-bucket"], counts)
     assert (finding and finding.stage) == stage
+
+
+def test_a_wrong_log_with_a_right_update_is_called_that():
+    def train(job):
+        report = job.report
+        job.report = lambda model, log, *_: report(model, {"loss": 7})
+        REFERENCE.train(job)
+
+    result = judge(DAPO, Adapter(train))
+    assert (result.status, result.stage) == ("fail", "loss")
+    assert "Every update is right" in result.message
+
+
+def test_a_subclass_of_the_static_trainer_needs_no_adapter(tmp_path):
+    (tmp_path / "mine.py").write_text("from neuron_impl import NeuronGRPOTrainer\nclass Mine(NeuronGRPOTrainer): ...")
+    assert judge(DAPO, load_subject(f"{tmp_path}/mine.py:Mine")).status == "pass"

@@ -8,7 +8,7 @@ from helpers import ROWS, SMALL, neuron_trainer, varied, weights_of
 from peft import LoraConfig
 from transformers import TrainerCallback
 
-from conformance.models import build_model, build_tokenizer
+from conformance.models import build_model, build_tokenizer, saved_model
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 from scenarios.kinds import Model
 
@@ -174,3 +174,44 @@ def test_the_logged_padding_is_what_the_model_was_given():
     needed = sum(len(prompt) - 1 for prompt in {tuple(sample.prompt_ids) for sample in samples})
     needed += sum(len(sample.completion_ids) for sample in samples)
     assert trainer.state.log_history[0]["padding_ratio"] == pytest.approx(1 - needed / sum(computed))
+
+
+def test_a_rollout_func_or_reward_that_edits_its_prompts_changes_nothing_else():
+    rows, lengths = [{"prompt": [{"role": "user", "content": f"w{n}"}]} for n in (9, 10)], []
+
+    def reply_to(prompts):
+        for prompt in prompts:
+            prompt.append({"role": "assistant", "content": "w11"})
+            lengths.append(len(prompt))
+
+    def rollout(prompts, trainer):
+        reply_to(prompts)
+        return GOOD
+
+    neuron_trainer(reward=lambda prompts, **_: reply_to(prompts) or [0] * 8, rows=rows, rollout_func=rollout).train()
+    assert lengths == [2] * 32
+
+
+def test_freezing_a_weight_mid_run_is_refused():
+    trainer = neuron_trainer()
+    trainer.model.lm_head.requires_grad_(False)
+    with pytest.raises(ValueError, match="trainable weights have changed"):
+        trainer.train()
+
+
+def test_the_state_of_the_optimizer_can_be_saved_and_loaded():
+    trained, fresh = neuron_trainer(), neuron_trainer()
+    trained.train()
+    fresh.optimizer.load_state_dict(trained.optimizer.state_dict())
+    assert fresh.optimizer.steps_taken == 2
+    assert fresh.optimizer.moments[1][0].any()
+    torch.testing.assert_close(fresh.optimizer.moments, trained.optimizer.moments)
+
+
+@pytest.mark.parametrize("name", ["dtype", "torch_dtype"])
+def test_a_frozen_base_is_loaded_in_the_type_asked_for(name):
+    options = {"model_init_kwargs": {name: "bfloat16"}, "bf16": True}
+    trainer = neuron_trainer(options, model=saved_model(Model())[0], peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    assert trainer.train().global_step == 2
+    kinds = {(weight.requires_grad, weight.dtype) for weight in trainer.model.parameters()}
+    assert kinds == {(False, torch.bfloat16), (True, torch.float32)}

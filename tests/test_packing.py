@@ -33,7 +33,7 @@ def test_the_ladder():
     st.integers(1, 16),
 )
 def test_every_completion_lands_once_in_a_row_that_holds_it(batches, options, micro_batch_size):
-    planner = RowPlanner(300, micro_batch_size, **options)
+    planner = RowPlanner(300, micro_batch_size, 2 * micro_batch_size, 4, **options)
     for prompts, completions in batches:
         shape, plans = planner.plan(prompts, completions)
         assert [index for plan in plans for index in plan.completions] == list(range(len(prompts)))
@@ -43,12 +43,14 @@ def test_every_completion_lands_once_in_a_row_that_holds_it(batches, options, mi
             assert (len(row.ids_N), len(row.slots_T)) == (shape.tokens, shape.slots)
 
 
-@given(st.lists(rollouts(200, 40), min_size=1, max_size=4))
-def test_a_batch_that_fits_one_row_is_at_most_a_third_padding(batches):
-    planner = RowPlanner(40, micro_batch_size=64)
-    for prompts, completions in batches:
-        shape, plans = planner.plan(prompts, completions)
-        assert shape.tokens * len(plans) <= max(32, 1.5 * sum(plan.tokens for plan in plans))
+@given(st.lists(rollouts(16, 300), min_size=2, max_size=4))
+def test_the_shape_does_not_depend_on_the_completions(batches):
+    assert len({RowPlanner(300, 8, 16, 4).plan(*batch)[0] for batch in batches}) == 1
+
+
+def test_a_long_prompt_is_computed_once_for_its_group():
+    shape, plans = RowPlanner(32, 8, 8, 8).plan([[1] * 1000] * 8, [[2] * 32] * 8)
+    assert (shape.tokens, shape.slots, len(plans)) == (1280, 256, 1)
 
 
 @given(rollouts(12, 9), st.sampled_from([2, 4, 8]))

@@ -42,6 +42,30 @@ IN_THE_REFERENCE = [
     ("objective/clip-higher", "loss", "objective.py", "clamp(1 - low, 1 + high)", "clamp(1 - low, 1 + low)"),
     ("objective/rollout-over-two-steps", "loss", "trainer.py", LOSS, "(losses_BT * batch.shares_BT).sum()"),
     ("objective/two-rollouts-in-a-step", "loss", "trainer.py", LOSS, "(losses_BT * batch.shares_BT).sum()"),
+    ("objective/kl-reused", "loss", "objective.py", "if config.use_bias_correction_kl:", "if (ratio_BT != 1).any():"),
+    (
+        *("objective/small-gradient", "update", "trainer.py", STEP),
+        "        for w in self.weights.values(): w.grad *= args.max_grad_norm / grad_norm\n" + STEP,
+    ),
+    ("rewards/flat-group-kl", "loss", "objective.py", "beta * kl_BT", "beta * kl_BT * (advantages_B[:, None] != 0)"),
+    (
+        "logprobs/temperature-old-and-reference",
+        "loss",
+        "trainer.py",
+        "self.args.temperature)",
+        "1 if weights else self.args.temperature)",
+    ),
+    (
+        *("logprobs/temperature-old-and-reference", "loss", "trainer.py", "self.args.temperature)"),
+        "self.args.temperature if weights or torch.is_grad_enabled() else 1)",
+    ),
+    (
+        *("masks/truncated-kl", "loss", "trainer.py", LOSS),
+        LOSS + " + 0.01 * ((batch.ref_log_probs_BT - log_probs_BT)[~batch.mask_BT.any(1)] ** 2).sum()",
+    ),
+    ("masks/all-truncated", "loss", "objective.py", "mask_BT.sum().clamp(min=1)", "mask_BT.sum()"),
+    ("sampling/independent", "sampling", "sampling.py", "[seed, rollout, prompt, sample]", "[seed, prompt, sample]"),
+    ("sampling/independent", "sampling", "sampling.py", "rollout, prompt, sample]", "rollout, prompt, sample // 2]"),
     ("objective/gradient-clipping", "update", "trainer.py", "args.max_grad_norm or math.inf", "math.inf"),
     ("objective/schedule", "update", "trainer.py", STEP, "        self.schedule.step()\n" + STEP),
     ("objective/adamw", "update", "building.py", '"weight_decay": 0.0', '"weight_decay": config.weight_decay'),
@@ -217,6 +241,7 @@ IN_THE_STATIC_TRAINER = [
 ON_XLA = [
     ("graphs/one-bucket", "compiles", "NoBuckets"),
     ("graphs/three-buckets", "compiles", "StepCountInAShape"),
+    ("graphs/varying-completions", "compiles", "TightestRows"),
     ("graphs/reused-rollouts", "fallbacks", "NansumInTheLog"),
 ]
 

@@ -62,7 +62,7 @@ def policy(monkeypatch):
 
 def shapes_of_a_gradient(policy, **options):
     samples = [Sample([5] * PROMPT, [6] * LENGTH, [True] * LENGTH, 1.0, 1.0) for _ in range(GROUP)]
-    rows = pack(samples, RowPlanner(LENGTH, GROUP, **options), policy.backend, 1)
+    rows = pack(samples, RowPlanner(LENGTH, GROUP, GROUP, GROUP, **options), policy.backend, 1)
     learner = Learner(policy, SETTINGS)
     with Shapes() as shapes:
         learner.accumulate([torch.zeros_like(weight) for weight in learner.weights], rows[0])
@@ -71,20 +71,21 @@ def shapes_of_a_gradient(policy, **options):
 
 def test_a_large_group_splits_over_rows_and_holds_one_chunk_of_logits(policy):
     rows, shapes = shapes_of_a_gradient(policy)
-    assert {len(row.row.ids_N) for row in rows} == {6144}
-    assert sum(row.used_tokens for row in rows) > 2 / 3 * 6144 * len(rows)
+    (size,) = {len(row.row.ids_N) for row in rows}
+    assert size <= 2 * (PROMPT + LENGTH)
+    assert sum(row.used_tokens for row in rows) > 2 / 3 * size * len(rows)
     assert shapes.largest(with_vocabulary=True) == CHUNK * VOCABULARY
-    assert shapes.most_logits_alive < 12  # The temporaries of one chunk, where a row has 24 chunks
+    assert shapes.most_logits_alive < 12  # The temporaries of one chunk, where a row has 18 chunks or more
 
 
 def test_attention_grows_with_the_row_and_not_with_its_square(policy):
-    rows, shapes = shapes_of_a_gradient(policy, max_row_tokens=33_280)
+    rows, shapes = shapes_of_a_gradient(policy, row_buckets=[33_280])
     assert len(rows) == 1
     assert shapes.largest(with_vocabulary=False) <= HEADS * 33_280 * (PROMPT + LENGTH + 256)
 
 
 def test_the_cache_holds_each_prompt_once_and_logits_for_one_token(policy):
-    steps = Decoder(policy, Filters(50, 0.9)).decode([[5] * PROMPT], PROMPT, torch.zeros(GROUP, LENGTH, 2), 1.0)
+    steps = Decoder(policy).decode([[5] * PROMPT], PROMPT, torch.zeros(GROUP, LENGTH, 2), 1.0, Filters(50, 0.9))
     with Shapes() as shapes:
         next(steps)
     assert (1, 2, PROMPT, 8) in shapes.seen

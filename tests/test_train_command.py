@@ -16,6 +16,11 @@ REWARDS = """
 def varied(completion_ids, answer, **_):
     return [sum(ids) % 7 for ids in completion_ids]
 
+def preempted(trainer_state, **arguments):
+    if trainer_state.global_step:
+        __import__("signal").raise_signal(15)
+    return varied(**arguments)
+
 def breaks_later(trainer_state, **arguments):
     return [1 / (1 - trainer_state.global_step) * value for value in varied(**arguments)]
 """
@@ -64,10 +69,12 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
         (["--data", "none.jsonl"], "There is no file none.jsonl"),
         (["--data", "rewards.py"], "not in a format"),
         (["--reward", "rewards.py"], "FILE.py:FUNCTION"),
-        (["--reward", "rewards.py:nope"], "It has: varied, breaks_later"),
+        (["--reward", "rewards.py:nope"], "It has: varied, preempted, breaks_later"),
         (["--lora_r", "0"], "lora_r must be"),
         (["--output_dir", "data.jsonl"], "Nothing can be saved"),
-        (["--model", "./no-such-model"], "no-such-model"),
+        (["--model", "./no-such-model"], "There is no folder"),
+        (["--lr_scheduler_kwargs", '{"foo": 1}'], "foo"),
+        (["--eval_strategy", "steps"], "Python API"),
     ],
 )
 def test_bad_input_is_named(train, flags, message, capsys):
@@ -105,3 +112,8 @@ def test_a_broken_line_is_named(tmp_path):
     (tmp_path / "a.jsonl").write_text(LINES + '{"question": ')
     with pytest.raises(ValueError, match="line 7"):
         load_rows(str(tmp_path / "a.jsonl"), "question", chat=False)
+
+
+def test_sigterm_keeps_the_steps_taken(train, tmp_path):
+    assert train("--reward", "rewards.py:preempted") == 130
+    assert (tmp_path / "out/model.safetensors").exists()

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import neuron_trainer, weights_of
+from helpers import ROWS, neuron_trainer, weights_of
+from peft import LoraConfig, PeftModel
 from torch_xla import _XLAC
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
+from conformance.models import build_model
 from neuron_impl import ops
 from neuron_impl.backends import NotStaticError, open_backend
-
-NO_WEIGHTS = torch.nn.Identity()
+from scenarios.kinds import Model
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def test_masked_statistics_stay_on_the_device(xla):
     values = torch.tensor([[-1.0, -3, nan], [nan, 5, 1e30], [1, 2, 3]])
     mask = torch.tensor([[True, True, False], [False, True, False], [False] * 3])
     # A program refuses any fallback or read.
-    *found, padded = xla.download(xla.program(statistics, NO_WEIGHTS)(*xla.upload((values, mask))))
+    *found, padded = xla.download(xla.program(statistics)(*xla.upload((values, mask))))
     torch.testing.assert_close(torch.stack(found), torch.tensor([[-2, 5, 0], [-3, 5, 0], [-1, 5, 0], [sqrt(2), 0, 0]]))
     assert padded.tolist() == [[-1, -3], [9, 9]]
 
@@ -43,12 +44,13 @@ def test_padding_never_crops():
 @pytest.mark.parametrize("function", [lambda x: x * x.sum().item(), lambda x: x.nansum()[None], lambda x: x[x > 0] * 2])
 def test_a_program_that_leaves_the_device_is_refused(xla, function):
     with pytest.raises(NotStaticError):
-        xla.program(function, NO_WEIGHTS)(xla.upload(torch.ones(3)))
+        xla.program(function)(xla.upload(torch.ones(3)))
 
 
 def test_a_replay_reads_the_weights_as_they_are_now(xla):
     model = torch.nn.Linear(1, 1, bias=False).to(xla.device).requires_grad_(False)
-    program, x = xla.program(model, model), xla.upload(torch.full((1, 1), 2.0))
+    xla.follow(model)
+    program, x = xla.program(model), xla.upload(torch.full((1, 1), 2.0))
     program(x)
     model.weight.data = xla.upload(torch.full((1, 1), 3.0))
     assert xla.download(program(x)).item() == 6
@@ -58,8 +60,8 @@ def test_a_replay_reads_the_weights_as_they_are_now(xla):
 
 def test_the_output_of_a_running_program_is_not_frozen_into_the_next(xla):
     for size in range(3, 11):  # It is a race, which one try may win.
-        first = xla.program(lambda x, size=size: (x @ x, x.new_zeros(size)), NO_WEIGHTS)
-        second = xla.program(lambda x: x + 2, NO_WEIGHTS)
+        first = xla.program(lambda x, size=size: (x @ x, x.new_zeros(size)))
+        second = xla.program(lambda x: x + 2)
         _, zeros = first(xla.upload(torch.ones(300, 300)))
         assert xla.download(second(second(zeros))).tolist() == [4] * size
 
@@ -67,7 +69,7 @@ def test_the_output_of_a_running_program_is_not_frozen_into_the_next(xla):
 def test_inputs_that_share_a_buffer_are_refused(xla):
     x = xla.upload(torch.ones(2))
     with pytest.raises(RuntimeError, match="share one buffer"):
-        xla.program(torch.add, NO_WEIGHTS)(x, x)
+        xla.program(torch.add)(x, x)
 
 
 def test_a_callback_can_change_gradients_and_the_learning_rate():
@@ -104,3 +106,50 @@ def test_the_compiled_graph_holds_a_chunk_of_logits_and_not_all():
         return int(subprocess.run(command, capture_output=True, check=True).stdout)
 
     assert peak("256") < peak("4096") / 2
+
+
+def test_switching_the_adapter_or_a_filter_reaches_the_graphs():
+    def entropies(backend):
+        trainer = neuron_trainer(
+            {"backend": backend, "learning_rate": 0.1}, peft_config=LoraConfig(task_type="CAUSAL_LM")
+        )
+
+        def entropy():
+            return trainer.evaluate(ROWS[:2])["eval_entropy"]
+
+        with trainer.model.disable_adapter():
+            base = entropy()
+        trainer.train()
+        trained = entropy()
+        with trainer.model.disable_adapter():
+            assert entropy() == base
+        trainer.top_k = 1
+        return base, trained, entropy()
+
+    expected = entropies("eager")
+    assert len({round(value, 2) for value in expected}) == 3
+    assert entropies("xla") == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_usual_endings_of_a_script_work(tmp_path):
+    trainer = neuron_trainer(
+        {"backend": "xla", "output_dir": str(tmp_path)}, peft_config=LoraConfig(task_type="CAUSAL_LM")
+    )
+    metrics = trainer.train().metrics
+    trainer.accelerator.print("done")
+    trainer.log_metrics("train", metrics)
+    trainer.save_metrics("train", metrics)
+    trainer.save_state()
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "train_results.json",
+        "all_results.json",
+        "trainer_state.json",
+    }
+
+    trainer.model.save_pretrained(tmp_path / "adapter")
+    trainer.model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    expected = PeftModel.from_pretrained(build_model(Model()), tmp_path / "adapter").merge_and_unload()
+    torch.testing.assert_close(
+        weights_of(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), weights_of(expected)
+    )
+    assert not torch.equal(weights_of(expected), weights_of(build_model(Model())))

@@ -74,6 +74,10 @@ def users_own(name: str) -> Subject:
         from .trl import TrlSubject
 
         return TrlSubject(found)
+    if "neuron_impl.NeuronGRPOTrainer" in ancestors:
+        from .neuron import NeuronSubject
+
+        return NeuronSubject("eager" if os.environ.get("USE_TORCH_XLA") == "0" else "xla", found)
     if hasattr(found, "next_micro_batch"):
         from .reference import ReferenceSubject
 

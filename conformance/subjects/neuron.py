@@ -2,16 +2,18 @@
 
 import os
 from itertools import compress
+from typing import Any
 
 import neuron_impl
 
 from ..interface import Job, TrainedSample
 from .callback import QUIET, Reporter
+from .configs import config_class_of
 
 
 class NeuronSubject:
-    def __init__(self, backend: str) -> None:
-        self.backend, self.trainer_class = backend, neuron_impl.NeuronGRPOTrainer
+    def __init__(self, backend: str, trainer_class: Any = neuron_impl.NeuronGRPOTrainer) -> None:
+        self.backend, self.trainer_class = backend, trainer_class
         self.device = f"xla:{os.environ['PJRT_DEVICE']}" if backend == "xla" else "cpu"
 
     def train(self, job: Job) -> None:
@@ -32,7 +34,7 @@ class NeuronSubject:
         trainer = self.trainer_class(
             job.load_model(),
             job.reward_funcs,
-            neuron_impl.NeuronGRPOConfig(
+            config_class_of(self.trainer_class, neuron_impl.NeuronGRPOConfig)(
                 output_dir=job.output_dir, backend=self.backend, use_cpu=self.backend == "eager", **options
             ),
             job.rows,

@@ -10,6 +10,7 @@ from datasets import Dataset
 
 from ..interface import Job, TrainedSample, Unsupported
 from .callback import QUIET, Reporter
+from .configs import config_class_of
 
 
 @dataclass
@@ -19,12 +20,13 @@ class TrlSubject:
     def train(self, job: Job) -> None:
         if job.options["gradient_accumulation_steps"] % job.options.get("steps_per_generation", 1):
             raise Unsupported("TRL shuffles a rollout before it divides it between steps.")
-        known = {option.name for option in fields(trl.GRPOConfig)}
+        config_class = config_class_of(self.trainer_class, trl.GRPOConfig)
+        known = {option.name for option in fields(config_class)}
         tuning = {name: value for name, value in job.tuning.items() if name in known}
         trainer = self.trainer_class(
             model=job.load_model(),
             reward_funcs=job.reward_funcs,
-            args=trl.GRPOConfig(job.output_dir, use_cpu=True, **job.options | tuning | QUIET),
+            args=config_class(output_dir=job.output_dir, use_cpu=True, **job.options | tuning | QUIET),
             train_dataset=Dataset.from_list(job.rows),
             processing_class=job.load_tokenizer(),
         )
@@ -44,8 +46,8 @@ def playing(sampler: Callable[..., list[list[int]]]) -> Callable[..., torch.Tens
 
 def watch(trainer: Any) -> Callable[[], list[TrainedSample]]:
     """Look in on two private methods. If a release or a subclass goes round them, only the diagnosis is lost."""
-    samples: list[TrainedSample] = []
-    scored: list[torch.Tensor] = []
+    samples: list[TrainedSample | None] = []
+    scored: list[Any] = []
     compute_loss = getattr(trainer, "_compute_loss", None)
     score = getattr(trainer, "_get_per_token_logps_and_entropies", None)
     if not compute_loss or not score:
@@ -53,22 +55,33 @@ def watch(trainer: Any) -> Callable[[], list[TrainedSample]]:
 
     def noted_score(*args: Any, **kwargs: Any) -> Any:
         result = score(*args, **kwargs)
-        scored[:] = [result[0]]
+        scored[:] = [result]
         return result
 
-    def noted_loss(model: Any, inputs: dict[str, Any]) -> Any:
+    def noted_loss(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         scored.clear()
-        loss = compute_loss(model, inputs)
-        for index, mask in enumerate(inputs["completion_mask"].bool()):
-            prompt = inputs["prompt_ids"][index][inputs["prompt_mask"][index].bool()].tolist()
-            tokens = inputs["completion_ids"][index][mask].tolist()
-            log_probs = scored[0][index][mask].tolist() if scored else None
-            samples.append(TrainedSample(prompt, tokens, inputs["advantages"][index].item(), log_probs))
+        loss = compute_loss(model, inputs, *args, **kwargs)
+        try:
+            samples.extend(samples_of(inputs, scored[0][0] if scored else None))
+        except Exception:
+            samples.append(None)
         return loss
 
     def take() -> list[TrainedSample]:
         taken, samples[:] = list(samples), []
-        return taken
+        return [] if None in taken else list(filter(None, taken))
 
     trainer._compute_loss, trainer._get_per_token_logps_and_entropies = noted_loss, noted_score
     return take
+
+
+def samples_of(inputs: dict[str, Any], log_probs_BT: torch.Tensor | None) -> list[TrainedSample]:
+    return [
+        TrainedSample(
+            inputs["prompt_ids"][index][inputs["prompt_mask"][index].bool()].tolist(),
+            inputs["completion_ids"][index][mask].tolist(),
+            inputs["advantages"][index].item(),
+            None if log_probs_BT is None else log_probs_BT[index][mask].tolist(),
+        )
+        for index, mask in enumerate(inputs["completion_mask"].bool())
+    ]
