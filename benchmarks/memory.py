@@ -1,4 +1,4 @@
-"""Print how far one update of 8 completions of 250 tokens raises the peak memory of the process, in MiB.
+"""Print how far an update on one row of 8 completions of 250 tokens raises the peak memory, in MiB.
 
 python benchmarks/memory.py [--backend eager] [--logit_chunk_tokens 4096] [--no_checkpointing]
 """
@@ -30,7 +30,7 @@ def main() -> None:
     trainer = NeuronGRPOTrainer(
         AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=49152, **sizes)),
         lambda completions, **_: list(range(len(completions))),
-        NeuronGRPOConfig(**vars(parser.parse_args()), **options),  # type: ignore[arg-type]
+        NeuronGRPOConfig(row_buckets=[2048], **vars(parser.parse_args()), **options),  # type: ignore[arg-type]
         [{"prompt": "w9 w10"}],
         processing_class=build_tokenizer(),
         sampler=lambda prompts, seeds: [[9] * LENGTH for _ in prompts],
