@@ -69,6 +69,12 @@ def test_a_balancing_loss_is_refused_and_not_dropped():
     assert neuron_trainer({"router_aux_loss_coef": 0.0}, model=build_model(spec)).train().global_step == 2
 
 
+def test_a_mixture_of_experts_is_refused_by_name_on_xla():
+    model = build_model(Model("mixtral").but(num_local_experts=2))
+    with pytest.raises(ValueError, match=r"MixtralForCausalLM.*backend='eager'"):
+        neuron_trainer({"backend": "xla", "router_aux_loss_coef": 0.0}, model=model)
+
+
 def test_prompt_tuning_is_refused():
     with pytest.raises(ValueError, match="PromptTuningConfig"):
         neuron_trainer(peft_config=PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))

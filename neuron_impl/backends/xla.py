@@ -44,8 +44,11 @@ class XlaBackend:
         return ReplayedProgram(function, self, donate)
 
     def check_static(self, function: Callable[[], Any]) -> None:
-        with tracing():
-            function()
+        try:
+            with tracing():
+                function()
+        except RuntimeError as error:  # An operator that XLA lacks may fail on the host too.
+            raise NotStaticError(f"It does not run on XLA ({error}). Set backend='eager' to train it.") from error
 
     def upload(self, nest: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), nest)
