@@ -4,14 +4,21 @@ from dataclasses import asdict
 
 import pytest
 
+from conformance.results import CannotRun
+from conformance.subjects import device_of, load_subject, source_of
 from scenarios.kinds import Scenario
 
 
 def test_it(scenario: Scenario, request: pytest.FixtureRequest) -> None:
-    from conformance.subjects import load_subject
-
     name = request.config.getoption("subject")
-    subject = load_subject(name)  # First, as it sets the environment that transformers reads on import.
+    try:
+        subject = load_subject(name)
+    except CannotRun as error:
+        request.node.user_properties.append(("cannot_run", str(error)))
+        request.session.shouldstop = str(error)
+        raise
+    request.node.user_properties.append(("subject", {"device": device_of(subject), "path": source_of(subject)}))
+    # Only now, as loading the subject sets the environment that transformers reads on import.
     from conformance.judging import judge
 
     result = judge(scenario, subject, name)

@@ -56,6 +56,11 @@ class Report:
             verdict += ", but for its known failures" if counts["known"] else ""
         return status, f"{self.subject} {verdict}: {', '.join(f'{n} {kind}' for kind, n in counts.most_common())}."
 
+    def heading(self) -> str:
+        versions = ", ".join(f"{name} {number}" for name, number in self.versions.items())
+        subject = f"Subject: {self.subject} on {self.device} ({self.paths['subject']})"
+        return f"{subject}\nOracle:  {self.paths['oracle']}\n{versions}\n\n{TABLE_HEADING}"
+
     def json(self) -> str:
         return json.dumps({"schema": SCHEMA, **asdict(self)}, indent=2, allow_nan=False) + "\n"
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import pytest
@@ -19,14 +20,21 @@ ITEMS = Path(__file__).with_name("items.py")
 @dataclass(eq=False)
 class Collector:
     on_result: Callable[[Result], None] = lambda result: None
+    on_subject: Callable[..., None] = lambda device, path: None
+    cannot_run: str = ""
     selected: list[str] = field(default_factory=list)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.selected = [scenario_id(item.nodeid) for item in session.items]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        found = dict(report.user_properties).get("result")
-        if report.when == "call" and isinstance(found, dict):
+        properties: dict[str, Any] = dict(report.user_properties)
+        found = properties.get("result")
+        if "subject" in properties:
+            self.on_subject(**properties["subject"])
+        if "cannot_run" in properties:
+            self.cannot_run = properties["cannot_run"]
+        elif report.when == "call" and found:
             result = Result(**found)
             if result.stage == "run" or result.status == "error":
                 result.details["output"] = (report.capstdout + report.capstderr)[-4000:]
@@ -43,6 +51,8 @@ def call_pytest(collector: Collector, expression: str | None, full: bool, *extra
     output = io.StringIO()
     with patch.dict(os.environ, isolated), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = pytest.main(arguments, plugins=[collector])
+    if collector.cannot_run:
+        raise CannotRun(collector.cannot_run)
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
         raise CannotRun(output.getvalue().strip())
 
@@ -56,9 +66,10 @@ def select(expression: str | None, full: bool) -> list[str]:
     return collector.selected
 
 
-def run(subject: str, expression: str | None, full: bool, workers: int, on_result: Callable[[Result], None]) -> None:
+def run(subject: str, expression: str | None, full: bool, workers: int, collector: Collector) -> None:
+    """Only the workers load the subject, since importing its libraries takes longer than a scenario does."""
     # The models are tiny, so more threads in a worker would only fight the other workers.
     with patch.dict(os.environ, {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}):
         # Even one worker is a process of its own, so that a subject which exits or crashes cannot end the check.
         parallel = ["-n", str(workers), "--dist=worksteal"] if workers else []
-        call_pytest(Collector(on_result), expression, full, f"--subject={subject}", *parallel)
+        call_pytest(collector, expression, full, f"--subject={subject}", *parallel)

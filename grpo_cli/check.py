@@ -8,9 +8,9 @@ from pathlib import Path
 
 from conformance import oracle, runner
 from conformance.known import read_known, with_known
-from conformance.report import ID_WIDTH, TABLE_HEADING, Report, table_row
+from conformance.report import ID_WIDTH, Report, table_row
 from conformance.results import CannotRun, Result
-from conformance.subjects import BUILT_IN, device_of, load_subject, source_of
+from conformance.subjects import BUILT_IN
 from scenarios import CATALOGUE
 
 
@@ -64,15 +64,14 @@ def check(arguments: argparse.Namespace) -> int:
     for path in outputs.values():
         check_writable(path)
 
-    subject = load_subject(arguments.subject)
-    paths = {"subject": source_of(subject), "oracle": str(oracle.FOLDER)}
-    report = Report(arguments.subject, device_of(subject), paths)
-    print(f"Subject: {report.subject} on {report.device} ({paths['subject']})\nOracle:  {paths['oracle']}")
-    print(", ".join(f"{name} {version}" for name, version in report.versions.items()), end="\n\n")
-    print(TABLE_HEADING, flush=True)
-
+    report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
     results: dict[str, Result] = {}
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as terminal:  # pytest captures the original.
+
+        def on_subject(device: str, path: str) -> None:
+            if "subject" not in report.paths:
+                report.device, report.paths["subject"] = device, path
+                print(report.heading(), file=terminal, flush=True)
 
         def print_ready() -> None:
             while len(report.results) < len(selected) and (ready := results.get(selected[len(report.results)])):
@@ -83,7 +82,7 @@ def check(arguments: argparse.Namespace) -> int:
             results[result.scenario] = with_known(result, known)
             print_ready()
 
-        runner.run(arguments.subject, arguments.k, arguments.full, arguments.n, on_result)
+        runner.run(arguments.subject, arguments.k, arguments.full, arguments.n, runner.Collector(on_result, on_subject))
         for scenario in selected:
             results.setdefault(scenario, Result(scenario, "error", message="The check stopped before this ran."))
         print_ready()
