@@ -1,5 +1,8 @@
 """The project's jobs. Arguments after `--` go to the command that a job runs."""
 
+import os
+import sysconfig
+
 import nox
 
 nox.needs_version = ">=2025.2.9"
@@ -11,6 +14,9 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 
 
 def install(session: nox.Session, *groups: str, extra: str = "xla") -> None:
+    # torch-xla links against libpython, which conda and uv keep off the loader's path.
+    folders = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
+    session.env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     session.install("-e", f".[{extra}]", *nox.project.dependency_groups(PROJECT, *groups))
 
 

@@ -26,13 +26,13 @@ CHAT_TEMPLATE = (
 def build_tokenizer(pad_is_eos: bool = False) -> Any:
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(vocabulary.WORDS)}, "<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(list(vocabulary.SPECIAL))
     backend.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", vocabulary.BOS)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token="<bos>",
         eos_token="<eos>",
         pad_token="<eos>" if pad_is_eos else "<pad>",
-        extra_special_tokens=["<end>", "<user>", "<assistant>"],
         chat_template=CHAT_TEMPLATE,
     )
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import sysconfig
 from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -40,9 +41,11 @@ def require_xla(name: str) -> None:
     try:
         import_module("torch_xla").device()
     except Exception as error:
+        fix = "Install grpo-conformance with its `xla` extra, on x86-64 Linux with Python 3.11 to 3.13."
+        if "libpython" in str(error):
+            fix = f"Add {sysconfig.get_config_var('LIBDIR')} to LD_LIBRARY_PATH."
         raise CannotRun(
-            f"The subject {name!r} needs torch-xla, which does not load here ({type(error).__name__}: {error}). "
-            "Install grpo-conformance with its `xla` extra, on x86-64 Linux with Python 3.10 to 3.13."
+            f"The subject {name!r} needs torch-xla, which does not load here ({type(error).__name__}: {error}). {fix}"
         ) from error
 
 
