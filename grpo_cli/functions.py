@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from importlib.util import module_from_spec, spec_from_file_location
 from inspect import isfunction
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from conformance.modules import import_file
 
 from .errors import BadInput
 
@@ -29,11 +30,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 @cache
 def load_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # So it can import its neighbours; last, so they shadow nothing.
-    spec = spec_from_file_location(f"_grpo_reward_{path.stem}", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        return import_file(f"_grpo_reward_{path.stem}", path)
     except Exception as error:
         raise BadInput(f"Importing {path} raised {type(error).__name__}: {error}") from error
-    return module

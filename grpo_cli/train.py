@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("model", "data", "reward", "lora_r", "lora_alpha")),
     **{"impl": "neuron", "prompt_column": "prompt", "chat": False, "lora_target_modules": "all-linear"},
 }
-SHOWN = ("reward", "loss", "kl", "grad_norm", "completions/mean_length", "eval_reward")
+SHOWN = ("reward", "loss", "kl", "grad_norm", "completions/mean_length")
 SIGNS_OF_A_MODEL = ("config.json", "adapter_config.json", "checkpoint-*")
 
 

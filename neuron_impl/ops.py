@@ -32,13 +32,8 @@ def masked_std(values: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
 
 
 def masked_max(values: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
-    return torch.where(mask.any(dim), torch.where(mask, values, lowest(values)).amax(dim), 0)
+    return torch.where(mask.any(dim), torch.where(mask, values, torch.finfo(values.dtype).min).amax(dim), 0)
 
 
 def masked_min(values: Tensor, mask: Tensor, dim: int = -1) -> Tensor:
     return 0 - masked_max(-values, mask, dim)
-
-
-def lowest(like: Tensor) -> float:
-    """Stands in for minus infinity, which makes NaN of a row that is all masked."""
-    return torch.finfo(like.dtype).min

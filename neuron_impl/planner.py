@@ -20,6 +20,11 @@ ROW_OVERHEAD = 32
 TRIAL_FILLS = (0.25, 0.5, 0.75, 1.0, 2.0)
 
 
+def micro_batches_per_part(config: Any) -> int:
+    """A part is the largest piece of a rollout that is never split between two updates."""
+    return math.gcd(config.steps_per_generation, config.gradient_accumulation_steps)
+
+
 @dataclass
 class RowPlanner:
     max_completion_length: int
@@ -36,11 +41,10 @@ class RowPlanner:
     def for_run(cls, config: Any, facts: ModelFacts) -> "RowPlanner":
         # An unpacked row has no positions of its own, so its padding counts against the model's limit.
         limits = [config.max_row_tokens, None if facts.packed else facts.position_limit]
-        micro_batches = math.gcd(config.steps_per_generation, config.gradient_accumulation_steps)
         return cls(
             config.max_completion_length,
             config.per_device_train_batch_size,
-            config.per_device_train_batch_size * micro_batches,
+            config.per_device_train_batch_size * micro_batches_per_part(config),
             config.num_generations,
             config.prompt_buckets,
             config.row_buckets,
@@ -57,9 +61,9 @@ class RowPlanner:
             shapes = [self.shape(size, width, length) for size in self.row_buckets if size >= longest]
             shape = min(shapes, key=lambda shape: self.cost(shape, prompts, completions))
         else:
-            shape = self.chosen.get((width, length)) or self.chosen.setdefault(
-                (width, length), self.best(width, length)
-            )
+            if (width, length) not in self.chosen:
+                self.chosen[width, length] = self.best(width, length)
+            shape = self.chosen[width, length]
         return shape, plan_rows(prompts, completions, shape, self.one_each)
 
     def best(self, width: int, length: int) -> RowShape:

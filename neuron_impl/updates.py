@@ -1,6 +1,5 @@
 """One update of the weights: take rollouts as they are needed, sum their gradients, and step."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,7 @@ from .batches import DeviceRow, pack, unpack
 from .learner import Learner
 from .metrics import token_metrics
 from .objective import Credit, Settings, TokenValues, settings_vector, token_values
-from .planner import RowPlanner
+from .planner import RowPlanner, micro_batches_per_part
 from .prompts import PromptOrder
 from .rollout import Rollout, RolloutMaker, Sample
 from .state import RunState
@@ -44,7 +43,7 @@ class Updater:
         gradients, self.zeros = self.zeros or run.optimizer.zeros(), []
         rows: list[DeviceRow] = []
         values = []
-        for _ in range(config.gradient_accumulation_steps // self.micro_batches_per_part):
+        for _ in range(config.gradient_accumulation_steps // micro_batches_per_part(config)):
             if run.parts_used == len(run.parts) * config.num_iterations:
                 self.take_rollout(run, roll_out(order.rows(run.rollouts_taken), run.rollouts_taken, run.progress))
             for row in run.parts[run.parts_used % len(run.parts)]:
@@ -70,14 +69,9 @@ class Updater:
         update.metrics |= {"grad_norm": norm_1.item(), "learning_rate": run.optimizer.param_groups[0]["lr"]}
         return update
 
-    @property
-    def micro_batches_per_part(self) -> int:
-        """A part is the largest piece of a rollout that is never split between two updates."""
-        return math.gcd(self.config.steps_per_generation, self.config.gradient_accumulation_steps)
-
     def take_rollout(self, run: RunState, rollout: Rollout) -> None:
         config, samples = self.config, rollout.samples
-        size = self.micro_batches_per_part * config.per_device_train_batch_size
+        size = micro_batches_per_part(config) * config.per_device_train_batch_size
         rollouts_per_update = config.gradient_accumulation_steps / config.steps_per_generation
         run.parts = [
             self.prepare(samples[start : start + size], run, 1 / rollouts_per_update)

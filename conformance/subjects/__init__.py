@@ -6,12 +6,12 @@ import sys
 import sysconfig
 from functools import cache
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..interface import Subject
+from ..modules import import_file
 from ..results import CannotRun
 
 BUILT_IN = ("reference", "xla", "eager", "trl", "reference-xla")
@@ -104,11 +104,7 @@ def import_from(where: str) -> ModuleType:
     if not path.is_file():
         raise CannotRun(f"There is no file {where}.")
     sys.path.insert(0, str(path.parent))
-    spec = spec_from_file_location(f"_grpo_subject_{path.stem}", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return import_file(f"_grpo_subject_{path.stem}", path)
 
 
 def device_of(subject: Any) -> str:

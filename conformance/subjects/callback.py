@@ -12,7 +12,7 @@ QUIET: dict[str, Any] = {"logging_steps": 1, "save_strategy": "no", "report_to":
 
 
 class Reporter(TrainerCallback):
-    def __init__(self, job: Job, take_samples: Callable[[], list[TrainedSample]] = list) -> None:
+    def __init__(self, job: Job, take_samples: Callable[[], list[TrainedSample]]) -> None:
         self.job, self.take_samples = job, take_samples
         self.gradients: Any = None
 
