@@ -10,14 +10,14 @@ from scenarios.kinds import Run
 from . import oracle
 from .results import CannotRun
 
-EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving")
+EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving", "vllm", "correction")
 FEATURES = ("grpo", "rloo", *EXTRAS)
 # Scenarios rest on these to reach their cases and to keep their bounds narrow.
 NOT_TO_CHOOSE = (
     *("num_generations", "per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation"),
     *("num_iterations", "max_steps", "max_completion_length", "shuffle_dataset", "optim", "learning_rate", "bf16"),
     *("max_grad_norm", "reward_weights", "top_k", "top_p", "min_p", "output_dir"),
-    *("max_prompt_length", "protected_tokens", "fsdp", "tensor_parallel_size", "zero1"),
+    *("max_prompt_length", "protected_tokens", "fsdp", "tensor_parallel_size", "zero1", "use_vllm"),
 )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scenarios.kinds import Distribution
+from scenarios.kinds import Distribution, Run
 
 from . import oracle
 from .devices import observe_on_devices
@@ -36,7 +36,7 @@ def judge_distribution(scenario: Distribution, subject: Subject, subject_name: s
     findings = []
     drawn: Counter[Sequences] = Counter()
     for index, sequences in enumerate(found.rewarded):
-        check_endings(sequences, scenario)
+        check_endings(sequences, run)
         logits_NV, tokens_N = logits_at_tokens(model, found.weights_before(index), sequences)
         finding = fit(logits_NV, tokens_N, run.options)
         moved = index and run.options["learning_rate"]
@@ -64,8 +64,8 @@ def gathers_per_rollout(scenario: Distribution, found: Observation, in_graphs: b
     return Finding("gathers", most / weights if most else None, scenario.most_gathers, text)
 
 
-def check_endings(sequences: list[Sequences], scenario: Distribution) -> None:
-    options, stop_ids = scenario.run.plainly().options, set(scenario.run.model.stop_ids)
+def check_endings(sequences: list[Sequences], run: Run) -> None:
+    options, stop_ids = run.plainly().options, set(run.model.stop_ids)
     expected = options["per_device_train_batch_size"] * options["gradient_accumulation_steps"]
     if len(sequences) != expected:
         raise Mismatch("sampling", f"{len(sequences)} completions were rewarded in a step, not {expected}.")

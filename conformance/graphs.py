@@ -1,5 +1,6 @@
 """Judging a graphs scenario."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from scenarios.kinds import Graphs, Run
@@ -10,6 +11,7 @@ from .devices import environments_for
 from .interface import Subject, Unsupported
 from .results import Crash, Finding, Mismatch, ScenarioError
 from .subjects import device_of
+from .sync.relay import served
 
 CONTRAST = "reference-xla"
 NO_COMPILE_CACHE = dict.fromkeys(("XLA_PERSISTENT_CACHE_PATH", "XLA_PERSISTENT_CACHE_READ_ONLY"))
@@ -23,7 +25,8 @@ def judge_graphs(scenario: Graphs, subject: Subject, subject_name: str) -> Findi
 
     if not device_of(subject).startswith("xla"):
         raise Unsupported("Graphs are counted on XLA devices only.")
-    counts = count_apart(subject_name, scenario.run)
+    with served(scenario.run) if "vllm" in scenario.run.needs else nullcontext((scenario.run, None)) as (run, _):
+        counts = count_apart(subject_name, run)
     failure = first_excess(scenario, counts)
     finding = failure or Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")
     finding.message, finding.details = f"{finding.message} {describe(counts)}".strip(), counts
@@ -42,6 +45,7 @@ def judge_graphs(scenario: Graphs, subject: Subject, subject_name: str) -> Findi
 
 def first_excess(scenario: Graphs, counts: dict[str, Any]) -> Finding | None:
     compiles, warm = counts["compiles"], scenario.warm_steps
+    reads, most_reads = counts["reads"], scenario.most_reads_per_step
     if not sum(compiles):
         return Finding(
             "compiles", None, None, "Nothing was compiled, so the run was not on XLA or used a compile cache."
@@ -50,7 +54,8 @@ def first_excess(scenario: Graphs, counts: dict[str, Any]) -> Finding | None:
         Finding("compiles", sum(compiles[warm:]), 0, f"Graphs were compiled after step {warm}."),
         Finding("compiles", sum(compiles), scenario.most_graphs, "Too many graphs were compiled."),
         Finding("fallbacks", len(counts["fallbacks"]), 0, "Operators fell back to the host."),
-        Finding("reads", max(counts["reads"]), scenario.most_reads_per_step, "A step read the device too often."),
+        Finding("reads", max(reads[warm:], default=0), most_reads, "A step read the device too often."),
+        Finding("reads", max(reads), scenario.most_reads_in_warm_up or most_reads, "A step read the device too often."),
         Finding("padding", counts["padding"] or 0, scenario.most_padding, "A step computed too much padding."),
     ]
     return next((finding for finding in findings if finding.excess > 1), None)

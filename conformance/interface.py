@@ -61,6 +61,8 @@ class Job:
     devices: int = 1  # `train` is called in a process for each, with the environment that torchrun would give it.
     saves: bool = False  # At the end, save the model or its adapter in `output_dir`, for transformers or PEFT.
     wrappers: tuple[str, ...] = ()  # That `load_model` puts around each layer
+    # With "correction": each list of tokens from `sampler` has the sampler's log-probs as its attribute `log_probs`.
+    has_sampler_log_probs: bool = False
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""

@@ -6,7 +6,7 @@ import traceback
 from dataclasses import replace
 from fnmatch import fnmatch
 
-from scenarios.kinds import Distribution, Graphs, Parity, Scenario
+from scenarios.kinds import Distribution, Graphs, Parity, Refusal, Scenario, Sync
 
 from .declaration import declaration_of
 from .distribution import judge_distribution
@@ -16,6 +16,7 @@ from .parity import judge_parity
 from .results import Crash, Finding, Mismatch, Result, ScenarioError
 from .subjects import NOT_APPLICABLE
 from .subjects.functions import FunctionsSubject
+from .sync.judging import judge_refusal, judge_sync
 
 
 def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Result:
@@ -53,6 +54,10 @@ def find(scenario: Scenario, subject: Subject, subject_name: str) -> Finding:
     declaration = declaration_of(subject)
     if lacking := sorted(scenario.run.needs - set(declaration.supports)):
         raise Unsupported(f"The subject does not support {' or '.join(map(repr, lacking))}.")
+    if isinstance(scenario, Sync):
+        return judge_sync(scenario, subject, declaration, subject_name)
+    if isinstance(scenario, Refusal):
+        return judge_refusal(replace(scenario, run=declaration.applied_to(scenario.run)), subject)
     if isinstance(scenario, Parity):
         return judge_parity(scenario, subject, declaration, subject_name)
     if isinstance(scenario, Distribution):

@@ -1,7 +1,7 @@
 """Judging a parity scenario."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from .holdings import saved_weights, shares_held
 from .interface import Subject, Unsupported
 from .patterns import NOT_FINITE
 from .results import Finding
+from .running import Observation
 from .soundness import check_sound
 from .stages import comparison_for, update_error
 from .subjects import device_of
@@ -26,6 +27,22 @@ def judge_parity(scenario: Parity, subject: Subject, declaration: Declaration, s
     saved, on_xla = SavedTensors(), device_of(subject).startswith("xla")
     with saved.watching() if isinstance(scenario, Offload) and not on_xla else nullcontext():
         found = observe_on_devices(subject, subject_name, run)
+
+    def beyond_the_update() -> list[Finding]:
+        findings = [saved_weights(run, found)] if run.saves else []
+        if isinstance(scenario, Sharded):
+            findings += shares_held(scenario, found)
+        if isinstance(scenario, Offload):
+            findings.append(xla_saving(scenario, run, subject_name) if on_xla else saved.finding(scenario))
+        return findings
+
+    return judge_observation(scenario, declaration, found, beyond_the_update)
+
+
+def judge_observation(
+    scenario: Parity, declaration: Declaration, found: Observation, beyond_the_update: Callable[[], list[Finding]]
+) -> Finding:
+    run = declaration.applied_to(scenario.run)
     is_blind = declaration.micro_batches == "observed" and not all(step.samples for step in found.steps)
     logs_by_micro_batch = bool(scenario.metrics and declaration.conventions.get("metrics_by_micro_batch"))
     if is_blind and depends_on_order(run.options, logs_by_micro_batch):
@@ -51,11 +68,7 @@ def judge_parity(scenario: Parity, subject: Subject, declaration: Declaration, s
         diagnose(failure, scenario, declaration, comparison, found)
         return failure
 
-    beyond = [saved_weights(run, found)] if run.saves else []
-    if isinstance(scenario, Sharded):
-        beyond += shares_held(scenario, found)
-    if isinstance(scenario, Offload):
-        beyond.append(xla_saving(scenario, run, subject_name) if on_xla else saved.finding(scenario))
+    beyond = beyond_the_update()
     if failure := next((finding for finding in beyond if finding.excess > 1), None):
         return failure
 

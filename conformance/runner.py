@@ -17,6 +17,7 @@ from scenarios import CATALOGUE
 
 from .plugin import scenario_id
 from .results import CannotRun, Result
+from .sync.remote import URL_VARIABLE
 from .watchdog import SCRATCH_VARIABLE, result_of_death
 
 ITEMS = Path(__file__).with_name("items.py")
@@ -87,12 +88,15 @@ def select(expression: str | None, full: bool) -> list[str]:
     return collector.selected
 
 
-def run(subject: str, expression: str | None, full: bool, workers: int, collector: Collector) -> None:
+def run(
+    subject: str, expression: str | None, full: bool, workers: int, collector: Collector, vllm_url: str | None = None
+) -> None:
     """Only the workers load the subject, since importing its libraries takes longer than a scenario does."""
     with tempfile.TemporaryDirectory(prefix="grpo-check-", ignore_cleanup_errors=True) as scratch:
         collector.traces = Path(scratch)
         # The models are tiny, so more threads in a worker would only fight the other workers.
         environment = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", SCRATCH_VARIABLE: scratch}
+        environment[URL_VARIABLE] = vllm_url or ""
         # Even one worker is a process of its own, so that a subject which hangs or crashes cannot end the check.
         apart = ["-n", str(workers), "--dist=worksteal", f"--max-worker-restart={len(CATALOGUE)}"]
         apart += [f"--traces={scratch}", f"--time-limit={collector.time_limit}"]

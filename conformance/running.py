@@ -100,7 +100,10 @@ def make_job(run: Run, inspecting: bool = True) -> tuple[Job, list[list[Sequence
         devices=run.devices,
         saves=run.saves,
         wrappers=run.model.wrappers,
+        has_sampler_log_probs=bool(run.recording.sampler_gap),
     )
+    if run.recording.sampler_gap:
+        playback.make_up_log_probs(pristine_model(job), run.options["temperature"])
     return job, rewarded
 
 

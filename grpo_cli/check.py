@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from conformance import oracle, runner
 from conformance.baseline import changes_since, read_baseline
 from conformance.known import Known, known_path, read_known, with_known
@@ -15,10 +17,12 @@ from conformance.page import html
 from conformance.report import Report
 from conformance.results import CannotRun, Result
 from conformance.subjects import BUILT_IN
+from conformance.sync.remote import version_at
 from conformance.terminal import ID_WIDTH, change_row, heading, printable, rerun_command, table_row
 from scenarios import CATALOGUE
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
+MOST_WORKERS, BYTES_PER_WORKER = 8, 2 << 30
 
 
 def parser() -> argparse.ArgumentParser:
@@ -30,7 +34,8 @@ def parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("subject", nargs="?", help=f"{', '.join(BUILT_IN)}, file.py:Name or package.module:Name")
     parser.add_argument("-k", metavar="EXPR", help="run the scenarios whose ids match, as in pytest")
-    parser.add_argument("-n", metavar="WORKERS", type=workers, default=1, help="a number, 'auto', or 0 to debug")
+    parser.add_argument("-n", metavar="WORKERS", type=workers, default="auto", help="'auto', a number, or 0 to debug")
+    parser.add_argument("--vllm", metavar="URL", help="a real server for sync/, in place of the stand-in")
     parser.add_argument("--full", action="store_true", help="add the slow and exhaustive scenarios")
     parser.add_argument(
         "--known",
@@ -51,7 +56,10 @@ def parser() -> argparse.ArgumentParser:
 def workers(text: str) -> int:
     if text != "auto" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of processes or 'auto'")
-    return min(os.cpu_count() or 1, 8) if text == "auto" else int(text)
+    if text != "auto":
+        return int(text)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cores, MOST_WORKERS, psutil.virtual_memory().available // BYTES_PER_WORKER), 1)
 
 
 def seconds(text: str) -> float:
@@ -112,6 +120,8 @@ def check(arguments: argparse.Namespace) -> int:
 def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dict[str, Known]) -> Report:
     """Each result is printed once those before it in the catalogue are."""
     report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
+    if arguments.vllm:
+        report.versions["vllm"] = version_at(arguments.vllm)
     results: dict[str, Result] = {}
     with os.fdopen(
         os.dup(sys.stdout.fileno()), "w", errors="backslashreplace"
@@ -131,7 +141,9 @@ def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dic
                 print(table_row(ready), file=terminal, flush=True)
 
         collector = runner.Collector(on_result, on_subject, time_limit=arguments.timeout)
-        runner.run(arguments.subject, arguments.k, arguments.full, arguments.n, collector)
+        # A server holds one policy at a time.
+        count = min(arguments.n, 1 if arguments.vllm else len(selected))
+        runner.run(arguments.subject, arguments.k, arguments.full, count, collector, arguments.vllm)
         for scenario in selected:
             if scenario not in results:
                 on_result(Result(scenario, "error", message="The check stopped before this ran."))

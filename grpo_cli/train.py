@@ -30,6 +30,7 @@ DEFAULTS: dict[str, Any] = {
     },
 }
 SHOWN = ("reward", "loss", "kl", "grad_norm", "completions/mean_length")
+SELF_EXPLAINING = {"RewardError", "FloatingPointError", "RankError", "EngineError"}
 SIGNS_OF_A_MODEL = ("config.json", "adapter_config.json", "checkpoint-*")
 
 
@@ -190,7 +191,7 @@ def train_and_save(trainer: Any, train: Callable[[], Any]) -> int:
         print("grpo-train: interrupted.", file=sys.stderr)
         status = 130
     except Exception as error:
-        if error.__cause__ or type(error).__name__ not in ("RewardError", "FloatingPointError", "RankError"):
+        if error.__cause__ or not {cls.__name__ for cls in type(error).__mro__} & SELF_EXPLAINING:
             traceback.print_exception(error.__cause__ or error)
         print(f"grpo-train: {error}", file=sys.stderr)
         status = 1

@@ -23,6 +23,7 @@ class DeviceRow:
     samples: list[Sample]
     temperature: float
     most_completions: int  # That a row of this shape can hold
+    knows_sampler: bool
     row: Row
     old_log_probs_T: Tensor
     ref_log_probs_T: Tensor
@@ -46,6 +47,7 @@ class DeviceRow:
                     sample.chosen or [True] * length,
                     [sample.bonus_weight * flag for flag in sample.in_bonus],
                     [owner] * length,
+                    sample.sampler_log_probs or [0] * length,
                 )
             )
         return Credit(*(self.slot_values(each[kind] for each in columns) for kind in range(len(Credit._fields))))
@@ -85,7 +87,7 @@ def pack(samples: list[Sample], planner: RowPlanner, backend: Backend, ranks: Ra
         row = build_row(plan, prompts[share], completions[share], shape)
         own = [samples[share][index] for index in plan.completions]
         on_device = backend.upload((row, torch.zeros(shape.slots), torch.zeros(shape.slots)))
-        rows.append(DeviceRow(own, samples[0].temperature, most, *on_device))
+        rows.append(DeviceRow(own, samples[0].temperature, most, bool(samples[0].sampler_log_probs), *on_device))
     used = sum(plan.tokens for each in plans for plan in each)
     return Part(samples, rows, used, shape.tokens * count * len(shares), ranks)
 

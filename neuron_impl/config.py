@@ -8,6 +8,7 @@ import torch
 from trl import GRPOConfig, RLOOConfig
 
 from reference.rules import check_combinations, check_groups, check_values, one_of
+from reference.serving import check_vllm_options
 
 from .losses import LOSS_TYPES
 from .support import VALUE_RULES, check_supported
@@ -40,6 +41,11 @@ class StaticOptions(TrlConfig):
     tensor_parallel_size: int = option(1, "The devices that split each layer between them.")
     zero1: bool = option(False, "Split the optimizer's state between plain replicas.")
     spmd_devices: int | None = option(None, "Train on this many XLA devices from one process, by SPMD.")
+    vllm_sync: str = option("auto", "Send vLLM the 'adapter', or every weight 'merged'. 'auto' prefers the first.")
+    vllm_sync_dir: str | None = option(None, "A folder that the server has at the same path. By default in output_dir.")
+    vllm_overlap: bool = option(False, "Sample the next rollout while this one is trained on.")
+    vllm_request_timeout: float = option(1200.0, "The seconds to wait for one reply of the server's.")
+    vllm_max_gap: float | None = option(None, "The mean gap in log-probs that stops the run. By default measured.")
 
     def __post_init__(self) -> None:
         self.fsdp: Any = as_flag(self.fsdp)
@@ -51,11 +57,11 @@ class StaticOptions(TrlConfig):
             )
         elif self.generation_batch_size == micro_batch * (self.steps_per_generation or 0):
             self.generation_batch_size: int | None = None  # A copied config has both, and TRL refuses that.
-        # TRL would ask the device about bf16, and set up accelerate's FSDP. Here the trainer does both.
-        own, self.bf16, self.fsdp = (self.bf16, self.fsdp), False, None
+        # TRL would ask the device about bf16, set up accelerate's FSDP, and want top_k for its own use of vLLM.
+        own, self.bf16, self.fsdp, self.use_vllm = (self.bf16, self.fsdp, self.use_vllm), False, None, False
         self.distributed_state = None
         super().__post_init__()
-        self.bf16, self.fsdp = own
+        self.bf16, self.fsdp, self.use_vllm = own
 
     @property
     def micro_batch_size(self) -> int:
@@ -71,6 +77,7 @@ class StaticOptions(TrlConfig):
     def check_values(self) -> None:
         check_values(self, VALUE_RULES | {"loss_type": one_of(*LOSS_TYPES)})
         check_combinations(self)
+        check_vllm_options(self)
 
     # In transformers each of these starts accelerate, which claims the XLA device and joins a process group.
 
@@ -118,4 +125,5 @@ class NeuronRLOOConfig(StaticOptions, RLOOConfig):
     # Not options: these turn off the parts of the shared objective that RLOO lacks.
     importance_sampling_level, top_entropy_quantile, entropy_coef = "token", 1.0, 0.0
     delta = off_policy_mask_threshold = None
-    use_bias_correction_kl = use_adaptive_entropy = False
+    use_bias_correction_kl = use_adaptive_entropy = vllm_importance_sampling_correction = False
+    vllm_importance_sampling_clip_min = vllm_importance_sampling_clip_max = None

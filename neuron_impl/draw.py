@@ -6,7 +6,8 @@ bisection, and the token by inverting the distribution at uniform numbers that t
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,10 @@ class Filters:
     top_p: float = 1.0
     min_p: float = 0.0
 
+    @classmethod
+    def of(cls, config: Any) -> "Filters":
+        return cls(config.top_k or 0, config.top_p, config.min_p or 0)
+
 
 def token_odds(logits_BV: Tensor, temperature: Tensor, filters: Filters) -> Tensor:
     """Unnormalised probabilities after temperature, top-k, top-p and min-p. Tokens that tie at a cut-off stay."""
@@ -41,6 +46,15 @@ def token_odds(logits_BV: Tensor, temperature: Tensor, filters: Filters) -> Tens
     if filters.min_p:
         odds_BV = odds_BV * (odds_BV >= filters.min_p)
     return odds_BV
+
+
+def kept_log_mass(logits_BV: Tensor, temperature: Tensor, filters: Filters) -> Tensor:
+    """The log of the probability that the filters keep, in vLLM's order, which has min-p first."""
+    log_odds_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature
+    odds_BV = log_odds_BV.exp()
+    likely_BV = torch.where(odds_BV >= filters.min_p, log_odds_BV, -math.inf)
+    kept_BV = token_odds(likely_BV, torch.ones_like(temperature), replace(filters, min_p=0.0))
+    return kept_BV.sum(-1).log() - odds_BV.sum(-1).log()
 
 
 def fewest_likeliest(log_odds_BV: Tensor, enough: Callable[[Tensor], Tensor]) -> Tensor:

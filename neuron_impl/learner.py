@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 from .backends.base import Program
 from .batches import DeviceRow
+from .draw import Filters, kept_log_mass
 from .losses import loss_of
 from .objective import Credit, Form, TokenValues, form_of, numbers_of, token_values
 from .packing import Row
@@ -21,6 +22,7 @@ class Learner:
         self.placement, self.weights = policy.placement, policy.placement.weights
         self.score_program = self.backend.program(self.scored)
         self.mix_program = self.backend.program(self.mixed, donate=[0])
+        self.mass_programs: dict[Filters, Program] = {}
         self.gradient_programs: dict[tuple[Form, int], Program] = {}
 
     def follow_model(self) -> None:
@@ -39,12 +41,18 @@ class Learner:
         """The log-probs and entropies of the slots."""
         return self.score_program(row.row, self.vector([row.temperature]))
 
+    def kept_log_mass(self, row: DeviceRow, filters: Filters) -> Tensor:
+        """At each slot, the log of the probability that a sampler's filters keep."""
+        if filters not in self.mass_programs:
+            self.mass_programs[filters] = self.backend.program(partial(self.kept, filters))
+        return self.mass_programs[filters](row.row, self.vector([row.temperature]))
+
     def accumulate(
         self, gradients: list[Tensor], row: DeviceRow, entropy_coef: float = 0.0
     ) -> tuple[list[Tensor], TokenValues]:
         """Use up `gradients`. Gives their sum with the row's."""
         config = self.config
-        key = form_of(config), row.most_completions
+        key = form_of(config, row.knows_sampler), row.most_completions
         if key not in self.gradient_programs:
             self.gradient_programs[key] = self.backend.program(partial(self.with_gradient_added, *key), donate=[0])
         credit = self.backend.upload(row.credit(loss_of(config).whole_completions))
@@ -64,8 +72,9 @@ class Learner:
         }
         read = self.backend.download([(*self.score(row), row.old_log_probs_T, row.ref_log_probs_T) for row in rows])
         credits = [row.credit(loss_of(config).whole_completions) for row in rows]
+        form = form_of(config, rows[0].knows_sampler)
         return [
-            token_values(own_T, entropy_T, old_T, ref_T, credit, row.most_completions, form_of(config), numbers)
+            token_values(own_T, entropy_T, old_T, ref_T, credit, row.most_completions, form, numbers)
             for (own_T, entropy_T, old_T, ref_T), row, credit in zip(read, rows, credits, strict=True)
         ]
 
@@ -79,6 +88,10 @@ class Learner:
     def scored(self, row: Row, temperature_1: Tensor) -> tuple[Tensor, Tensor]:
         with self.policy.running():
             return self.policy(row, temperature_1)
+
+    def kept(self, filters: Filters, row: Row, temperature_1: Tensor) -> Tensor:
+        with self.policy.running():
+            return self.policy.by_slot(row, lambda logits_TV, _: kept_log_mass(logits_TV, temperature_1, filters))
 
     @torch.no_grad()
     def mixed(self, values: list[Tensor], share_1: Tensor) -> list[Tensor]:

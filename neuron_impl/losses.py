@@ -25,6 +25,11 @@ class Slots:
     by_sequence: bool
     by_token: dict[str, Tensor] = field(default_factory=dict)
     by_completion: dict[str, Tensor] = field(default_factory=dict)
+    correction_T: Tensor | None = None  # For the sampler's mismatch. It multiplies the term, unless the term takes it.
+
+    def take_correction(self) -> Tensor | None:
+        correction_T, self.correction_T = self.correction_T, None
+        return correction_T
 
     def completion_sum(self, values_T: Tensor) -> Tensor:
         """At each slot, the sum over the tokens that count in its completion. By comparison, so with no scatter."""
@@ -138,10 +143,14 @@ def vespo(slots: Slots, numbers: Numbers) -> Tensor:
     bad_T = slots.advantages_T < 0
     power_T = torch.where(bad_T, numbers["vespo_k_neg"], numbers["vespo_k_pos"])
     decay_T = torch.where(bad_T, numbers["vespo_lambda_neg"], numbers["vespo_lambda_pos"]).clamp(min=1e-4)
-    whole_T = slots.completion_sum(slots.log_ratio_T.detach().clamp(-20, 20)).clamp(math.log(1e-8), 20)
+    own_T, log_probs_T = slots.log_ratio_T.detach().clamp(-20, 20), slots.log_probs_T
+    if (correction_T := slots.take_correction()) is not None:
+        own_T = torch.where(correction_T > 0, own_T + correction_T.log().clamp(math.log(1e-8), 20), 0)
+        log_probs_T = torch.where(correction_T > 0, log_probs_T, 0)
+    whole_T = slots.completion_sum(own_T).clamp(math.log(1e-8), 20)
     weight_T = (power_T * whole_T - decay_T * whole_T.expm1()).exp()
     slots.log("vespo/phi_seq_mean", weight_T, by_completion=True)
-    return -weight_T * slots.advantages_T * slots.log_probs_T
+    return -weight_T * slots.advantages_T * log_probs_T
 
 
 def rloo(slots: Slots, numbers: Numbers) -> Tensor:

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .advantages import Rewards
-from .objective import TokenValues
+from .correction import GAP, sampling_metrics
+from .objective import TokenValues, form_of
 from .ops import masked_max, masked_mean, masked_min, masked_std
 
-LATEST_ONLY = ("grad_norm", "learning_rate", "num_tokens")
+LATEST_ONLY = ("grad_norm", "learning_rate", "num_tokens", "sampling/policy_version")
 
 
 def length_metrics(lengths: list[int], finished: list[bool]) -> dict[str, float]:
@@ -39,14 +40,15 @@ def reward_metrics(names: list[str], rewards: Rewards) -> dict[str, float]:
     return metrics
 
 
-def token_metrics(values_BT: TokenValues, samples: list[Any], with_bonus: bool) -> dict[str, float]:
+def token_metrics(values_BT: TokenValues, samples: list[Any], config: Any) -> dict[str, float]:
     counted_BT = pad_sequence([torch.tensor(sample.counted) for sample in samples], batch_first=True)
     first_BT = (torch.arange(counted_BT.shape[1]) == 0).expand_as(counted_BT)
     logged = {name: (each, counted_BT) for name, each in (values_BT.by_token | {"entropy": values_BT.entropy}).items()}
     logged |= {name: (each, first_BT) for name, each in values_BT.by_completion.items()}
-    metrics = {name: masked_mean(each.flatten(), mask.flatten()).item() for name, (each, mask) in logged.items()}
+    metrics = sampling_metrics(*logged.pop(GAP), config) if GAP in logged else {}
+    metrics |= {name: masked_mean(each.flatten(), mask.flatten()).item() for name, (each, mask) in logged.items()}
     metrics["loss"] = values_BT.loss.sum().item()
-    if with_bonus:
+    if form_of(config).entropy_bonus:
         metrics["policy_loss"] = metrics["loss"] + values_BT.bonus.sum().item()
     if "clip_ratio/low_mean" in logged:
         low, high = logged["clip_ratio/low_mean"], logged["clip_ratio/high_mean"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .correction import GAP, correction_mode, correction_weights, ratio_range
 from .losses import Numbers, Slots, Term, loss_of
 
 
@@ -19,6 +20,8 @@ class Form(NamedTuple):
     entropy_bonus: bool
     checkpointing: bool
     offload: bool
+    knows_sampler: bool  # Its log-probs, that is
+    correction: str | None
 
 
 class Credit(NamedTuple):
@@ -30,6 +33,7 @@ class Credit(NamedTuple):
     chosen_T: Tensor  # 1 where a token's entropy is high enough for it to have a policy loss
     bonus_weights_T: Tensor
     owners_T: Tensor
+    sampler_log_probs_T: Tensor
 
 
 class TokenValues(NamedTuple):
@@ -50,11 +54,12 @@ def numbers_of(config: Any, temperature: float, has_old: bool, entropy_coef: flo
         "beta": 0 if config.algorithm == "rloo" else config.beta,  # RLOO's is in the reward.
         "off_policy_mask_threshold": config.off_policy_mask_threshold or 0,
         "entropy_coef": entropy_coef,
-        "has_old": has_old,  # False while the weights are still the ones that sampled
+        "has_old": has_old,  # False until the weights have moved since the rollout was taken
+        **ratio_range(config),
     }
 
 
-def form_of(config: Any) -> Form:
+def form_of(config: Any, knows_sampler: bool = False) -> Form:
     return Form(
         loss_of(config).term,
         tuple(numbers_of(config, 1, False, 0)),
@@ -63,6 +68,8 @@ def form_of(config: Any) -> Form:
         bool(config.entropy_coef or config.use_adaptive_entropy),
         bool(config.activation_checkpointing),
         config.activation_offloading,
+        knows_sampler,
+        correction_mode(config) if knows_sampler else None,
     )
 
 
@@ -81,9 +88,18 @@ def token_values(
     # Masked before exp(), since an overflow in padding would reach the gradient as 0 x infinity.
     own_T, log_ratio_T = (torch.where(counted_T, values_T, 0) for values_T in (log_probs_T, log_probs_T - old_T))
     slots = Slots(own_T, log_ratio_T, credit.advantages_T, counted_T, credit.owners_T, completions, form.by_sequence)
+    since_sampled_T = log_ratio_T
+    if form.knows_sampler:
+        mismatch_T = torch.where(counted_T, old_T - credit.sampler_log_probs_T, 0)
+        slots.log(GAP, mismatch_T, by_completion=False)
+        since_sampled_T = log_ratio_T + mismatch_T
+        if form.correction:
+            slots.correction_T = correction_weights(mismatch_T, slots, form.correction, numbers)
     policy_T = form.term(slots, numbers) * credit.chosen_T
+    if slots.correction_T is not None:
+        policy_T = policy_T * slots.correction_T
     if form.masks_off_policy:
-        far_T = -slots.completion_mean(log_ratio_T) > numbers["off_policy_mask_threshold"]
+        far_T = -slots.completion_mean(since_sampled_T) > numbers["off_policy_mask_threshold"]
         policy_T = torch.where(far_T & (credit.advantages_T < 0), 0, policy_T)
 
     gap_T = torch.where(counted_T & (numbers["beta"] > 0), ref_T - log_probs_T, 0)

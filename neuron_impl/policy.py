@@ -69,10 +69,19 @@ class Policy(torch.nn.Module):
 
     def forward(self, row: Row, temperature: Tensor, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at each slot. A packed policy holds one chunk of logits at a time."""
-        scores = partial(self.scores, row, temperature, entropy_gradient)
+
+        def score(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
+            return score_tokens(logits_TV / temperature, targets_T, entropy_gradient)
+
+        scores_2T = self.by_slot(row, score)
+        return scores_2T[0], scores_2T[1] if entropy_gradient else scores_2T[1].detach()
+
+    def by_slot(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`measure` takes the logits and the targets of some slots, and gives a tensor whose last axis is theirs."""
+        scores = partial(self.scores, row, measure)
         return self.placement.with_weights(scores) if self.packed else scores()
 
-    def scores(self, row: Row, temperature: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+    def scores(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         to_logits: Callable[[Tensor], Tensor]
         if self.packed:
             states, to_logits = self.hidden(row.ids_N[None], row.positions_N[None], PackedLayout(row)), self.logits
@@ -81,15 +90,13 @@ class Policy(torch.nn.Module):
         states_TD = states[0].index_select(0, row.slots_T)
 
         def score(states_TD: Tensor, targets_T: Tensor) -> Tensor:
-            return score_tokens(to_logits(self.placement.spread(states_TD)) / temperature, targets_T, entropy_gradient)
+            return measure(to_logits(self.placement.spread(states_TD)), targets_T)
 
         size = self.logit_chunk_tokens
         if len(states_TD) <= size:
-            scores_2T = score(states_TD, row.targets_T)
-        else:
-            chunks = zip(states_TD.split(size), row.targets_T.split(size), strict=True)
-            scores_2T = torch.cat(self.recompute.one_at_a_time(score, chunks), 1)
-        return scores_2T[0], scores_2T[1] if entropy_gradient else scores_2T[1].detach()
+            return score(states_TD, row.targets_T)
+        chunks = zip(states_TD.split(size), row.targets_T.split(size), strict=True)
+        return torch.cat(self.recompute.one_at_a_time(score, chunks), -1)
 
     def hidden(self, ids_BL: Tensor, positions_BL: Tensor, layout: Layout) -> Tensor:
         # Without a mask, transformers reads the positions on the host to look for packed sequences.

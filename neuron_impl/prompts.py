@@ -40,14 +40,17 @@ class StreamOrder:
     def __init__(self, dataset: Any, size: int, shuffle: bool, seed: int) -> None:
         self.open = lambda: stream_batches(dataset, size, shuffle, seed)
         self.batches, self.following = self.open(), 0
+        self.latest: list[dict[str, Any]] = []  # Asked for twice, if a rollout is sampled ahead
 
     def rows(self, rollout: int) -> list[dict[str, Any]]:
+        if rollout == self.following - 1:
+            return self.latest
         if rollout != self.following:
             self.batches = islice(self.open(), rollout, None)
         self.following = -1
-        rows = next(self.batches)
+        self.latest = next(self.batches)
         self.following = rollout + 1
-        return rows
+        return self.latest
 
 
 @dataclass

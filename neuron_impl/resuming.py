@@ -38,6 +38,7 @@ def save_run(folder: Path, run: RunState, updater: Updater) -> None:
         "rollouts_taken": run.rollouts_taken,
         "rollout": [] if used_up else [saved_part(part, placement.backend.download) for part in run.parts],
         "parts_used": 0 if used_up else run.parts_used,
+        "ahead": run.server and run.server.state_dict(),
     }
     placement.ranks.first(lambda: write_state(folder, state, writer(config), config))
 
@@ -57,6 +58,8 @@ def load_run(folder: Path, run: RunState, updater: Updater) -> None:
     run.unlogged.entries.update(state["unlogged"])
     run.rollouts_taken, run.parts_used = state["rollouts_taken"], state["parts_used"]
     run.parts = [loaded_part(part, updater) for part in state["rollout"]]
+    if run.server:
+        run.server.load_state_dict(state.get("ahead"))
 
 
 def writer(config: Any) -> str:
@@ -64,7 +67,7 @@ def writer(config: Any) -> str:
 
 
 def trainable(updater: Updater) -> dict[str, Any]:
-    model, name_of = updater.learner.policy.model, updater.name_of
+    model, name_of = updater.learner.policy.model, updater.learner.placement.name_of
     return {name_of(name) or name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 

@@ -1,6 +1,7 @@
 """From prompts to scored completions, on the host."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ class Sample:
     chosen: list[bool] | None = None  # Which tokens have a high enough entropy, if any are left out
     bonus_weight: float = 0.0
     temperature: float = 1.0  # That it was sampled at, and so is scored at, whatever a callback sets later
+    sampler_log_probs: list[float] | None = None
 
     @property
     def in_bonus(self) -> list[bool]:
@@ -59,6 +61,8 @@ class RolloutMaker:
     sampler: Sampler
     rollout_func: Callable[[list[Any]], Any] | None
     placement: Placement
+    server: Any = None  # A vLLM server, which takes the place of the sampler
+    upcoming: Callable[[int], list[dict[str, Any]] | None] = lambda number: None  # The rows to sample ahead for
 
     def __call__(self, prompt_rows: list[dict[str, Any]], number: int, trainer_state: Any) -> Rollout:
         """Each rank samples and rewards its share, and then all know the whole rollout."""
@@ -69,14 +73,16 @@ class RolloutMaker:
         encoded, cut = (
             ([], 0) if self.rollout_func else self.encoder([row["prompt"] for row in prompt_rows], "a rollout")
         )
+        served = self.served(encoded, number, trainer_state.global_step) if self.server else None
 
         def own_share() -> tuple[list[Sample], list[dict[str, Any]]]:
             if rows and self.rollout_func:
                 return self.delegated(self.rollout_func([deepcopy(row["prompt"]) for row in rows]), rows)
-            return self.sampled(encoded, number) if rows else [], rows
+            return self.sampled(encoded, number, served) if rows else [], rows
 
         def work() -> tuple[list[Sample], Any]:
-            with self.placement.gathered(), ranks.seeded(completion_seed(config.seed, number, ranks.share, 1 << 32)):
+            gathered = nullcontext() if self.server else self.placement.gathered()
+            with gathered, ranks.seeded(completion_seed(config.seed, number, ranks.share, 1 << 32)):
                 own, own_rows = own_share()
             if not own or not ranks.leads_share:
                 return own, None
@@ -92,6 +98,7 @@ class RolloutMaker:
         shares = [result for result in results if result[1]]
         samples = [sample for own, _ in shares for sample in own]
         rewards_BF, logged = joined_rewards([scores for _, scores in shares])
+        logged |= self.server.metrics if self.server else {}
         if config.max_prompt_length:
             logged |= {"prompts/truncated": cut, "prompts/truncated_ratio": cut / len(prompt_rows)}
         finished = [sample.completion_ids[-1] in self.stop_ids for sample in samples]
@@ -105,19 +112,35 @@ class RolloutMaker:
                 sample.counted = [False] * len(sample.counted)
         return Rollout(samples, rewards, sum(lengths) + sum(len(sample.prompt_ids) for sample in samples), metrics)
 
-    def sampled(self, encoded: list[list[int]], number: int) -> list[Sample]:
+    def request(self, encoded: list[list[int]], number: int) -> tuple[list[list[int]], list[int]]:
+        """The prompt and the seed of each completion."""
         keys = [(prompt, sample) for prompt in range(len(encoded)) for sample in range(self.group_size)]
-        keys = self.placement.ranks.own(keys)
-        raw = self.sampler(
-            [list(encoded[prompt]) for prompt, _ in keys],
-            [completion_seed(self.config.seed, number, *key) for key in keys],
-        )
+        seeds = [completion_seed(self.config.seed, number, *key) for key in keys]
+        return [encoded[prompt] for prompt, _ in keys], seeds
+
+    def served(self, encoded: list[list[int]], number: int, step: int) -> list[list[int]]:
+        self.server.sync(step)
+        self.server.stop_ids = self.stop_ids  # An evaluation set may be of chats, and the training set not.
+        completions = self.server(*self.request(encoded, number))
+        if rows := self.upcoming(number + 1):
+            following, _ = self.encoder([row["prompt"] for row in rows], "a rollout")
+            self.server.sample_ahead(*self.request(following, number + 1), step)
+        return self.placement.ranks.own(completions)
+
+    def sampled(self, encoded: list[list[int]], number: int, served: list[list[int]] | None) -> list[Sample]:
+        prompts, seeds = (self.placement.ranks.own(each) for each in self.request(encoded, number))
+        raw = served or self.sampler(list(map(list, prompts)), seeds)
         samples = []
-        for (prompt, _), tokens in zip(keys, self.token_lists(raw, len(keys), "The sampler's result"), strict=True):
+        for prompt, tokens in zip(prompts, self.token_lists(raw, len(prompts), "The sampler's result"), strict=True):
             stops = [place + 1 for place, token in enumerate(tokens) if token in self.stop_ids]
             kept = tokens[: min([*stops, self.config.max_completion_length])]
             self.encoder.check_vocabulary(kept, "A completion from the sampler")
-            samples.append(Sample(encoded[prompt], kept, [True] * len(kept)))
+            samples.append(Sample(prompt, kept, [True] * len(kept)))
+        if any(hasattr(tokens, "log_probs") for tokens in raw):
+            for sample, tokens in zip(samples, raw, strict=True):
+                if len(log_probs := getattr(tokens, "log_probs", ())) != len(tokens):
+                    raise ValueError("A sampler that gives log-probs must give one for each token of each completion.")
+                sample.sampler_log_probs = list(map(float, log_probs[: len(sample.counted)]))
         return samples
 
     def delegated(self, result: Any, rows: list[dict[str, Any]]) -> tuple[list[Sample], list[dict[str, Any]]]:

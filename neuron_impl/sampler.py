@@ -14,6 +14,7 @@ from .draw import Filters
 from .probe import ModelFacts
 
 # Takes prompt ids and a seed for each completion. Gives raw tokens, which may run on past a stop token.
+# Tokens that come as a `Completion` bring the sampler's log-probs, and the loss is corrected for those.
 Sampler = Callable[[list[list[int]], list[int]], list[list[int]]]
 
 
@@ -79,7 +80,7 @@ class LocalSampler:
     def sample_wave(self, prompts: list[list[int]], width: int, seeds: list[int]) -> list[list[int]]:
         length = self.config.max_completion_length
         uniforms_BC2 = np.stack([np.random.default_rng(seed).random((length, 2), np.float32) for seed in seeds])
-        filters = Filters(self.config.top_k or 0, self.config.top_p, self.config.min_p or 0)
+        filters = Filters.of(self.config)
         steps = self.decoder.decode(prompts, width, torch.from_numpy(uniforms_BC2), self.config.temperature, filters)
         completions: list[list[int]] = []
         for count, tokens_BC in enumerate(steps, 1):

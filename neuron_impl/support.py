@@ -3,7 +3,7 @@
 from dataclasses import MISSING, fields
 from typing import Any
 
-from reference.rules import FLAG, NOT_NEGATIVE, RULES, Rule, list_of, one_of, optional, whole
+from reference.rules import FLAG, NOT_NEGATIVE, RULES, Rule, check_one_source, list_of, one_of, optional, whole
 
 MAPPING: Rule = (lambda value: isinstance(value, dict), "a dict")
 
@@ -27,6 +27,7 @@ VALUE_RULES: dict[str, Rule] = RULES | {
     "backend": one_of("auto", "xla", "eager"),
     "experimental": FLAG,
     "zero1": FLAG,
+    "vllm_overlap": FLAG,
     "spmd_devices": optional(whole(1)),
     "prompt_buckets": optional(list_of(whole(2))),
     "row_buckets": optional(list_of(whole(2))),
@@ -43,6 +44,7 @@ ALSO_HONOURED = {
     *("logging_strategy", "logging_first_step", "disable_tqdm", "report_to", "run_name", "project"),
     *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"),
     *("eval_strategy", "eval_delay", "eval_on_start", "loss_type", "save_only_model", "resume_from_checkpoint"),
+    *("vllm_server_base_url", "vllm_server_host", "vllm_importance_sampling_cap"),
 }
 
 # No value of these changes the result: they tune machinery that is not here, or are only read by scripts.
@@ -51,6 +53,9 @@ WITHOUT_EFFECT = {
     *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers"),
     *("dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order"),
     *("log_on_each_node", "ddp_find_unused_parameters"),
+    # For NCCL or an engine in the trainer's own process. The server takes its own flags.
+    *("vllm_group_port", "vllm_gpu_memory_utilization", "vllm_tensor_parallel_size", "vllm_enable_sleep_mode"),
+    *("vllm_max_model_length", "vllm_model_impl"),
 }
 
 # Other ways to say the default, among them what transformers turns it into, so that a config can be copied.
@@ -124,12 +129,9 @@ def check_launch(trainer_class: Any, config: Any, eval_dataset: Any, sampler: An
         raise ValueError(
             "The batch sizes or the number of devices have changed since the config was built. Build it again."
         )
-    if rollout_func and config.max_prompt_length:
-        raise ValueError("max_prompt_length cannot apply to a rollout_func, which tokenises its own prompts.")
+    check_one_source(config, sampler, rollout_func)
     if eval_dataset is None and (config.eval_strategy != "no" or config.eval_on_start):
         raise ValueError("eval_strategy or eval_on_start is set, but there is no eval_dataset. Pass one.")
-    if sampler and rollout_func:
-        raise ValueError("Both sampler and rollout_func were given. Pass one of them.")
     overridden = [name for name in TRL_HOOKS if hasattr(trainer_class, name)]
     if overridden:
         raise ValueError(

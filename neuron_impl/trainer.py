@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from transformers.trainer_utils import TrainOutput
 from reference.data import check_dataset, check_training_set, first_row, is_stream
 from reference.launch import launched_in_bf16
 from reference.rewards import RewardFunc, RewardFunctions
+from reference.serving import FirstRank
 
 from .backends import open_backend
 from .checkpoints import keep_newest, write_checkpoint, written_up_to
@@ -47,6 +49,7 @@ from .rollout import RolloutMaker
 from .sampler import LocalSampler, Sampler, share_runs
 from .saving import save_through_host
 from .script_support import ScriptSupport
+from .serving import OverlappingSampler, ServedPolicy, with_the_server
 from .sharding import open_placement
 from .sharding.ranks import Ranks, on_every_rank
 from .sharding.zero1 import Zero1Optimizer
@@ -110,6 +113,7 @@ class NeuronGRPOTrainer(ScriptSupport):
         with self.ranks.together("the trainer's constructor"):
             reference_weights = self.build_policy(model, peft_config, processing_class)
             self.roll_out = self.rollout_maker(train_dataset, prompts_per_rollout, args.num_generations)
+            self.roll_out.upcoming = self.rows_to_sample_ahead
             self.build_run(reference_weights, callbacks or [])
 
     def build_policy(self, model: Any, peft_config: Any, tokenizer: Any) -> list[Tensor]:
@@ -149,7 +153,12 @@ class NeuronGRPOTrainer(ScriptSupport):
             )
         self.decoder = Decoder(policy)
         planner = RowPlanner.for_run(args, self.facts, per_row)
-        self.updater = Updater(args, Learner(policy, args), planner, self.own_name)
+        self.updater = Updater(args, Learner(policy, args), planner)
+        self.server = None
+        if args.use_vllm:
+            first = FirstRank(self.ranks.is_first, self.ranks.from_all)
+            stop_ids = self.stop_ids_for(dataset)
+            self.server = OverlappingSampler(ServedPolicy(self.updater), first, args, self.processing_class, stop_ids)
         return reference_weights
 
     def build_run(self, reference_weights: list[Tensor], callbacks: list[Any]) -> None:
@@ -160,9 +169,8 @@ class NeuronGRPOTrainer(ScriptSupport):
         self.lr_scheduler = get_scheduler(
             args.lr_scheduler_type, self.optimizer, warmup, progress.max_steps, args.lr_scheduler_kwargs
         )
-        self.run = RunState(
-            progress, self.optimizer, self.lr_scheduler, reference_weights, EntropyControl(args.entropy_coef)
-        )
+        entropy = EntropyControl(args.entropy_coef)
+        self.run = RunState(progress, self.optimizer, self.lr_scheduler, reference_weights, entropy, server=self.server)
         self.last_update: Update | None = None
         self.checkpoints: list[Path] = []
 
@@ -199,19 +207,35 @@ class NeuronGRPOTrainer(ScriptSupport):
         progress.compute_steps(args, steps)
         return progress
 
+    def stop_ids_for(self, dataset: Any) -> frozenset[int]:
+        return find_stop_ids(self.model, self.processing_class, chat=not isinstance(first_row(dataset)["prompt"], str))
+
+    def rows_to_sample_ahead(self, rollout: int) -> list[dict[str, Any]] | None:
+        args = self.args
+        first_micro_batch = rollout * args.steps_per_generation * args.num_iterations
+        is_needed = first_micro_batch < self.state.max_steps * args.gradient_accumulation_steps
+        return self.order.rows(rollout) if args.vllm_overlap and is_needed else None
+
     def rollout_maker(self, dataset: Any, prompts: int, group_size: int) -> RolloutMaker:
-        stop_ids = find_stop_ids(
-            self.model, self.processing_class, chat=not isinstance(first_row(dataset)["prompt"], str)
-        )
+        stop_ids = self.stop_ids_for(dataset)
         runs = share_runs(prompts * group_size, group_size, self.ranks.shares)
         sampler = self.sampler or LocalSampler(self.decoder, self.facts, self.args, stop_ids, *runs)
         delegate = self.rollout_func
         rollout_func = (lambda prompts: delegate(prompts, self)) if delegate else None
         return RolloutMaker(
-            self.args, self.encoder, self.rewards, stop_ids, group_size, sampler, rollout_func, self.placement
+            self.args,
+            self.encoder,
+            self.rewards,
+            stop_ids,
+            group_size,
+            sampler,
+            rollout_func,
+            self.placement,
+            self.server,
         )
 
     @on_every_rank
+    @with_the_server
     def train(self, resume_from_checkpoint: str | bool | None = None) -> TrainOutput:
         """Train up to the planned last step. After an early stop or an error, a second call goes on from there."""
         if resume_from_checkpoint is None and not self.state.global_step:
@@ -246,7 +270,9 @@ class NeuronGRPOTrainer(ScriptSupport):
         self.notify("on_step_begin")
         self.args.check_values()  # A callback may have changed them.
         started = time.perf_counter()
-        update = self.updater.update(self.run, self.order, self.roll_out, lambda: self.notify("on_pre_optimizer_step"))
+        with self.run.rewound_on_error():
+            before_step = partial(self.notify, "on_pre_optimizer_step")
+            update = self.updater.update(self.run, self.order, self.roll_out, before_step)
         self.last_update = update
         self.notify("on_optimizer_step")
         self.lr_scheduler.step()
@@ -269,13 +295,17 @@ class NeuronGRPOTrainer(ScriptSupport):
         if self.agreed().should_evaluate:
             self.evaluate()
         if self.agreed().should_save:
-            self.checkpoints.append(
-                write_checkpoint(self.args.output_dir, self.state.global_step, self.save_with_state, self.ranks)
-            )
-            self.ranks.first(lambda: keep_newest(self.checkpoints, self.args.save_total_limit))
-            self.notify("on_save")
+            self.save_checkpoint()
+
+    def save_checkpoint(self) -> Path:
+        folder = write_checkpoint(self.args.output_dir, self.state.global_step, self.save_with_state, self.ranks)
+        self.checkpoints = [*(each for each in self.checkpoints if each != folder), folder]
+        self.ranks.first(lambda: keep_newest(self.checkpoints, self.args.save_total_limit))
+        self.notify("on_save")
+        return folder
 
     @on_every_rank
+    @with_the_server
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:

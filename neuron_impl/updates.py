@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reference.serving import check_correction, warn_of_extremes
+
 from .batches import Part, pack, unpack
+from .draw import Filters
 from .entropy import choose_tokens, share_bonus
 from .learner import Learner
 from .losses import token_weights
 from .metrics import bonus_entropy, token_metrics
-from .names import NameOf
 from .objective import TokenValues, form_of
 from .planner import RowPlanner, micro_batches_per_part
 from .prompts import PromptOrder, StreamOrder
@@ -34,7 +36,6 @@ class Updater:
     config: Any
     learner: Learner
     planner: RowPlanner
-    name_of: NameOf
     zeros: list[Tensor] = field(default_factory=list)
     has_mixed: bool = False
 
@@ -77,6 +78,7 @@ class Updater:
             run.entropy.observe(bonus_entropy(update.values_BT, update.samples), config)
             update.metrics["entropy_coef"] = run.entropy.coefficient(config)
         self.sync_reference(run)
+        warn_of_extremes(update.metrics)
         return update
 
     def check_reference(self, run: RunState) -> None:
@@ -124,8 +126,20 @@ class Updater:
         if len(parts) > 1 or kl_in_reward:  # Else the first pass comes before any step, and gives the old log-probs.
             for row in rows:
                 row.old_log_probs_T, row.has_old = learner.score(row)[0], True
+        if samples[0].sampler_log_probs:
+            check_correction(config)
+            self.take_out_filters(parts)
         rollout.set_advantages(config, self.completion_kl(parts) if kl_in_reward else None)
         return parts
+
+    def take_out_filters(self, parts: list[Part]) -> None:
+        """A sampler's log-probs are among the tokens that it kept. Left so, its ratios would all be under 1."""
+        if (filters := Filters.of(self.config)) == Filters():
+            return
+        masses = [[self.learner.kept_log_mass(row, filters) for row in part.rows] for part in parts]
+        for part, read in zip(parts, self.learner.backend.download(masses), strict=True):
+            for sample, mass_T in zip(part.samples, part.by_sample(read), strict=True):
+                sample.sampler_log_probs = (mass_T.new_tensor(sample.sampler_log_probs) + mass_T).tolist()
 
     def pack(self, samples: list[Sample]) -> Part:
         return pack(samples, self.planner, self.learner.backend, self.learner.placement.ranks)
@@ -164,7 +178,7 @@ class Updater:
 
     def summary(self, parts: list[Part], values: list[list[TokenValues]]) -> Update:
         samples, values_BT = samples_of(parts), unpack(parts, values)
-        metrics = token_metrics(values_BT, samples, form_of(self.config).entropy_bonus)
+        metrics = token_metrics(values_BT, samples, self.config)
         if not self.config.beta or self.config.algorithm == "rloo":
             del metrics["kl"]
         metrics["padding_ratio"] = 1 - sum(part.used_tokens for part in parts) / sum(part.tokens for part in parts)

@@ -63,12 +63,12 @@ SAPO with one temperature:
   new: config.sapo_temperature_pos
 VESPO from the mean log-ratio:
   at: [objective/vespo, loss, losses.py]
-  old: batch.sum_B1(batch.log_ratio_BT.detach()
-  new: batch.mean_B1(batch.log_ratio_BT.detach()
+  old: batch.sum_B1(log_w_BT)
+  new: batch.mean_B1(log_w_BT)
 VESPO's whole ratio has no floor:
   at: [objective/vespo-far-apart, loss, losses.py]
-  old: math.log(1e-8), 20
-  new: max=20
+  old: (log_w_BT).clamp(math.log(1e-8), 20)
+  new: (log_w_BT).clamp(max=20)
 The unscored in the second normalisation:
   at: [rewards/normalize-then-sum-unscored, advantages, advantages.py]
   old: total_reward(each_PGF, groups.weights_F)
@@ -79,8 +79,8 @@ Tokens with no advantage logged as clipped:
   new: (advantages_B1 <= 0)
 The off-policy mask from a summed log-ratio:
   at: [objective/off-policy-mask, loss, objective.py]
-  old: -batch.mean_B1
-  new: -batch.sum_B1
+  old: batch.mean_B1(drawn_BT
+  new: batch.sum_B1(drawn_BT
 LUSPO over the tokens:
   at: [objective/luspo, loss, losses.py]
   old: '"luspo", by_completion_sum'
@@ -623,7 +623,7 @@ Tool tokens in the entropy quantile:
   new: batch.entropy_BT[(batch.mask_BT.flip(1).cumsum(1).flip(1) > 0)].quantile
 Tool tokens in the off-policy mean:
   at: [masks/tool-tokens-in-masks, loss, objective.py]
-  old: -batch.mean_B1(batch.log_ratio_BT)
+  old: batch.mean_B1(drawn_BT - batch.log_probs_BT)
   new: ((batch.old_log_probs_BT - batch.log_probs_BT) * (whole := (batch.mask_BT.flip(1).cumsum(1).flip(1) > 0))).sum(1, True) / whole.sum(1, True).clamp(min=1)
 Tool tokens in BNPO's count:
   at: [masks/tool-tokens-in-masks, loss, losses.py]

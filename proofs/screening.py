@@ -13,6 +13,7 @@ from conformance import oracle
 from conformance.declaration import Declaration
 from conformance.interface import Job
 from conformance.judging import judge
+from conformance.models import wrapped
 from conformance.results import Crash, Mismatch, ScenarioError
 from conformance.running import Observation, observe, pristine_model
 from conformance.stages import comparison_for
@@ -35,7 +36,7 @@ QUICK = [name for name, each in CATALOGUE.items() if is_quick(each) and name not
 
 class Fork(ReferenceSubject):
     def load_model(self, job: Job) -> Any:
-        return deepcopy(pristine_model(job))
+        return wrapped(deepcopy(pristine_model(job)), job.wrappers)
 
 
 def catches(scenario_id: str, fork: Fork) -> bool:

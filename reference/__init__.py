@@ -5,8 +5,17 @@ B completions, P prompts, G completions per prompt, T completion tokens, L all t
 """
 
 from .rloo import RLOOTrainer
+from .serving import Completion, EngineError
 from .settings import GRPOConfig, RLOOConfig
 from .trainer import GRPOTrainer
 from .truncation import truncate_with_protected_tokens
 
-__all__ = ["GRPOConfig", "GRPOTrainer", "RLOOConfig", "RLOOTrainer", "truncate_with_protected_tokens"]
+__all__ = [
+    "Completion",
+    "EngineError",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "RLOOConfig",
+    "RLOOTrainer",
+    "truncate_with_protected_tokens",
+]

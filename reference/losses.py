@@ -25,6 +25,8 @@ class LossInputs:
     mean_tokens: float  # The tokens that count in the rollout, over its number of micro-batches
     entropy_coef: float = 0.0  # As it stands at this step
     logged: dict[str, Tensor] = field(default_factory=dict)
+    sampler_log_probs_BT: Tensor | None = None  # From a sampler that gives its own, with its filters taken out
+    correction: Tensor | None = None  # The weight of each token, or a column of them, for the sampler's mismatch
 
     @property
     def advantages_B1(self) -> Tensor:
@@ -136,12 +138,16 @@ def sapo(batch: LossInputs, config: Any) -> Tensor:
 @loss_type("vespo", by_rollout_token)
 def vespo(batch: LossInputs, config: Any) -> Tensor:
     """Weight a completion by w^k exp(lambda (1 - w)), for its whole ratio w (VESPO, arXiv:2602.10693)."""
-    log_w_B1 = batch.sum_B1(batch.log_ratio_BT.detach().clamp(-20, 20)).clamp(math.log(1e-8), 20)
+    log_w_BT, kept_BT = batch.log_ratio_BT.detach().clamp(-20, 20), batch.mask_BT
+    if batch.correction is not None:  # It goes into w, and a token that it masks is left out of both w and the loss.
+        kept_BT = batch.correction > 0
+        log_w_BT = (log_w_BT + batch.correction.log().clamp(math.log(1e-8), 20)) * kept_BT
+    log_w_B1 = batch.sum_B1(log_w_BT).clamp(math.log(1e-8), 20)
     k_B1 = by_sign(batch.advantages_B1, config.vespo_k_pos, config.vespo_k_neg)
     lambda_B1 = by_sign(batch.advantages_B1, config.vespo_lambda_pos, config.vespo_lambda_neg).clamp(min=1e-4)
     weight_B1 = (k_B1 * log_w_B1 + lambda_B1 * (1 - log_w_B1.exp())).exp()
     batch.log("vespo/phi_seq_mean", weight_B1)
-    return -weight_B1 * batch.advantages_B1 * batch.log_probs_BT
+    return -weight_B1 * batch.advantages_B1 * batch.log_probs_BT * kept_BT
 
 
 def by_sign(advantages: Tensor, positive: float, negative: float) -> Tensor:

@@ -32,11 +32,18 @@ def reward_metrics(names: list[str], rewards_BF: Tensor, weights_F: Tensor, grou
 
 
 def update_metrics(micro_batches: list[dict[str, Tensor]], by_micro_batch: bool) -> dict[str, float]:
-    """The mean of each list of values that the micro-batches logged. A mean of nothing is 0."""
+    """A statistic of each list of values that the micro-batches logged."""
     metrics = {}
     for name in micro_batches[0]:
         lists = [logged[name].cpu().double() for logged in micro_batches]
-        metrics[name] = fmean(
-            v.sum().item() / max(len(v), 1) for v in (lists if by_micro_batch else [torch.cat(lists)])
-        )
+        metrics[name] = fmean(statistic(name, v) for v in (lists if by_micro_batch else [torch.cat(lists)]))
     return metrics
+
+
+def statistic(name: str, values: Tensor) -> float:
+    """The mean, unless the name says otherwise. That of nothing is 0."""
+    if not values.any():
+        return 0.0
+    if name.endswith("/effective_sample_size"):  # Kish's, as a share of the values
+        return (values.mean().square() / values.square().mean()).item()
+    return {"min": values.min, "max": values.max}.get(name.rpartition("/")[2], values.mean)().item()

@@ -15,6 +15,8 @@ def grpo_loss(batch: LossInputs, config: Any) -> Tensor:
     term, average = LOSS_TYPES[config.loss_type]
     chosen_BT = high_entropy_tokens(batch, config.top_entropy_quantile)
     losses_BT = term(batch, config) * chosen_BT
+    if batch.correction is not None and config.loss_type != "vespo":
+        losses_BT = losses_BT * batch.correction
     if config.off_policy_mask_threshold is not None:
         losses_BT = losses_BT * near_policy(batch, config.off_policy_mask_threshold)
     if config.beta:
@@ -50,7 +52,8 @@ def high_entropy_tokens(batch: LossInputs, share: float) -> Tensor:
 
 def near_policy(batch: LossInputs, threshold: float) -> Tensor:
     """False for a bad completion that the policy has left far behind already (DeepSeek-V3.2, arXiv:2512.02556)."""
-    return (batch.advantages_B1 >= 0) | (-batch.mean_B1(batch.log_ratio_BT) <= threshold)
+    drawn_BT = batch.old_log_probs_BT if batch.sampler_log_probs_BT is None else batch.sampler_log_probs_BT
+    return (batch.advantages_B1 >= 0) | (batch.mean_B1(drawn_BT - batch.log_probs_BT) <= threshold)
 
 
 def adapted_entropy_coef(coef: float, entropy: float, config: Any) -> tuple[float, float]:

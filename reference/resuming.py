@@ -1,6 +1,8 @@
 """Stopping a run and going on from the same place, also in the middle of a rollout."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .rollouts import Batch
+from .serving import EngineError
 from .sharding import placed_like, whole
 from .storage import check_fits, load_moments, read_state, set_step, write_state
 
@@ -31,6 +34,24 @@ def save_run(trainer: Any, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_state(folder, state, type(trainer.args).__name__, trainer.args)
     trainer.ranks.gather(None)  # So that no rank reads it before it is written
+
+
+@contextmanager
+def saved_if_the_engine_fails(trainer: Any) -> Iterator[None]:
+    """Around a step. The run is saved as it stood before the step, which may have used micro-batches since."""
+    before = {"rollouts_taken": trainer.rollouts_taken, "unused": list(trainer.unused)}
+    before["rollout"], tokens = getattr(trainer, "rollout", None), trainer.state.num_input_tokens_seen
+    try:
+        yield
+    except EngineError as error:
+        vars(trainer).update(before)
+        trainer.state.num_input_tokens_seen = tokens
+        trainer.rollout_metrics.clear()
+        trainer.batches = islice(trainer.prompt_batches(), trainer.rollouts_taken, None)
+        if not (step := trainer.state.global_step):
+            raise
+        trainer.save_checkpoint(folder := Path(trainer.args.output_dir, f"checkpoint-{step}"))
+        raise EngineError(f"{error}\nThe run is saved in {folder}.") from None
 
 
 def load_run(trainer: Any, folder: Path) -> None:

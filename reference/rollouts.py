@@ -21,6 +21,7 @@ class Batch:
     mask_BT: Tensor
     old_log_probs_BT: Tensor
     ref_log_probs_BT: Tensor
+    sampler_log_probs_BT: Tensor | None = None
 
     def take(self, rows: list[int]) -> "Batch":
         width = max(len(self.completion_ids[row]) for row in rows)
@@ -29,6 +30,7 @@ class Batch:
             [self.completion_ids[row] for row in rows],
             self.advantages_B[rows],
             *(values_BT[rows, :width] for values_BT in (self.mask_BT, self.old_log_probs_BT, self.ref_log_probs_BT)),
+            None if self.sampler_log_probs_BT is None else self.sampler_log_probs_BT[rows, :width],
         )
 
 
@@ -36,6 +38,14 @@ def from_sampler(raw: Lists, count: int, length: int, stop_ids: Collection[int])
     if len(raw) != count or not all(raw):
         raise ValueError(f"The sampler must return {count} non-empty token lists, one for each prompt given.")
     return [cut_at_stop(tokens[:length], stop_ids) for tokens in raw]
+
+
+def log_probs_from_sampler(raw: Lists, completion_ids: Lists) -> list[list[float]]:
+    """Empty lists, unless the sampler gives its tokens as a `Completion`."""
+    found = [list(getattr(each, "log_probs", [])) for each in raw]
+    if any(found) and list(map(len, found)) != list(map(len, raw)):
+        raise ValueError("A sampler that gives log-probs must give one for each token of each completion.")
+    return [log_probs[: len(tokens)] for log_probs, tokens in zip(found, completion_ids, strict=True)]
 
 
 def from_rollout_func(result: Any, rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Lists, Lists, Lists]:

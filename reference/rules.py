@@ -48,13 +48,14 @@ BELOW_ONE = number(lambda value: 0 <= value < 1, "from 0 up to, but not includin
 SHARE = number(lambda value: 0 <= value <= 1, "from 0 to 1")
 FINITE = number(math.isfinite, "that is finite")
 FLAG: Rule = (lambda value: isinstance(value, bool), "True or False")
+FOLDER: Rule = (lambda value: isinstance(value, str | PathLike), "the path of a folder")
 SCHEDULES = (
     *("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"),
     *("inverse_sqrt", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay"),
 )
 
 RULES: dict[str, Rule] = {
-    "output_dir": (lambda value: isinstance(value, str | PathLike), "the path of a folder"),
+    "output_dir": FOLDER,
     "seed": whole(0),
     "bf16": optional(FLAG),
     "use_cpu": FLAG,
@@ -114,6 +115,18 @@ RULES: dict[str, Rule] = {
     "adam_beta2": BELOW_ONE,
     "adam_epsilon": POSITIVE,
     "max_grad_norm": optional(NOT_NEGATIVE),
+    "use_vllm": FLAG,
+    "vllm_mode": one_of("server", "colocate"),
+    "vllm_server_port": whole(1),
+    "vllm_server_timeout": NOT_NEGATIVE,
+    "vllm_request_timeout": POSITIVE,
+    "vllm_sync": one_of("auto", "adapter", "merged"),
+    "vllm_sync_dir": optional(FOLDER),
+    "vllm_max_gap": optional(POSITIVE),
+    "vllm_importance_sampling_correction": FLAG,
+    "vllm_importance_sampling_mode": one_of("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+    "vllm_importance_sampling_clip_max": optional(POSITIVE),
+    "vllm_importance_sampling_clip_min": optional(NOT_NEGATIVE),
 }
 
 CONVENTION_RULES: dict[str, Rule] = {
@@ -148,6 +161,14 @@ def check_combinations(config: Any) -> None:
         raise ValueError(
             f"entropy_coef_min={config.entropy_coef_min} is above entropy_coef_max={config.entropy_coef_max}."
         )
+
+
+def check_one_source(config: Any, sampler: Any, rollout_func: Any) -> None:
+    sources = {"sampler": sampler, "rollout_func": rollout_func, "use_vllm": config.use_vllm}
+    if len(given := [name for name, source in sources.items() if source]) > 1:
+        raise ValueError(f"Both {given[0]} and {given[1]} were given, and each makes the rollouts. Pass one of them.")
+    if rollout_func and config.max_prompt_length:
+        raise ValueError("max_prompt_length cannot apply to a rollout_func, which tokenises its own prompts.")
 
 
 def check_groups(completions_per_rollout: int, num_generations: int) -> None:

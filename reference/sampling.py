@@ -12,6 +12,7 @@ from torch import Tensor
 from .settings import TrainingConfig
 
 # Takes prompt ids and a seed for each completion. Gives raw tokens, which may run on past a stop token.
+# Tokens that come as a `serving.Completion` bring the sampler's log-probs, and the loss is corrected for those.
 Sampler = Callable[[list[list[int]], list[int]], list[list[int]]]
 
 
@@ -33,6 +34,13 @@ def next_token_probs(logits_BV: Tensor, temperature: float, top_k: int, top_p: f
     if min_p:
         probs_BV = keep_from(probs_BV, min_p * probs_BV.amax(dim=-1, keepdim=True))
     return probs_BV
+
+
+def kept_log_mass(logits_NV: Tensor, config: TrainingConfig) -> Tensor:
+    """The log of the probability that the filters keep, in vLLM's order, which has min-p first."""
+    likely_NV = next_token_probs(logits_NV, config.temperature, 0, 1, config.min_p)
+    kept_NV = next_token_probs(likely_NV.log(), 1, config.top_k, config.top_p, None) > 0
+    return ((logits_NV / config.temperature).softmax(dim=-1) * kept_NV).sum(dim=-1).log()
 
 
 def keep_from(probs_BV: Tensor, threshold_B1: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .precision import precision_of
+from .sampling import kept_log_mass
 
 
 def token_log_probs(logits_BTV: Tensor, tokens_BT: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -34,9 +35,17 @@ def weights_set_to(model: Any, weights: dict[str, Tensor]) -> Iterator[None]:
 
 
 def score(
-    model: Any, prompt_ids: list[list[int]], completion_ids: list[list[int]], config: Any, weights: dict[str, Tensor]
+    model: Any,
+    prompt_ids: list[list[int]],
+    completion_ids: list[list[int]],
+    config: Any,
+    weights: dict[str, Tensor],
+    filtered: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probs and entropies of the completions, with any `weights` in place of the model's own."""
+    """The log-probs and entropies of the completions, with any `weights` in place of the model's own.
+
+    `filtered` gives the log-probs as a sampler has them: among the tokens that top-k, top-p and min-p keep.
+    """
     # Padding goes on the right, where a causal model cannot see it and no position shifts.
     sequences = [torch.tensor(prompt + tokens) for prompt, tokens in zip(prompt_ids, completion_ids, strict=True)]
     ids_BL = pad_sequence(sequences, batch_first=True).to(model.device)
@@ -54,4 +63,7 @@ def score(
             logits_BLV = model(**inputs).logits
         # The logits at one position predict the token at the next. Counted from the end, as the first may be left out.
         logits_BTV = logits_BLV[rows_B1, targets_BT - 1 - length].float()
-    return token_log_probs(logits_BTV, ids_BL[rows_B1, targets_BT], config.temperature)
+    log_probs_BT, entropy_BT = token_log_probs(logits_BTV, ids_BL[rows_B1, targets_BT], config.temperature)
+    if filtered:
+        log_probs_BT = log_probs_BT - kept_log_mass(logits_BTV.flatten(0, 1), config).view_as(log_probs_BT)
+    return log_probs_BT, entropy_BT

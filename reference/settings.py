@@ -6,6 +6,7 @@ from typing import Any
 from .launch import data_parallel_size, process_count
 from .losses import LOSS_TYPES
 from .rules import CONVENTION_RULES, RULES, check_combinations, check_groups, check_values, one_of
+from .serving import check_vllm_options
 
 
 @dataclass(kw_only=True)
@@ -79,9 +80,22 @@ class TrainingConfig(Conventions):
     fsdp: bool | None = None  # By default, whether accelerate launched the run with --use_fsdp
     tensor_parallel_size: int = 1
 
+    # Sampling from a vLLM server
+    use_vllm: bool = False
+    vllm_mode: str = "colocate"  # A URL implies "server", which is the one mode here.
+    vllm_server_base_url: str | None = None
+    vllm_server_host: str = "0.0.0.0"
+    vllm_server_port: int = 8000
+    vllm_server_timeout: float = 240.0
+    vllm_request_timeout: float = 1200.0
+    vllm_sync: str = "auto"
+    vllm_sync_dir: str | None = None
+    vllm_max_gap: float | None = None
+
     def __post_init__(self) -> None:
         check_values(self, RULES | CONVENTION_RULES | {"loss_type": one_of(*LOSS_TYPES)})
         check_combinations(self)
+        check_vllm_options(self)
         check_groups(self.completions_per_rollout, self.num_generations)
 
     @property
@@ -126,6 +140,11 @@ class GRPOConfig(TrainingConfig):
     entropy_coef_max: float = 1.0
     entropy_coef_delta: float = 0.005
     entropy_target: float = 0.2
+
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: str = "sequence_mask"
+    vllm_importance_sampling_clip_max: float | None = 3.0
+    vllm_importance_sampling_clip_min: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.scale_rewards, bool):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,7 +21,9 @@ from transformers import AutoTokenizer, TrainerState, set_seed
 
 from .advantages import Groups, grpo_advantages
 from .building import build_model, build_optimizer, build_schedule, count_steps
+from .correction import sampler_correction
 from .data import check_training_set, first_row
+from .export import Export
 from .losses import LossInputs
 from .metrics import length_metrics, reward_metrics, update_metrics
 from .names import own_name
@@ -28,12 +31,14 @@ from .objective import adapted_entropy_coef, grpo_loss
 from .offload import offloading
 from .precision import precision_of
 from .prompts import encode_prompt, prompt_batches, stop_token_ids
-from .resuming import load_run, save_run
+from .resuming import load_run, save_run, saved_if_the_engine_fails
 from .rewards import RewardFunc, RewardFunctions, joined_rewards
-from .rollouts import Batch, Lists, from_rollout_func, from_sampler
+from .rollouts import Batch, Lists, from_rollout_func, from_sampler, log_probs_from_sampler
+from .rules import check_one_source
 from .sampling import LocalSampler, Sampler, sample_seed
 from .saving import save_model
 from .scoring import score
+from .serving import FirstRank, VllmSampler, check_correction, warn_of_extremes
 from .settings import GRPOConfig
 from .sharding import Ranks, clip_gradients
 from .truncation import truncated
@@ -57,14 +62,14 @@ class GRPOTrainer:
         self.args = args = args or self.config_class()
         if not isinstance(args, self.config_class):
             raise ValueError(f"args must be this package's {self.config_class.__name__}, not {type(args)}.")
-        if sampler and rollout_func:
-            raise ValueError("Both sampler and rollout_func were given. Pass one of them.")
-        if rollout_func and args.max_prompt_length:
-            raise ValueError("max_prompt_length cannot apply to a rollout_func, which tokenises its own prompts.")
+        check_one_source(args, sampler, rollout_func)
         prompts_per_rollout = args.completions_per_rollout // args.num_generations
         check_training_set(train_dataset, prompts_per_rollout, args.max_steps)
         self.rewards = RewardFunctions(reward_funcs, args.reward_weights)
-        self.batches = prompt_batches(train_dataset, prompts_per_rollout, args.shuffle_dataset, args.seed)
+        self.prompt_batches = partial(
+            prompt_batches, train_dataset, prompts_per_rollout, args.shuffle_dataset, args.seed
+        )
+        self.batches = self.prompt_batches()
 
         self.ranks = Ranks(args)
         set_seed(args.seed)
@@ -73,6 +78,10 @@ class GRPOTrainer:
         self.processing_class = processing_class or AutoTokenizer.from_pretrained(self.model.config.name_or_path)
         chat = not isinstance(first_row(train_dataset)["prompt"], str)
         self.stop_ids = stop_token_ids(self.model, self.processing_class, chat)
+        self.server = None
+        if args.use_vllm:
+            export, first = Export(self.model, self.own_name, args), FirstRank(self.ranks.is_first, self.ranks.gather)
+            self.server = VllmSampler(export, first, args, self.processing_class, self.stop_ids)
         self.sampler, self.rollout_func = sampler or LocalSampler(self.model, args, self.stop_ids), rollout_func
 
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
@@ -98,10 +107,12 @@ class GRPOTrainer:
         return grpo_loss(batch, self.args)
 
     def train(self, on_step_end: Callable[[dict[str, float]], None] | None = None) -> None:
-        while self.state.global_step < self.state.max_steps:
-            metrics = self.step()
-            if on_step_end:
-                on_step_end(metrics)
+        with self.server.in_use() if self.server else nullcontext():
+            while self.state.global_step < self.state.max_steps:
+                with saved_if_the_engine_fails(self):
+                    metrics = self.step()
+                if on_step_end:
+                    on_step_end(metrics)
 
     def step(self) -> dict[str, float]:
         """One update of the weights."""
@@ -134,6 +145,7 @@ class GRPOTrainer:
         metrics["step"] = self.state.global_step
         self.rollout_metrics.clear()
         self.state.log_history.append(metrics)
+        warn_of_extremes(metrics)
         return metrics
 
     def learn_from(self, batch: Batch) -> dict[str, Tensor]:
@@ -149,7 +161,9 @@ class GRPOTrainer:
             batch.mask_BT,
             mean_tokens=max(int(self.rollout.mask_BT.sum()), 1) / self.args.micro_batches_per_rollout,
             entropy_coef=self.applied_entropy_coef,
+            sampler_log_probs_BT=batch.sampler_log_probs_BT,
         )
+        inputs.correction = sampler_correction(inputs, self.args)
         loss = self.loss(inputs)
         (loss / self.args.gradient_accumulation_steps).backward()
         inputs.log("entropy", entropy_BT)
@@ -169,11 +183,11 @@ class GRPOTrainer:
     def roll_out(self, prompt_rows: list[dict[str, Any]]) -> Batch:
         """Sample a group for each prompt, and work out everything that stays fixed while it is trained on."""
         args, group_size = self.args, self.args.num_generations
-        with self.ranks.gathered(self.model):
+        with nullcontext() if self.server else self.ranks.gathered(self.model):
             rows, *own = self.generate([row for row in prompt_rows for _ in range(group_size)])
         texts = self.processing_class.batch_decode(own[1], skip_special_tokens=True)
         rewards_BF, logged = joined_rewards(self.ranks.gather(self.rewards(rows, texts, own[1], self.state)))
-        prompt_ids, completion_ids, masks = map(self.ranks.joined, own)
+        prompt_ids, completion_ids, masks, drawn = map(self.ranks.joined, own)
         self.rollouts_taken += 1
         finished_B = torch.tensor([tokens[-1] in self.stop_ids for tokens in completion_ids])
         mask_BT = pad_sequence([torch.tensor(mask).bool() for mask in masks], batch_first=True)
@@ -195,27 +209,45 @@ class GRPOTrainer:
         kl_B = torch.where(mask_BT, (old_BT - ref_BT).cpu(), 0).sum(dim=1)
         rewards_PGF, lengths_PG, kl_PG = (x.unflatten(0, (-1, group_size)) for x in (rewards_BF, mask_BT.sum(1), kl_B))
         advantages_B = self.advantages(Groups(rewards_PGF, self.rewards.weights_F, lengths_PG, kl_PG)).flatten()
-        return Batch(prompt_ids, completion_ids, advantages_B.to(old_BT), mask_BT.to(old_BT.device), old_BT, ref_BT)
+        batch = Batch(prompt_ids, completion_ids, advantages_B.to(old_BT), mask_BT.to(old_BT.device), old_BT, ref_BT)
+        batch.sampler_log_probs_BT = self.without_filters(drawn, batch) if any(drawn) else None
+        return batch
 
-    def generate(self, rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Lists, Lists, Lists]:
-        """Completions for this rank's share of the rows. Gives those rows, the prompts, completions and masks."""
+    def without_filters(self, drawn: list[list[float]], batch: Batch) -> Tensor:
+        """The sampler's log-probs, less what its filters added. Or an exact sampler's ratios would all be under 1."""
+        args, old_BT = self.args, batch.old_log_probs_BT
+        check_correction(args)
+        drawn_BT = pad_sequence([old_BT.new_tensor(log_probs) for log_probs in drawn], batch_first=True)
+        if args.top_k or args.top_p < 1 or args.min_p:
+            drawn_BT -= self.fixed_log_probs(batch.prompt_ids, batch.completion_ids, filtered=True) - old_BT
+        return drawn_BT
+
+    def generate(self, rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Lists, Lists, Lists, list[Any]]:
+        """For this rank's share: the rows, the prompts, the completions, their masks, and the sampler's log-probs."""
         args, tokenizer, share = self.args, self.processing_class, self.ranks.share
         if not self.ranks.alone:  # For a sampler of the user's that draws from torch's generator
             torch.manual_seed(sample_seed(args.seed, self.rollouts_taken, self.ranks.rank, 1 << 32))
         if self.rollout_func:
             rows = share(rows)
-            return from_rollout_func(self.rollout_func([deepcopy(row["prompt"]) for row in rows], self), rows)
+            result = self.rollout_func([deepcopy(row["prompt"]) for row in rows], self)
+            return *from_rollout_func(result, rows), [[]] * len(rows)
         prompt_ids = [encode_prompt(tokenizer, row["prompt"], args.chat_template_kwargs) for row in rows]
         if args.max_prompt_length:
             prompt_ids = self.truncate(prompt_ids)
         seeds = [
             sample_seed(args.seed, self.rollouts_taken, *divmod(n, args.num_generations)) for n in range(len(rows))
         ]
-        rows, prompt_ids, seeds = share(rows), share(prompt_ids), share(seeds)
-        with precision_of(self.model, args.bf16):
-            raw = self.sampler(prompt_ids, seeds)
+        if self.server:
+            self.server.sync(self.state.global_step)
+            raw = share(self.server(prompt_ids, seeds))
+            self.rollout_metrics.update({name: [value] for name, value in self.server.metrics.items()})
+        else:
+            with precision_of(self.model, args.bf16):
+                raw = self.sampler(share(prompt_ids), share(seeds))
+        rows, prompt_ids = share(rows), share(prompt_ids)
         completion_ids = from_sampler(raw, len(rows), args.max_completion_length, self.stop_ids)
-        return rows, prompt_ids, completion_ids, [[1] * len(tokens) for tokens in completion_ids]
+        masks = [[1] * len(tokens) for tokens in completion_ids]
+        return rows, prompt_ids, completion_ids, masks, log_probs_from_sampler(raw, completion_ids)
 
     def truncate(self, prompt_ids: Lists) -> Lists:
         limit, group_size = self.args.max_prompt_length, self.args.num_generations
@@ -226,20 +258,19 @@ class GRPOTrainer:
         return [truncated(ids, limit, protected, row // group_size) for row, ids in enumerate(prompt_ids)]
 
     def log_probs(
-        self, prompt_ids: Lists, completion_ids: Lists, weights: dict[str, Tensor] | None = None
+        self, prompt_ids: Lists, completion_ids: Lists, weights: dict[str, Tensor] | None = None, filtered: bool = False
     ) -> tuple[Tensor, Tensor]:
-        own = score(
-            self.model, self.ranks.share(prompt_ids), self.ranks.share(completion_ids), self.args, weights or {}
-        )
+        share = self.ranks.share
+        own = score(self.model, share(prompt_ids), share(completion_ids), self.args, weights or {}, filtered)
         return self.ranks.joined_rows(own[0]), self.ranks.joined_rows(own[1])
 
     def fixed_log_probs(
-        self, prompt_ids: Lists, completion_ids: Lists, weights: dict[str, Tensor] | None = None
+        self, prompt_ids: Lists, completion_ids: Lists, weights: dict[str, Tensor] | None = None, filtered: bool = False
     ) -> Tensor:
         """Those of a whole rollout, a micro-batch at a time."""
         size = self.args.micro_batch_size
         parts = [slice(start, start + size) for start in range(0, len(prompt_ids), size)]
-        found = [self.log_probs(prompt_ids[part], completion_ids[part], weights)[0] for part in parts]
+        found = [self.log_probs(prompt_ids[part], completion_ids[part], weights, filtered)[0] for part in parts]
         return pad_sequence([row_T for part_BT in found for row_T in part_BT], batch_first=True)
 
     def own_name(self, name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from . import (
     advantages,
+    correction,
     graphs,
     invariance,
     logprobs,
@@ -13,6 +14,7 @@ from . import (
     rloo,
     sampling,
     sharding,
+    sync,
     truncation,
     updates,
 )
@@ -20,11 +22,11 @@ from .kinds import Scenario
 
 TOPICS = (
     *("objective", "rewards", "logprobs", "masks", "invariance", "metrics", "resume", "sampling"),
-    *("truncation", "offload", "sharding", "graphs"),
+    *("truncation", "offload", "sharding", "sync", "graphs"),
 )
 MODULES = (
     *(objective, updates, advantages, logprobs, masks, invariance, metrics, rloo, resume, sampling),
-    *(truncation, offload, sharding, graphs),
+    *(truncation, offload, sharding, sync, correction, graphs),
 )
 
 ALL: list[Scenario] = [scenario for module in MODULES for scenario in module.SCENARIOS]

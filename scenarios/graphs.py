@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .kinds import Graphs
 from .recordings import Recording
-from .runs import BASE, LORA, RLOO
+from .runs import BASE, LORA, RLOO, SERVED
 from .vocabulary import EOS, ORDINARY
 
 RUN = BASE.but(
@@ -104,6 +104,15 @@ SCENARIOS = [
         most_graphs=8,
         most_reads_per_step=READS + 1,  # The log-probs, for the penalty
         full_only=True,
+    ),
+    Graphs(
+        "graphs/vllm",
+        "Syncing an adapter, checking the server and correcting for its filters compile nothing after step 1.",
+        RUN.but(model=replace(SERVED, lora=True), recording=Recording(ONE_BUCKET), use_vllm=True, max_steps=4),
+        warm_steps=1,
+        most_graphs=8,
+        most_reads_per_step=READS,  # The update, the adapter, and the log-probs that the server is checked by
+        most_reads_in_warm_up=24,  # And the search for a trial update that is large enough
     ),
     Graphs(
         "graphs/sharded",

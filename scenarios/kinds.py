@@ -8,7 +8,10 @@ from .recordings import Recording
 from .vocabulary import EOS, SMALL
 
 # Options that say how a run is made, and not what it learns
-MEANS = ("fsdp", "tensor_parallel_size", "zero1", "activation_offloading")
+MEANS = (
+    *("fsdp", "tensor_parallel_size", "zero1", "activation_offloading", "use_vllm", "vllm_sync", "vllm_overlap"),
+    *("vllm_server_timeout", "vllm_request_timeout"),
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Run:
     def needs(self) -> set[str]:
         """What a subject must say that it supports."""
         extras = {"streaming": self.streamed, "resume": self.interrupted_after, "env_mask": self.recording.tools}
-        extras |= {"sharding": self.devices > 1, "saving": self.saves}
+        extras |= {"sharding": self.devices > 1, "saving": self.saves, "vllm": self.options.get("use_vllm")}
+        extras |= {"correction": self.recording.sampler_gap}
         return {self.algorithm, *(name for name, needed in extras.items() if needed)}
 
 
@@ -113,6 +117,30 @@ class Offload(Parity):
 
 
 @dataclass(frozen=True)
+class Trouble:
+    """What goes wrong with the vLLM server, by the name of its method in `conformance.sync.troubles`."""
+
+    name: str
+    after_rollouts: int = 0
+
+
+@dataclass(frozen=True)
+class Sync(Parity):
+    """And each rollout must come from a vLLM server that holds the policy as it then stands."""
+
+    sends_adapter: bool = False  # Nothing else may be sent.
+    trouble: Trouble | None = None
+
+
+@dataclass(frozen=True)
+class Refusal(Scenario):
+    """The run must stop with an error, having taken the steps of the rollouts before the trouble and no others."""
+
+    trouble: Trouble
+    names: str  # What the error must mention
+
+
+@dataclass(frozen=True)
 class Distribution(Scenario):
     """The tokens that the subject samples must follow its policy, as it stood at each step."""
 
@@ -128,6 +156,7 @@ class Graphs(Scenario):
     most_graphs: int
     most_reads_per_step: int
     most_padding: float = 1 / 3
+    most_reads_in_warm_up: int | None = None  # If a step may then read more often
     contrast: Run | None = None  # The reference makes this run on the same device, and must break the limits.
 
 

@@ -10,6 +10,9 @@ from .vocabulary import ASSISTANT, BOS, END_OF_TURN, EOS, PAD, SMALL, SPECIAL, U
 
 NEVER_STOPS = 0
 
+Tokens = tuple[int, ...]
+Answer = tuple[Tokens, Tokens, tuple[float, ...]]  # A prompt, its completion, and the sampler's log-probs
+
 
 @dataclass(frozen=True)
 class RecordedPrompt:
@@ -38,6 +41,8 @@ class Recording:
     in_prompts: int | None = None  # A special token to put second in every prompt
     in_completions: int | None = None  # And third in every completion that goes on after it
     tools: str = ""  # "masked" or "unmasked": completions come from a rollout_func, and hold a tool's answer.
+    sampler_gap: float = 0  # The sampler gives log-probs, up to this far from those of the starting weights.
+    answers: tuple[Answer, ...] = ()  # What a server gave in a live run, to play in place of made-up completions
 
     def prompts(self, group_size: int, length: int) -> list[RecordedPrompt]:
         endings = zip(cycle(self.completion_lengths), cycle(self.stops))

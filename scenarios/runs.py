@@ -61,6 +61,8 @@ ADAM = BASE.but(
 )
 
 LORA = Model(lora=True)
+# Every model that is served has this shape, so that one server does for all. vLLM has no smaller heads on a CPU.
+SERVED = Model().but(head_dim=32)
 
 # Each has something that packing or a chunked head could go round, and the same model without it as a control.
 WINDOW = 4

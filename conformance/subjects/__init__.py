@@ -18,7 +18,7 @@ from ..versions import installed_version
 BUILT_IN = ("reference", "xla", "eager", "trl", "reference-xla")
 ON_XLA = ("xla", "reference-xla")
 # Our own subjects may leave out these scenarios, and no others.
-NOT_APPLICABLE = {"reference": ["graphs/*", "sharding/zero1"], "eager": ["graphs/*"], "xla": []}
+NOT_APPLICABLE = {"reference": ["graphs/*", "sharding/zero1", "sync/overlap*"], "eager": ["graphs/*"], "xla": []}
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 import trl
 from datasets import Dataset
 from transformers.generation import GenerateDecoderOnlyOutput
+
+from scenarios.vocabulary import EOS
 
 from ..declaration import merged
 from ..interface import Job, Unsupported
@@ -36,7 +39,9 @@ class TrlSubject:
     def conformance(self) -> dict[str, Any]:
         supports, options = [*self.trainer_classes, "resume", "streaming"], {}
         if "grpo" in self.trainer_classes:
-            supports += ["env_mask"] if '"env_mask"' in inspect.getsource(trl.GRPOTrainer) else []
+            source = inspect.getsource(trl.GRPOTrainer)
+            supports += ["env_mask"] if '"env_mask"' in source else []
+            supports += ["correction"] if "sampling_mask = self.vllm_generation.generate(" in source else []
             options = preferred_options(self.config_class("grpo"))
         conventions = {"micro_batches": "observed", "metrics_by_micro_batch": True}
         return merged(conventions | {"supports": supports, "options": options}, self.trainer_class)
@@ -64,10 +69,28 @@ class TrlSubject:
             )
         except NotImplementedError as refusal:
             raise Unsupported(str(refusal)) from refusal
-        if job.sampler:
+        if job.sampler and job.has_sampler_log_probs:
+            trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, RecordedVllm(job), -1
+        elif job.sampler:
             trainer.model.generate = playing(job.sampler)
         trainer.add_callback(TrlReporter(job, trainer))
         trainer.train(resume_from_checkpoint=job.resume or None)
+
+
+@dataclass
+class RecordedVllm:
+    """In place of TRL's link to vLLM, which needs NCCL. It is the one way by which TRL takes a sampler's log-probs."""
+
+    job: Any
+
+    def sync_weights(self) -> None:
+        """A recording has no weights."""
+
+    def generate(self, prompts: list[list[int]], **_: Any) -> tuple[Any, ...]:
+        drawn = self.job.sampler(prompts)
+        completions = [tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens[:] for tokens in drawn]
+        log_probs = [raw.log_probs[: len(tokens)] for raw, tokens in zip(drawn, completions, strict=True)]
+        return prompts, completions, [[[value] for value in row] for row in log_probs], None, None
 
 
 def playing(sampler: Callable[..., list[list[int]]]) -> Callable[..., Any]:

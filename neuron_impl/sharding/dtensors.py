@@ -1,7 +1,7 @@
 """FSDP2, DTensor's tensor parallelism, and their 2-D mesh, with one process for each device."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -38,7 +38,7 @@ class DTensorPlacement(Placement):
         self.collectives = Collectives(self.backend, self.mesh["data"].get_group())
         self.by_head = self.split_layers(model)
         if topology.fsdp:
-            self.shard(model, casts)
+            self.shard(model)
         # Last, so that a rank reads and converts only its own part of each weight
         dtypes = {weight: casts[name] for name, weight in model.named_parameters() if name in casts}
         model._apply(lambda tensor: tensor.to(self.backend.device, dtypes.get(tensor, tensor.dtype)))
@@ -56,7 +56,7 @@ class DTensorPlacement(Placement):
                     weight.requires_grad_(flag)  # parallelize_module makes them all trainable.
         return [module for module, style in plan.items() if style == BY_HEAD]
 
-    def shard(self, model: Any, casts: Casts) -> None:
+    def shard(self, model: Any) -> None:
         for layer in [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)][::-1]:
             fully_shard(layer, mesh=self.mesh["data"])
         # The policy's head is a view of the model that shares these, and must not run FSDP's hooks a second time.
@@ -83,19 +83,13 @@ class DTensorPlacement(Placement):
         for own, piece in zip(self.pieces(), pieces, strict=True):
             own.copy_(piece)  # FSDP gathers from the memory that it was given.
 
-    @contextmanager
-    def set_to(self, pieces: list[Tensor]) -> Iterator[None]:
-        own = [piece.clone() for piece in self.pieces()]
-        try:
-            self.store(pieces)
-            yield
-        finally:
-            self.store(own)
-
-    def first_copy(self, on_host: list[Tensor]) -> list[Tensor]:
+    def snapshot(self) -> list[Tensor]:
         return [piece.clone() for piece in self.pieces()]
 
-    def upload(self, wholes: list[Tensor]) -> list[Tensor]:
+    def first_copy(self, on_host: list[Tensor]) -> list[Tensor]:
+        return self.snapshot()
+
+    def upload(self, wholes: Iterable[Tensor]) -> list[Tensor]:
         def piece_of(weight: Any, whole: Tensor) -> Tensor:
             if not isinstance(weight, DTensor):
                 return self.backend.upload(whole)
@@ -125,9 +119,9 @@ class DTensorPlacement(Placement):
         return gradients
 
     def summed(self, gradients: list[Tensor]) -> list[Tensor]:
-        partial = {weight for module in self.by_head for weight in module.parameters()}
+        by_head = {weight for module in self.by_head for weight in module.parameters()}
         for weight, gradient in zip(self.weights, gradients, strict=True):
-            if weight in partial:
+            if weight in by_head:
                 dist.all_reduce(gradient, group=self.mesh["tensor"].get_group())
         return gradients if self.sharded else super().summed(gradients)
 

@@ -3,7 +3,7 @@
 A piece is what this rank's programs see of a trainable weight, of its gradient, or of its optimizer state.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from zlib import crc32
@@ -21,7 +21,7 @@ Casts = dict[str, torch.dtype]  # For the weights that are still as their file s
 
 
 class Placement:
-    def __init__(self, ranks: Ranks, backend: Backend, name_of: NameOf | None = None) -> None:
+    def __init__(self, ranks: Ranks, backend: Backend, name_of: NameOf = lambda name: name) -> None:
         self.ranks, self.backend, self.name_of = ranks, backend, name_of
         self.collectives = open_collectives(backend)
         self.weights: list[Any] = []  # The trainable ones
@@ -53,10 +53,14 @@ class Placement:
         for weight, piece in zip(self.weights, pieces, strict=True):
             weight.data = piece
 
+    def snapshot(self) -> list[Tensor]:
+        """The pieces as they are now, whatever is stored later."""
+        return [weight.data for weight in self.weights]
+
     @contextmanager
     def set_to(self, pieces: list[Tensor]) -> Iterator[None]:
         """Run another policy through the same graphs, with no second model."""
-        own = [weight.data for weight in self.weights]
+        own = self.snapshot()
         try:
             self.store(pieces)
             yield
@@ -69,13 +73,13 @@ class Placement:
     def zeros(self) -> list[Tensor]:
         return [self.backend.upload(torch.zeros(piece.shape)) for piece in self.pieces()]
 
-    def upload(self, wholes: list[Tensor]) -> list[Tensor]:
+    def upload(self, wholes: Iterable[Tensor]) -> list[Tensor]:
         """The pieces of a tensor on the host for each weight."""
-        return self.backend.upload(wholes)
+        return [self.backend.upload(whole) for whole in wholes]
 
     def download(self, pieces: list[Tensor]) -> list[Tensor]:
-        """The reverse. Every rank calls it. If the weights are split, only the first gets them."""
-        return self.backend.download(pieces)
+        """The reverse. Every rank calls it, and only the first gets them."""
+        return self.for_saving(pieces)
 
     def for_saving(self, tensors: list[Tensor]) -> list[Tensor]:
         """The same for any of the model's tensors."""

@@ -24,9 +24,15 @@ def joined(timeout: timedelta) -> tuple[Any, Watch]:
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timeout)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    store: Any = dist.distributed_c10d._get_default_store()
-    watch = Watch(store.clone(), dist.get_rank(), dist.get_world_size())
+    watch = the_watch()
     return dist.new_group(backend="gloo", timeout=timeout), watch
+
+
+@cache
+def the_watch() -> Watch:
+    """One for all trainers, whatever their timeouts, since a second would use the same keys of the store."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return Watch(store.clone(), dist.get_rank(), dist.get_world_size())
 
 
 class Ranks:

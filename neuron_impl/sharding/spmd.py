@@ -3,7 +3,7 @@
 A row holds the tokens of every share, and is split along its length.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,8 +72,8 @@ class SpmdPlacement(Placement):
     def like_weights(self, pieces: list[Tensor]) -> list[Tensor]:
         return [self.marked(piece, self.specs[weight]) for weight, piece in zip(self.weights, pieces, strict=True)]
 
-    def upload(self, wholes: list[Tensor]) -> list[Tensor]:
-        return self.like_weights(self.backend.upload(wholes))
+    def upload(self, wholes: Iterable[Tensor]) -> list[Tensor]:
+        return self.like_weights(super().upload(wholes))
 
     def zeros(self) -> list[Tensor]:
         return self.upload([torch.zeros(weight.shape) for weight in self.weights])
