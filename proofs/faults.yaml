@@ -1,5 +1,6 @@
 # Faults to plant in a fork of the reference: `old` occurs once in `file`, and becomes `new`.
 # Each must be caught by its scenario at its stage. The stage `run` means that the fork raises.
+# With `blind`, the fork also leaves out its own check of the vLLM server's log-probs.
 
 A gradient half a percent too large:
   at: [objective/one-step, gradient, trainer.py]
@@ -721,3 +722,197 @@ Weights gathered again for each prompt:
   at: [sharding/sampling, gathers, sampling.py]
   old: "            completions += self.sample_group("
   new: "            [each.reshard() for each in self.model.modules() if hasattr(each, 'reshard')]\n            completions += self.sample_group("
+Weights sent only once:
+  at: [sync/full, sync, serving/sampler.py]
+  old: if self.published != (step, log_probs)
+  new: if self.published is None
+Old weight files kept:
+  at: [sync/full, sync, serving/engine.py]
+  old: "        remove_versions(version.folder.parent, self.run_prefix, keep=version.folder.name)\n"
+  new: ""
+The checkpoint on disk reloaded after the sync:
+  at: [sync/full, sync, serving/engine.py]
+  old: "        self.is_loaded = True\n"
+  new: |2
+          self.is_loaded = True
+          self.client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": self.base}})
+The base model sampled in place of the adapter:
+  at: [sync/adapter, sync, serving/engine.py]
+  old: 'request = requests[index] | {"model": self.model}'
+  new: 'request = requests[index] | {"model": self.base}'
+The adapter's scale left out:
+  at: [sync/adapter, sync, export.py]
+  old: " * layer.scaling[key]"
+  new: ""
+  blind: true
+Old adapters never unloaded:
+  at: [sync/adapter, sync, serving/engine.py]
+  old: "if name.startswith(self.run_prefix) and name != folder.name:"
+  new: "if False:"
+Every weight sent for an adapter:
+  at: [sync/adapter, sync, serving/sampler.py]
+  old: not reason and config.vllm_sync != "merged"
+  new: "False"
+The adapter unmerged before it is sent:
+  at: [sync/merged, sync, export.py]
+  old: "        each.merge()\n"
+  new: "        each.merge(), each.unmerge()\n"
+  blind: true
+The live model merged and unmerged:
+  at: [sync/merged, sync, export.py]
+  old: "    layer = deepcopy(layer, {"
+  new: "    layer.merge(), layer.unmerge()\n    layer = deepcopy(layer, {"
+The frozen copy of a module sent:
+  at: [sync/modules-to-save, sync, export.py]
+  old: yield own, whole(tensor).cpu()
+  new: yield own, state[name.replace("modules_to_save.default", "original_module")].detach()
+  blind: true
+A tied weight sent under one name:
+  at: [sync/tied, sync, export.py]
+  old: self.model.state_dict(keep_vars=True)
+  new: dict(self.model.named_parameters())
+  blind: true
+Wrappers left in the names that are sent:
+  at: [sync/wrappers, sync, export.py]
+  old: yield own, whole(tensor).cpu()
+  new: yield next(n for n, w in self.model.named_parameters() if w is tensor), whole(tensor).cpu()
+  blind: true
+Wrappers left in an adapter's names:
+  at: [sync/wrappers-adapter, sync, export.py]
+  old: adapter[str(self.name_of(path))]
+  new: adapter[path.removeprefix("base_model.model.")]
+  blind: true
+One shard of each weight sent:
+  at: [sync/fsdp-merged, sync, export.py]
+  old: yield own, whole(tensor).cpu()
+  new: yield own, tensor.detach().to_local()
+  blind: true
+One shard of the adapter sent:
+  at: [sync/fsdp-adapter, sync, export.py]
+  old: whole(layer.lora_B[key].weight)
+  new: layer.lora_B[key].weight.detach().to_local().repeat(2, 1)
+  blind: true
+The prefix cache not cleared:
+  at: [sync/prefix-cache, sync, serving/engine.py]
+  old: self.client.call("/reset_prefix_cache", {})
+  new: None
+The temperature not sent:
+  at: [sync/filters, sync, serving/completions.py]
+  old: '"temperature": config.temperature, '
+  new: ""
+The filters taken for a gap:
+  at: [sync/filters, metrics, trainer.py]
+  old: "if args.top_k or args.top_p < 1 or args.min_p:"
+  new: "if False:"
+One stop token sent:
+  at: [sync/stop-tokens, sync, serving/completions.py]
+  old: '"stop_token_ids": sorted(stop_ids)'
+  new: '"stop_token_ids": sorted(stop_ids)[:1]'
+A sync only at odd steps:
+  at: [sync/reused-rollouts, sync, serving/sampler.py]
+  old: if self.published != (step, log_probs)
+  new: if self.published is None or step % 2
+The weights sent before the checkpoint is loaded:
+  at: [sync/resume, sync, resuming.py]
+  old: "    check_fits(state,"
+  new: "    trainer.server.sync(0)\n    trainer.server.sync = lambda step: vars(trainer.server).pop('sync')\n    check_fits(state,"
+No sync under RLOO:
+  at: [sync/rloo, sync, serving/sampler.py]
+  old: if self.published != (step, log_probs)
+  new: if self.published is None or hasattr(self.config, "loss_type") and self.config.loss_type == "dapo"
+No wait for the server:
+  at: [sync/late-server, recovery, serving/client.py]
+  old: "while not self.is_up():"
+  new: "while False:"
+No second try at a sync:
+  at: [sync/killed, recovery, serving/engine.py]
+  old: "        self.retrying(self.check_label)\n"
+  new: "        self.load(version)\n"
+A restart not noticed:
+  at: [sync/restarted, sync, serving/engine.py]
+  old: "            self.check_label()  # Only now is it known which weights answered.\n"
+  new: ""
+A lost adapter not loaded again:
+  at: [sync/restarted-adapter, recovery, serving/engine.py]
+  old: self.is_loaded = self.still_has(self.version)
+  new: pass
+No time limit on a request:
+  at: [sync/slow, recovery, serving/client.py]
+  old: timeout=(min(CONNECT_SECONDS, seconds), seconds)
+  new: timeout=None
+The count of completions not checked:
+  at: [sync/malformed, recovery, serving/completions.py]
+  old: '!= list(range(request["n"]))'
+  new: "== []"
+A token outside the vocabulary let through:
+  at: [sync/malformed, recovery, serving/completions.py]
+  old: 0 <= token < vocabulary
+  new: 0 <= token
+No merging when an adapter is refused:
+  at: [sync/no-adapters, recovery, serving/sampler.py]
+  old: if self.config.vllm_sync == "adapter" or
+  new: if True or
+No trial update:
+  at: [sync/deaf, refusal, serving/sampler.py]
+  old: max(noise, self.trial(log_probs, limit))
+  new: noise
+The server checked only at the start:
+  at: [sync/stale, refusal, serving/sampler.py]
+  old: self.limit or 0
+  new: "1e9"
+The server's word taken for an adapter:
+  at: [sync/unbound-module, refusal, serving/engine.py]
+  old: "        self.verify(version)\n"
+  new: "        version.is_adapter or self.verify(version)\n"
+Any gap taken for noise:
+  at: [sync/another-model, refusal, serving/sampler.py]
+  old: FIRST_LIMIT_IN_16_BITS = 0.01, 0.25
+  new: FIRST_LIMIT_IN_16_BITS = 9, 9
+The server's tokenizer not checked:
+  at: [sync/another-tokenizer, refusal, serving/engine.py]
+  old: "if not is_same:"
+  new: "if False:"
+Raw log-probs taken for the sampler's:
+  at: [sync/raw-log-probs, refusal, serving/engine.py]
+  old: "if changed and not self.is_processed:"
+  new: "if False:"
+A missing development mode not named:
+  at: [sync/no-dev-mode, refusal, serving/client.py]
+  old: '"VLLM_SERVER_DEV_MODE=1"'
+  new: '"other flags"'
+Merging in spite of vllm_sync:
+  at: [sync/no-lora-updating, refusal, serving/sampler.py]
+  old: if self.config.vllm_sync == "adapter" or
+  new: if False or
+No checkpoint when the server is gone:
+  at: [sync/gone, refusal, resuming.py]
+  old: trainer.save_checkpoint(folder := Path(
+  new: str(folder := Path(
+The correction upside down:
+  at: [sync/correction-token-truncate, loss, correction.py]
+  old: batch.old_log_probs_BT - batch.sampler_log_probs_BT
+  new: batch.sampler_log_probs_BT - batch.old_log_probs_BT
+A ratio out of range truncated in place of masked:
+  at: [sync/correction-token-mask, loss, correction.py]
+  old: torch.where(truncated == raw, raw, 0)
+  new: truncated
+A completion's ratio from the mean of its tokens:
+  at: [sync/correction-sequence-truncate, loss, correction.py]
+  old: batch.sum_B1(gap_BT)
+  new: batch.mean_B1(gap_BT)
+The correction's lower limit left out:
+  at: [sync/correction-sequence-mask, loss, correction.py]
+  old: config.vllm_importance_sampling_clip_min or 0
+  new: "0"
+The correction from the current policy:
+  at: [sync/correction-reused, loss, correction.py]
+  old: batch.old_log_probs_BT -
+  new: batch.log_probs_BT.detach() -
+VESPO corrected twice:
+  at: [sync/correction-vespo, loss, objective.py]
+  old: ' and config.loss_type != "vespo"'
+  new: ""
+The off-policy mask blind to the sampler:
+  at: [sync/correction-off-policy-mask, loss, objective.py]
+  old: if batch.sampler_log_probs_BT is None else
+  new: if True else

@@ -21,10 +21,13 @@ class Fault(NamedTuple):
     file: str
     old: str
     new: str
+    is_blind: bool
 
 
+# A fork that does not check its server, so that it is the suite which must catch the fault
+BLINDING = ("serving/engine.py", "if not self.gap <= version.limit:", "if False:")
 FAULTS = {
-    name: Fault._make([name, *entry["at"], entry["old"], entry["new"]])
+    name: Fault._make([name, *entry["at"], entry["old"], entry["new"], entry.get("blind", False)])
     for name, entry in yaml.safe_load(Path(__file__).with_name("faults.yaml").read_text()).items()
 }
 
@@ -42,14 +45,16 @@ def edit(path: Path, old: str, new: str) -> None:
     path.write_text(source.replace(old, new))
 
 
-def import_fork(parent: Path, *change: str) -> ModuleType:
+def import_fork(parent: Path, *change: str, is_blind: bool = False) -> ModuleType:
     name = f"fork_{uuid.uuid4().hex}"
     write_fork(parent / name, *change)
+    if is_blind:
+        edit(parent / name / BLINDING[0], *BLINDING[1:])
     return import_file(name, parent / name / "__init__.py")
 
 
 def faulty(parent: Path, fault: Fault) -> ReferenceSubject:
-    return ReferenceSubject(import_fork(parent, fault.file, fault.old, fault.new).GRPOTrainer)
+    return ReferenceSubject(import_fork(parent, fault.file, fault.old, fault.new, is_blind=fault.is_blind).GRPOTrainer)
 
 
 def name_of(subject: ReferenceSubject) -> str:

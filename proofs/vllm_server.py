@@ -47,7 +47,14 @@ class Server:
 
     def start(self) -> None:
         # `vllm serve` looks for a distribution named vllm, which a rebuild is not.
-        command = [self.python, "-m", "vllm.entrypoints.openai.api_server", "--model", self.model, f"--port={self.port}"]
+        command = [
+            self.python,
+            "-m",
+            "vllm.entrypoints.openai.api_server",
+            "--model",
+            self.model,
+            f"--port={self.port}",
+        ]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [*command, *FLAGS, *self.flags],
@@ -63,9 +70,14 @@ class Server:
         self.process.wait()
 
     def wait_until_up(self) -> None:
-        deadline, direct = time.monotonic() + START_SECONDS, urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline, direct = (
+            time.monotonic() + START_SECONDS,
+            urllib.request.build_opener(urllib.request.ProxyHandler({})),
+        )
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(OSError), direct.open(f"{self.url}/health", timeout=5):
                 return
             time.sleep(0.5)
-        raise RuntimeError(f"vLLM did not start. The end of {self.log}:\n{self.log.read_text(errors='replace')[-3000:]}")
+        raise RuntimeError(
+            f"vLLM did not start. The end of {self.log}:\n{self.log.read_text(errors='replace')[-3000:]}"
+        )

@@ -91,7 +91,9 @@ SCENARIOS = [
         full=True,
     ),
     sync("late-server", "A server that is not up yet is waited for.", LORA, Trouble("late")),
-    sync("killed", "A server that dies in a sync gets the weights once it is back.", FULL, Trouble("killed_in_a_sync", 1)),
+    sync(
+        "killed", "A server that dies in a sync gets the weights once it is back.", FULL, Trouble("killed_in_a_sync", 1)
+    ),
     sync(
         "restarted",
         "What a server samples after a restart with its first weights is not trained on.",

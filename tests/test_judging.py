@@ -29,9 +29,8 @@ class Adapter:
 @pytest.mark.parametrize("scenario", [name for name, each in CATALOGUE.items() if not isinstance(each, Graphs)])
 def test_the_subjects_that_are_not_on_xla_conform(name, scenario):
     result = judge(CATALOGUE[scenario], REFERENCE if name == "reference" else NeuronSubject(name), name)
-    assert result.status == ("unsupported" if (name, scenario) == ("reference", "sharding/zero1") else "pass"), (
-        result.message
-    )
+    is_lacking = name == "reference" and scenario.startswith(("sharding/zero1", "sync/overlap"))
+    assert result.status == ("unsupported" if is_lacking else "pass"), result.message
 
 
 def test_a_fork_under_another_name_conforms(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 from conformance.judging import judge
 from conformance.subjects.neuron import NeuronSubject
-from neuron_impl import attention, cache, decoding, packing, policy, recompute, sampler
+from neuron_impl import attention, cache, decoding, packing, policy, recompute, sampler, serving
 from neuron_impl.sharding import placement
 from proofs.forks import FAULTS, faulty, name_of
 from scenarios import CATALOGUE
@@ -86,7 +86,17 @@ def first_prompt_in_every_wave(patch):
     )
 
 
+def two_versions_behind(patch):
+    wrap(patch, serving.OverlappingSampler, "sync", lambda sync, self, step: step == 1 or sync(self, step))
+
+
+def rollout_ahead_not_saved(patch):
+    patch.setattr(serving.OverlappingSampler, "state_dict", lambda self: None)
+
+
 IN_THE_STATIC_TRAINER = [
+    ("sync/overlap", "sync", two_versions_behind),
+    ("sync/overlap-resume", "sync", rollout_ahead_not_saved),
     ("logprobs/mistral", "log-probs", window_ignored),
     ("logprobs/qwen2", "log-probs", window_ignored),
     ("logprobs/gemma2-bf16", "log-probs", window_ignored),
@@ -114,6 +124,7 @@ ON_XLA = [
     ("graphs/reused-rollouts", "fallbacks", "NansumInTheLog"),
     ("graphs/whole-objective", "compiles", "LateSync"),
     ("graphs/rloo", "reads", "PenaltyReadTwice"),
+    ("graphs/vllm", "reads", "AdapterReadByLayer"),
     ("graphs/sharded", "compiles", "MomentsUnsharded"),
     ("graphs/zero1", "reads", "OneSumForEachWeight"),
     ("sharding/zero1", "update", "EveryRankUpdatesTheFirstSlice"),

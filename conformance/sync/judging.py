@@ -104,7 +104,7 @@ def agreements(run: Run, found: Observation, record: Record) -> Iterator[Finding
         if logged is None or (due == index and not logged <= 2 * BOUND):
             cause = "The trainer's log-probs leave out the filters that the server's include." if logged else ""
             raise Mismatch("metrics", f"Step {index + 1}: {GAP} is {logged}, for a gap of {error:.2g}.", cause)
-        yield Finding("sync", error, BOUND, f"The server's log-probs are within {error:.1e} of the policy's.")
+        yield Finding("sync", error, BOUND, "")
     if least_move < LEAST_MOVE:
         raise ScenarioError(f"A step moved log-probs by only {least_move:.2g}, so stale weights might pass.")
 

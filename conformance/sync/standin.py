@@ -2,7 +2,6 @@
 
 import json
 import random
-from copy import deepcopy
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from .llama import Cache, Llama
 from .remote import Reply
 
 MAX_LORA_RANK, CACHE_BLOCK = 16, 16
@@ -39,14 +39,15 @@ def processed(logits_NV: Tensor, options: Any) -> Tensor:
 class StandIn:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         """The model gives only the shape."""
-        self.template, self.tokenizer, self.lock = model, tokenizer, Lock()
+        self.config, self.tokenizer, self.lock = model.config, tokenizer, Lock()
+        self.shapes = {name: tuple(each.shape) for name, each in model.state_dict().items()}
         self.wrong_names: list[str] = []
 
     def start_on(self, folder: str) -> None:
         with self.lock:
             self.base, self.label = folder, "default"
             self.models = {folder: self.loaded(folder)}
-            self.prefixes: dict[tuple[Any, ...], Any] = {}
+            self.prefixes: dict[tuple[Any, ...], Cache] = {}
 
     def answer(self, path: str, body: Any = None) -> Reply:
         routes: dict[str, Any] = {
@@ -82,14 +83,12 @@ class StandIn:
             self.wrong_names.append("; ".join(wrong))
             raise Rejected(500, f"Of the weights: {self.wrong_names[-1]}")
 
-    def loaded(self, folder: str) -> Any:
+    def loaded(self, folder: str) -> Llama:
         if not Path(folder).is_dir():
             raise Rejected(500, f"Repo id must be the name of a repository: {folder!r}")
         sent = {name: each for path in Path(folder).glob("*.safetensors") for name, each in load_file(path).items()}
-        self.check_names(sent, {name: each.shape for name, each in self.template.state_dict().items()})
-        model = deepcopy(self.template)
-        model.load_state_dict(sent)
-        return model
+        self.check_names(sent, self.shapes)
+        return Llama(self.config, {name: each.to(torch.float32, copy=True) for name, each in sent.items()})
 
     def reload(self, body: Any) -> None:
         if body["method"] != "reload_weights":
@@ -110,20 +109,21 @@ class StandIn:
         sent, rank = load_file(folder / "adapter_model.safetensors"), config["r"]
         if rank > MAX_LORA_RANK:
             raise Rejected(500, f"The rank {rank} is over max_lora_rank, {MAX_LORA_RANK}.")
-        model, shapes = deepcopy(self.models[self.base]), {}
+        weights, shapes = dict(self.models[self.base].weights), {}
         layers = {
-            f"base_model.model.{path}": layer
-            for path, layer in model.named_modules()
-            if isinstance(layer, torch.nn.Linear) and path.rpartition(".")[2] in config["target_modules"]
+            name: f"base_model.model.{name.removesuffix('.weight')}"
+            for name in weights
+            if name.split(".")[-2] in config["target_modules"]
         }
-        for path, layer in layers.items():
-            shapes[f"{path}.lora_A.weight"] = (rank, layer.in_features)
-            shapes[f"{path}.lora_B.weight"] = (layer.out_features, rank)
+        for own, path in layers.items():
+            shapes[f"{path}.lora_A.weight"] = (rank, self.shapes[own][1])
+            shapes[f"{path}.lora_B.weight"] = (self.shapes[own][0], rank)
         self.check_names(sent, shapes)
         scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
-        for path, layer in layers.items():
-            layer.weight += scale * sent[f"{path}.lora_B.weight"].float() @ sent[f"{path}.lora_A.weight"].float()
-        self.models[name] = model
+        for own, path in layers.items():
+            down_rI, up_Or = (sent[f"{path}.lora_{kind}.weight"].float() for kind in "AB")
+            weights[own] = weights[own] + scale * up_Or @ down_rI
+        self.models[name] = Llama(self.config, weights)
         return "Success"
 
     def unload_adapter(self, body: Any) -> str:
@@ -145,30 +145,26 @@ class StandIn:
         stops = {*body.get("stop_token_ids", ()), *([] if body.get("ignore_eos") else [model.config.eos_token_id])}
         scores_prompt = body.get("prompt_logprobs") is not None
         cached = 0 if scores_prompt else (len(prompt) - 1) // CACHE_BLOCK * CACHE_BLOCK
-        output = model(torch.tensor([prompt[cached:]] * count), past_key_values=self.prefix(name, prompt[:cached], count))
+        logits_GLV, cache = model(torch.tensor([prompt[cached:]] * count), self.prefix(name, prompt[:cached]))
         shared: dict[str, Any] = {"prompt_token_ids": prompt, "finish_reason": "length"}
         if scores_prompt:
-            scores = zip(prompt[1:], output.logits[0, :-1].log_softmax(-1), strict=True)
+            scores = zip(prompt[1:], logits_GLV[0, :-1].log_softmax(-1), strict=True)
             shared["prompt_logprobs"] = [None, *({str(token): {"logprob": row[token].item()}} for token, row in scores)]
         choices = [shared | {"token_ids": [], "logprobs": {"token_logprobs": []}} for _ in range(count)]
         generator = torch.Generator().manual_seed(body.get("seed", random.SystemRandom().getrandbits(62)))
         for _ in range(limit):
-            log_probs_GV = processed(output.logits[:, -1], body)
+            log_probs_GV = processed(logits_GLV[:, -1], body)
             tokens_G1 = torch.multinomial(log_probs_GV.exp(), 1, generator=generator)
             for choice, token, row_V in zip(choices, tokens_G1[:, 0].tolist(), log_probs_GV, strict=True):
                 if choice["finish_reason"] == "length":
                     choice["token_ids"].append(token)
                     choice["logprobs"]["token_logprobs"].append(row_V[token].item())
                     choice["finish_reason"] = "stop" if token in stops else "length"
-            output = model(tokens_G1, past_key_values=output.past_key_values)
+            logits_GLV, cache = model(tokens_G1, cache)
         return choices
 
-    def prefix(self, name: str, tokens: list[int], count: int) -> Any:
+    def prefix(self, name: str, tokens: list[int]) -> Cache:
         """As in vLLM, the cache goes by the model's name, and new weights under that name leave it as it is."""
-        if not tokens:
-            return None
-        if (key := (name, *tokens)) not in self.prefixes:
-            self.prefixes[key] = self.models[name](torch.tensor([tokens])).past_key_values
-        cache = deepcopy(self.prefixes[key])
-        cache.batch_repeat_interleave(count)
-        return cache
+        if tokens and (name, *tokens) not in self.prefixes:
+            self.prefixes[name, *tokens] = self.models[name](torch.tensor([tokens]), [])[1]
+        return self.prefixes.get((name, *tokens), [])

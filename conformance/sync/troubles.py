@@ -132,7 +132,9 @@ class Troubles:
         if self.strikes(path == RELOAD):
             return Reply(200, {})
         if self.strikes(path == LOAD):
-            self.last_adapter = self.last_adapter or shutil.copytree(body["lora_path"], new_folder(), dirs_exist_ok=True)
+            self.last_adapter = self.last_adapter or shutil.copytree(
+                body["lora_path"], new_folder(), dirs_exist_ok=True
+            )
             body = body | {"lora_path": str(self.last_adapter)}
         return self.well(path, body)
 
