@@ -58,6 +58,7 @@ class StaticOptions(TrlConfig):
         elif self.generation_batch_size == micro_batch * (self.steps_per_generation or 0):
             self.generation_batch_size: int | None = None  # A copied config has both, and TRL refuses that.
         # TRL would ask the device about bf16, set up accelerate's FSDP, and want top_k for its own use of vLLM.
+        self.use_vllm: bool
         own, self.bf16, self.fsdp, self.use_vllm = (self.bf16, self.fsdp, self.use_vllm), False, None, False
         self.distributed_state = None
         super().__post_init__()

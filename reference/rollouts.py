@@ -29,7 +29,9 @@ class Batch:
             [self.prompt_ids[row] for row in rows],
             [self.completion_ids[row] for row in rows],
             self.advantages_B[rows],
-            *(values_BT[rows, :width] for values_BT in (self.mask_BT, self.old_log_probs_BT, self.ref_log_probs_BT)),
+            self.mask_BT[rows, :width],
+            self.old_log_probs_BT[rows, :width],
+            self.ref_log_probs_BT[rows, :width],
             None if self.sampler_log_probs_BT is None else self.sampler_log_probs_BT[rows, :width],
         )
 

@@ -111,7 +111,7 @@ SCENARIOS = [
         RUN.but(model=replace(SERVED, lora=True), recording=Recording(ONE_BUCKET), use_vllm=True, max_steps=4),
         warm_steps=1,
         most_graphs=8,
-        most_reads_per_step=READS,  # The update, the adapter, and the log-probs that the server is checked by
+        most_reads_per_step=4,  # The update, the adapter, the log-probs that check the server, and what filters keep
         most_reads_in_warm_up=24,  # And the search for a trial update that is large enough
     ),
     Graphs(

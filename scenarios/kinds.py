@@ -73,7 +73,11 @@ class Run:
     @property
     def needs(self) -> set[str]:
         """What a subject must say that it supports."""
-        extras = {"streaming": self.streamed, "resume": self.interrupted_after, "env_mask": self.recording.tools}
+        extras: dict[str, object] = {
+            "streaming": self.streamed,
+            "resume": self.interrupted_after,
+            "env_mask": self.recording.tools,
+        }
         extras |= {"sharding": self.devices > 1, "saving": self.saves, "vllm": self.options.get("use_vllm")}
         extras |= {"correction": self.recording.sampler_gap}
         return {self.algorithm, *(name for name, needed in extras.items() if needed)}

@@ -5,6 +5,7 @@ import torch
 from conformance.subjects.neuron import NeuronSubject
 from neuron_impl import optimizer, sampler, updates
 from neuron_impl.sharding.collectives import Collectives
+from neuron_impl.sharding.placement import Placement
 from neuron_impl.sharding.zero1 import Zero1Optimizer
 
 
@@ -64,6 +65,12 @@ class PenaltyReadTwice(Faulty):
     def plant(self, job):
         read = updates.Updater.completion_kl
         updates.Updater.completion_kl = lambda self, rows: (read(self, rows) + read(self, rows)) / 2
+
+
+class AdapterReadByLayer(Faulty):
+    def plant(self, job):
+        read = Placement.for_saving
+        Placement.for_saving = lambda self, tensors: [whole for each in tensors for whole in read(self, [each])]
 
 
 class MomentsUnsharded(Faulty):

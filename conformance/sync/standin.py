@@ -109,7 +109,8 @@ class StandIn:
         sent, rank = load_file(folder / "adapter_model.safetensors"), config["r"]
         if rank > MAX_LORA_RANK:
             raise Rejected(500, f"The rank {rank} is over max_lora_rank, {MAX_LORA_RANK}.")
-        weights, shapes = dict(self.models[self.base].weights), {}
+        weights = dict(self.models[self.base].weights)
+        shapes: dict[str, tuple[int, ...]] = {}
         layers = {
             name: f"base_model.model.{name.removesuffix('.weight')}"
             for name in weights
@@ -150,7 +151,9 @@ class StandIn:
         if scores_prompt:
             scores = zip(prompt[1:], logits_GLV[0, :-1].log_softmax(-1), strict=True)
             shared["prompt_logprobs"] = [None, *({str(token): {"logprob": row[token].item()}} for token, row in scores)]
-        choices = [shared | {"token_ids": [], "logprobs": {"token_logprobs": []}} for _ in range(count)]
+        choices: list[dict[str, Any]] = [
+            shared | {"token_ids": [], "logprobs": {"token_logprobs": []}} for _ in range(count)
+        ]
         generator = torch.Generator().manual_seed(body.get("seed", random.SystemRandom().getrandbits(62)))
         for _ in range(limit):
             log_probs_GV = processed(logits_GLV[:, -1], body)

@@ -38,7 +38,7 @@ class Troubles:
 
     def __post_init__(self) -> None:
         self.turns, self.calls_down, self.asked_again = count(), 0, Event()
-        self.last_adapter = ""
+        self.last_adapter: Path | None = None
 
     def restart(self, weights: str = "") -> None:
         self.engine.start_on(weights or self.first_weights)

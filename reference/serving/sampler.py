@@ -47,9 +47,11 @@ STALE = "is stale: it accepted the weights of step {step}, and does not compute 
 class Policy(Protocol):
     """What a trainer offers of its model. Only the first rank need be given tensors."""
 
-    causal_lm: Any
     is_fp32: bool
     longest_probe: int
+
+    @property
+    def causal_lm(self) -> Any: ...
 
     def log_probs(self, tokens: list[int]) -> list[float]:
         """Of the tokens after the first, at a temperature of 1."""
