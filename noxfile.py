@@ -1,9 +1,17 @@
 """The project's jobs. Arguments after `--` go to the command that a job runs."""
 
 import os
+import shutil
+import sys
 import sysconfig
+from pathlib import Path
 
 import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from proofs.vllm_builds import install_vllm
+from proofs.vllm_server import Server
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv"
@@ -28,8 +36,6 @@ def check(session: nox.Session, subject: str, *options: str, name: str, statuses
     session.run(
         "grpo-check",
         subject,
-        "-n",
-        "auto",
         *reports,
         *options,
         *session.posargs,
@@ -44,7 +50,48 @@ def conformance_cpu(session: nox.Session) -> None:
     install(session)
     check(session, "xla", name="xla")
     if not session.posargs:  # In the other topics the reference is its own oracle, and here it runs another way.
-        check(session, "reference", "-k", "truncation or offload or sharding", name="reference")
+        check(session, "reference", "-k", "truncation or offload or sharding or sync/", name="reference")
+
+
+def vllm_python(session: nox.Session) -> str:
+    try:
+        return install_vllm(nox.virtualenv.UV, session.cache_dir.resolve() / "vllm", session.warn)
+    except RuntimeError as error:
+        session.error(str(error))
+
+
+@nox.session(name="conformance-vllm")
+def conformance_vllm(session: nox.Session) -> None:
+    """Run sync/ against real vLLM, on loopback. Or give the URL of a server as the first argument."""
+    install(session)
+
+    def check_against(url: str) -> None:
+        for subject in ("xla", "reference"):
+            check(session, subject, "--vllm", url, "-k", "sync/", name=f"vllm-{subject}")
+
+    if session.posargs and "://" in session.posargs[0]:
+        check_against(session.posargs.pop(0))
+        return
+    model = Path(session.create_tmp(), "served").resolve()
+    shutil.rmtree(model, ignore_errors=True)
+    session.run("python", "-m", "conformance.sync", str(model))
+    with Server(vllm_python(session), str(model), Path("reports/vllm.log")) as server:
+        server.wait_until_up()
+        check_against(server.url)
+
+
+@nox.session(name="vllm-crash")
+def vllm_crash(session: nox.Session) -> None:
+    """Kill a real vLLM server during a sync and during a rollout, and compare with an unbroken run."""
+    install(session)
+    session.run("python", "-m", "proofs.vllm_crash", vllm_python(session))
+
+
+@nox.session(name="bench-sync")
+def bench_sync(session: nox.Session) -> None:
+    """Time the sync of SmolLM2-135M with a real vLLM server."""
+    install(session)
+    session.run("python", "-m", "benchmarks.sync", vllm_python(session), *session.posargs)
 
 
 @nox.session(name="conformance-trl")
