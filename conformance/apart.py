@@ -8,27 +8,35 @@ import os
 import pickle
 import sys
 import time
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from .interface import Unsupported
-from .models import new_folder
-from .results import Crash, Mismatch
+from .child import Environment, call
+from .models import new_folder, scratch
+from .results import Crash
+from .trainium.cores import CORES_VARIABLE, on_own_cores
 from .watchdog import SCRATCH_VARIABLE
 
 HEAVY = ("torch_xla", "peft", "transformers.modeling_utils", "transformers.trainer_callback", "trl.trainer.grpo_config")
 TIME_TO_FOLLOW = 5  # Seconds that the others get once one process has failed, as they may be waiting for it
 
-Environment = Mapping[str, str | None]  # None removes a variable.
-
 
 def apart(function: Callable[..., Any], arguments: tuple[Any, ...], environments: Sequence[Environment]) -> list[Any]:
     """The result of one process for each environment. If any fails, this raises the error nearest to the cause."""
-    context, folder = multiprocessing.get_context("forkserver"), new_folder()
-    context.set_forkserver_preload([name for name in HEAVY if name in sys.modules])
+    if CORES_VARIABLE not in os.environ:
+        multiprocessing.set_forkserver_preload([name for name in HEAVY if name in sys.modules])
+        return launch(multiprocessing.get_context("forkserver"), function, arguments, environments)
+    # Not forked, since AWS's libraries read their cores and their flags when they are imported
+    with on_own_cores(environments, Path(os.environ.get(SCRATCH_VARIABLE) or scratch().name)) as own:
+        return launch(multiprocessing.get_context("spawn"), function, arguments, own)
+
+
+def launch(
+    context: Any, function: Callable[..., Any], arguments: tuple[Any, ...], environments: Sequence[Environment]
+) -> list[Any]:
+    folder = new_folder()
     outputs = [folder / f"result-{index}" for index in range(len(environments))]
     processes = [
         context.Process(target=call, args=({**os.environ, SCRATCH_VARIABLE: str(folder), **own}, path))
@@ -50,6 +58,7 @@ def apart(function: Callable[..., Any], arguments: tuple[Any, ...], environments
         for process in processes:
             if process.is_alive():
                 process.kill()
+                process.join()
     return results_of(outputs, statuses)
 
 
@@ -73,22 +82,3 @@ def results_of(outputs: list[Path], statuses: list[int | None]) -> list[Any]:
 def log_of(output: Path) -> str:
     log = output.with_suffix(".log")
     return log.read_text(errors="replace") if log.exists() else ""
-
-
-def call(environment: Environment, output: Path) -> None:
-    os.environ.clear()
-    os.environ.update({name: value for name, value in environment.items() if value is not None})
-    with output.with_suffix(".log").open("w") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
-    try:
-        function, arguments = pickle.loads(output.with_name("call").read_bytes())
-        result = function(*arguments)
-    except (Unsupported, Mismatch, Crash) as error:
-        result = error
-    except Exception as error:
-        result = Crash(f"{type(error).__name__}: {error}", traceback.format_exc())
-    output.write_bytes(pickle.dumps(result))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(isinstance(result, Exception))  # A rank's own threads may still be waiting for another.

@@ -1,4 +1,4 @@
-"""Counting what a run costs an XLA device. Runs in a process of its own, so no graph is compiled already."""
+"""Counting what a run costs an XLA device or torch.compile. In a new process, so nothing is compiled already."""
 
 import itertools
 from typing import Any
@@ -7,10 +7,17 @@ from scenarios.kinds import Run
 
 from .declaration import declaration_of
 from .running import make_job, train
-from .subjects import load_subject
+from .subjects import device_of, load_subject
 
 
-def counters() -> dict[str, Any]:
+def dynamo_counters() -> dict[str, Any]:
+    """Reads are not counted: nothing sees them on a CPU."""
+    from torch._dynamo.utils import counters
+
+    return {"compiles": counters["stats"]["unique_graphs"], "reads": 0, "fallbacks": sorted(counters["graph_break"])}
+
+
+def xla_counters() -> dict[str, Any]:
     import torch_xla
     from torch_xla.debug import metrics
 
@@ -24,6 +31,7 @@ def counters() -> dict[str, Any]:
 def count(subject_name: str, run: Run) -> dict[str, Any]:
     subject = load_subject(subject_name)
     job, _ = make_job(declaration_of(subject).applied_to(run), inspecting=False)
+    counters = xla_counters if device_of(subject).startswith("xla") else dynamo_counters
     totals = [{"compiles": 0, "reads": 0}]
     job.after_step = lambda: totals.append(counters())
     train(subject, job)

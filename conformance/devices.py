@@ -15,13 +15,21 @@ from .interface import Job, Subject
 from .models import new_folder
 from .results import Mismatch, ScenarioError
 from .running import Observation, observe
-from .subjects import load_subject
+from .subjects import device_of, load_subject
+
+AS_NEURON = {"XLA_DISABLE_FUNCTIONALIZATION": "1", "XLA_USE_32BIT_LONG": "1"}
+COMPILE_SECONDS: list[float] = []  # Of each graph of the scenario that is being judged, for its report
+
+
+def runs_apart(subject: Subject, run: Run) -> bool:
+    """A process keeps a Neuron core until it ends, so a worker never opens one itself."""
+    return run.devices > 1 or run.as_neuron or getattr(subject, "holds_cores", False)
 
 
 def environments_for(run: Run, subject: Subject) -> list[Environment]:
     """What torchrun would set for each process."""
     if run.devices == 1:
-        return [{}]
+        return [AS_NEURON if run.as_neuron else {}]
     if getattr(subject, "spmd", False) and run.splits_weights:
         return [{"CPU_NUM_DEVICES": str(run.devices)}]
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -32,12 +40,13 @@ def environments_for(run: Run, subject: Subject) -> list[Environment]:
 
 
 def observe_on_devices(subject: Subject, subject_name: str, run: Run) -> Observation:
-    if run.devices == 1:
+    if not runs_apart(subject, run):
         return observe(subject, run)
     if not subject_name:
         raise ScenarioError("Other processes can load a subject only by its name, and none was given.")
     ranks = apart(observe_rank, (subject_name, run, str(new_folder())), environments_for(run, subject))
     first = ranks[0]
+    COMPILE_SECONDS.extend(first.compile_seconds)
     for rank, other in enumerate(ranks):
         for index, (own, step) in enumerate(zip(first.steps, other.steps, strict=True)):
             for name, weight in own.weights.items():
@@ -60,7 +69,16 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
         job.output_dir = output_dir
         count_gathers(job, gathered.append)
 
-    return replace(observe(load_subject(subject_name), run, prepare), gathered_bytes=gathered)
+    subject = load_subject(subject_name)
+    found = replace(observe(subject, run, prepare), gathered_bytes=gathered)
+    if device_of(subject).startswith("xla"):
+        from torch_xla.debug import metrics
+
+        _, _, samples = metrics.metric_data("CompileTime") or (0, 0, ())
+        found.compile_seconds = [round(nanoseconds / 1e9, 2) for _, nanoseconds in samples]
+        if run.as_neuron and torch._is_functional_tensor(torch.zeros(1).to("xla")):
+            raise ScenarioError("Functionalization could not be turned off.")
+    return found
 
 
 def count_gathers(job: Job, note: Callable[[int], None]) -> None:

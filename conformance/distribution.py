@@ -29,7 +29,9 @@ CUT_OFF_MARGIN = 1e-4
 def judge_distribution(scenario: Distribution, subject: Subject, subject_name: str = "") -> Finding:
     run = scenario.run
     found = observe_on_devices(subject, subject_name, run)
-    gathers = gathers_per_rollout(scenario, found, getattr(subject, "spmd", False))
+    gathers = gathers_per_rollout(
+        scenario, found, getattr(subject, "gathers_in_graphs", getattr(subject, "spmd", False))
+    )
     if gathers.excess > 1:
         return gathers
     model = make_job(run)[0].load_model().double().eval()

@@ -23,14 +23,14 @@ def judge_graphs(scenario: Graphs, subject: Subject, subject_name: str) -> Findi
         environments = [{**own, **NO_COMPILE_CACHE} for own in environments_for(run, subject)]
         return max(apart(count, (name, run), environments), key=lambda counts: sum(counts["compiles"]))
 
-    if not device_of(subject).startswith("xla"):
-        raise Unsupported("Graphs are counted on XLA devices only.")
+    if not device_of(subject).startswith(("xla", "compile")):
+        raise Unsupported("Graphs are counted on XLA devices and under torch.compile only.")
     with served(scenario.run) if "vllm" in scenario.run.needs else nullcontext((scenario.run, None)) as (run, _):
         counts = count_apart(subject_name, run)
     failure = first_excess(scenario, counts)
     finding = failure or Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")
     finding.message, finding.details = f"{finding.message} {describe(counts)}".strip(), counts
-    if scenario.contrast and not failure:
+    if scenario.contrast and not failure and device_of(subject).startswith("xla"):
         try:
             contrast = count_apart(CONTRAST, scenario.contrast)
         except (Crash, Mismatch) as error:
@@ -47,13 +47,11 @@ def first_excess(scenario: Graphs, counts: dict[str, Any]) -> Finding | None:
     compiles, warm = counts["compiles"], scenario.warm_steps
     reads, most_reads = counts["reads"], scenario.most_reads_per_step
     if not sum(compiles):
-        return Finding(
-            "compiles", None, None, "Nothing was compiled, so the run was not on XLA or used a compile cache."
-        )
+        return Finding("compiles", None, None, "Nothing was compiled, so the run was eager or used a compile cache.")
     findings = [
         Finding("compiles", sum(compiles[warm:]), 0, f"Graphs were compiled after step {warm}."),
         Finding("compiles", sum(compiles), scenario.most_graphs, "Too many graphs were compiled."),
-        Finding("fallbacks", len(counts["fallbacks"]), 0, "Operators fell back to the host."),
+        Finding("fallbacks", len(counts["fallbacks"]), 0, "Operators fell back to the host, or broke the graph."),
         Finding("reads", max(reads[warm:], default=0), most_reads, "A step read the device too often."),
         Finding("reads", max(reads), scenario.most_reads_in_warm_up or most_reads, "A step read the device too often."),
         Finding("padding", counts["padding"] or 0, scenario.most_padding, "A step computed too much padding."),

@@ -6,22 +6,25 @@ import traceback
 from dataclasses import replace
 from fnmatch import fnmatch
 
-from scenarios.kinds import Distribution, Graphs, Parity, Refusal, Scenario, Sync
+from scenarios.kinds import AheadOfTime, Compilable, Distribution, Graphs, Parity, Refusal, Scenario, Sync
 
 from .declaration import declaration_of
+from .devices import COMPILE_SECONDS
 from .distribution import judge_distribution
 from .graphs import judge_graphs
 from .interface import Subject, Unsupported
 from .parity import judge_parity
 from .results import Crash, Finding, Mismatch, Result, ScenarioError
-from .subjects import NOT_APPLICABLE
+from .subjects import NOT_APPLICABLE, device_of
 from .subjects.functions import FunctionsSubject
 from .sync.judging import judge_refusal, judge_sync
+from .trainium.judging import judge_ahead_of_time, judge_compilable
 
 
 def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Result:
     """`subject_name` is what another process can load the subject by."""
     started = time.perf_counter()
+    COMPILE_SECONDS.clear()
     try:
         finding = find(scenario, subject, subject_name)
         # JSON has no NaN, and the message says what happened.
@@ -42,6 +45,8 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
         result = Result(scenario.id, "error", message=message, details={"traceback": traceback.format_exc()})
     if result.status == "fail" and (known := getattr(subject, "inherited_failures", {}).get(scenario.id)):
         result.cause = f"{result.cause} This release of TRL is known to fail here (--known trl): {known}".strip()
+    if COMPILE_SECONDS:
+        result.details = result.details | {"compile_seconds": list(COMPILE_SECONDS)}
     result.seconds = round(time.perf_counter() - started, 2)
     return result
 
@@ -54,10 +59,18 @@ def find(scenario: Scenario, subject: Subject, subject_name: str) -> Finding:
     declaration = declaration_of(subject)
     if lacking := sorted(scenario.run.needs - set(declaration.supports)):
         raise Unsupported(f"The subject does not support {' or '.join(map(repr, lacking))}.")
+    if scenario.run.as_neuron and not device_of(subject).startswith("xla"):
+        raise Unsupported("Only a subject on XLA can be run as Neuron runs it.")
+    if scenario.run.devices not in getattr(subject, "world_sizes", [scenario.run.devices]):
+        raise Unsupported(f"AWS documents no run on {scenario.run.devices} cores of one trn1 host.")
+    if isinstance(scenario, Compilable):
+        return judge_compilable(scenario, subject, subject_name)
+    if isinstance(scenario, AheadOfTime):
+        return judge_ahead_of_time(scenario, subject, subject_name)
     if isinstance(scenario, Sync):
         return judge_sync(scenario, subject, declaration, subject_name)
     if isinstance(scenario, Refusal):
-        return judge_refusal(replace(scenario, run=declaration.applied_to(scenario.run)), subject)
+        return judge_refusal(replace(scenario, run=declaration.applied_to(scenario.run)), subject, subject_name)
     if isinstance(scenario, Parity):
         return judge_parity(scenario, subject, declaration, subject_name)
     if isinstance(scenario, Distribution):

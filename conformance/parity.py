@@ -32,7 +32,8 @@ def judge_parity(scenario: Parity, subject: Subject, declaration: Declaration, s
         findings = [saved_weights(run, found)] if run.saves else []
         if isinstance(scenario, Sharded):
             findings += shares_held(scenario, found)
-        if isinstance(scenario, Offload):
+        # Only XLA's CPU device tells how much memory a graph works in.
+        if isinstance(scenario, Offload) and device_of(subject) != "xla:NEURON":
             findings.append(xla_saving(scenario, run, subject_name) if on_xla else saved.finding(scenario))
         return findings
 

@@ -1,5 +1,7 @@
 """The pytest plugin that turns the catalogue into tests, in the main process and in each worker."""
 
+import gc
+
 import pytest
 
 from scenarios import CATALOGUE
@@ -10,6 +12,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--traces")
     parser.addoption("--time-limit", type=float, default=0)
     parser.addoption("--full", action="store_true")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):  # The libraries make a million objects, which each full collection would walk.
+        gc.set_threshold(100_000)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

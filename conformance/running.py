@@ -29,6 +29,7 @@ class Observation:
     followed: "Observation | None" = None  # The run whose weights each step began from, if not its own
     output_dir: str = ""
     gathered_bytes: Sequence[int] = ()  # By one rank, while it sampled each rollout
+    compile_seconds: Sequence[float] = ()
 
     def weights_before(self, index: int) -> dict[str, Tensor]:
         return self.start | (self.followed or self).steps[index - 1].weights if index else self.start

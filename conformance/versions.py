@@ -3,7 +3,18 @@
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-REPORTED = ("grpo-conformance", "torch", "torch-xla", "transformers", "peft", "trl", "verl")
+REPORTED = (
+    "grpo-conformance",
+    "torch",
+    "torch-xla",
+    "transformers",
+    "peft",
+    "trl",
+    "verl",
+    "torch-neuronx",
+    "neuronx-cc",
+    "libneuronxla",
+)
 
 
 def installed_version(package: str) -> str:

@@ -16,9 +16,11 @@ from conformance.known import Known, known_path, read_known, with_known
 from conformance.page import html
 from conformance.report import Report
 from conformance.results import CannotRun, Result
-from conformance.subjects import BUILT_IN
+from conformance.subjects import BUILT_IN, COMPILER_VARIABLE
 from conformance.sync.remote import version_at
 from conformance.terminal import ID_WIDTH, change_row, heading, printable, rerun_command, table_row
+from conformance.trainium import machine
+from conformance.trainium.cores import CORES_VARIABLE
 from scenarios import CATALOGUE
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
@@ -36,6 +38,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("-k", metavar="EXPR", help="run the scenarios whose ids match, as in pytest")
     parser.add_argument("-n", metavar="WORKERS", type=workers, default="auto", help="'auto', a number, or 0 to debug")
     parser.add_argument("--vllm", metavar="URL", help="a real server for sync/, in place of the stand-in")
+    parser.add_argument("--compiler", metavar="NAME", help="for the subject compile; default: inductor")
     parser.add_argument("--full", action="store_true", help="add the slow and exhaustive scenarios")
     parser.add_argument(
         "--known",
@@ -45,7 +48,12 @@ def parser() -> argparse.ArgumentParser:
         help="YAML that maps scenarios known to fail to reasons, or 'trl' for TRL's own; may be repeated",
     )
     parser.add_argument("--baseline", metavar="FILE", type=Path, help="an earlier --json report to compare with")
-    parser.add_argument("--timeout", metavar="SECONDS", type=seconds, default=300, help="for each scenario; 0 for none")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=seconds,
+        help="for each scenario; 0 for none. Default: 300, and more where compiling is slow",
+    )
     parser.add_argument("--html", metavar="FILE", type=Path, help="write the report as one page")
     parser.add_argument("--json", metavar="FILE", type=Path, help="write the report as JSON")
     parser.add_argument("--junit", metavar="FILE", type=Path, help="write the report as JUnit XML")
@@ -87,7 +95,26 @@ def list_scenarios(expression: str | None) -> int:
     return 0
 
 
+def prepare(arguments: argparse.Namespace) -> str:
+    """Set what the workers read. Gives what the report is to say of the machine, after the device."""
+    if arguments.compiler and arguments.subject != "compile":
+        raise CannotRun("--compiler is for the subject compile.")
+    os.environ[COMPILER_VARIABLE] = arguments.compiler or os.environ.get(COMPILER_VARIABLE, "inductor")
+    if arguments.timeout is None:
+        arguments.timeout = {"trainium": 7200, "compile": 1800}.get(arguments.subject, 300)
+    if arguments.subject != "trainium":
+        return ""
+    devices, installation = machine.find_devices(), machine.installation_of(sys.executable)
+    missing = "The Neuron SDK is not installed here. `nox -s conformance-trainium` finds or installs it."
+    if problem := machine.problem_with(installation) if installation.versions else missing:
+        raise machine.refusal(problem)
+    os.environ[CORES_VARIABLE] = str(len(devices.cores))
+    arguments.n = min(arguments.n, len(devices.cores))
+    return f" ({devices.instance}, {len(devices.cores)} cores)"
+
+
 def check(arguments: argparse.Namespace) -> int:
+    hardware = prepare(arguments)
     known_paths = list(map(known_path, arguments.known))
     known = {scenario: reason for path in known_paths for scenario, reason in read_known(path).items()}
     baseline = read_baseline(arguments.baseline, arguments.subject) if arguments.baseline else None
@@ -99,7 +126,7 @@ def check(arguments: argparse.Namespace) -> int:
     for path in outputs.values():
         check_writable(path)
 
-    report = run_and_print(arguments, selected, known)
+    report = run_and_print(arguments, selected, known, hardware)
     if baseline:
         report.changes = list(changes_since(baseline, report.results, report.declared, report.versions))
         print(
@@ -117,7 +144,7 @@ def check(arguments: argparse.Namespace) -> int:
     return status
 
 
-def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dict[str, Known]) -> Report:
+def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dict[str, Known], hardware: str) -> Report:
     """Each result is printed once those before it in the catalogue are."""
     report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
     if arguments.vllm:
@@ -128,7 +155,12 @@ def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dic
     ) as terminal:  # pytest takes the original.
 
         def on_subject(device: str, path: str, level: str, declared: dict[str, Any]) -> None:
-            report.device, report.paths["subject"], report.level, report.declared = device, path, level, declared
+            report.device, report.paths["subject"], report.level, report.declared = (
+                device + hardware,
+                path,
+                level,
+                declared,
+            )
 
         def on_result(result: Result) -> None:
             result = results[result.scenario] = with_known(result, known)

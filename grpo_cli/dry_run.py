@@ -1,10 +1,11 @@
-"""grpo-train --dry_run: print the memory that each device would need."""
+"""grpo-train --dry_run: print the memory that each device would need, or the graphs that it would compile."""
 
 import os
 from typing import Any
 from unittest.mock import patch
 
 ASSUMED_PROMPT_LENGTH = 512
+TARGETS = ("trn1", "trn2")
 
 
 def dry_run(model: str, peft_config: Any, options: dict[str, Any], devices: int | None) -> str:
@@ -31,6 +32,42 @@ def dry_run(model: str, peft_config: Any, options: dict[str, Any], devices: int 
     for phase, parts in found.phases.items():
         lines += [f"And during {phase}:", *rows(parts)]
     return "\n".join([*lines, f"{'Peak, about':26}{in_units(found.peak)}, and what the libraries and the runtime take"])
+
+
+def graph_report(
+    model: str, peft_config: Any, options: dict[str, Any], devices: int | None, target: str
+) -> tuple[str, bool]:
+    """The report, and whether every graph keeps to the compiler's rules and seems to fit a core."""
+    os.environ["PJRT_DEVICE"] = "CPU"
+    from conformance.trainium.compiler import compiler_violations, has_compiler
+    from conformance.trainium.hlo import Graph
+    from conformance.trainium.rules import violations
+    from conformance.trainium.sizes import CORE_BYTES, described, size_of
+    from conformance.trainium.watching import lines_recorded
+    from neuron_impl import NeuronGRPOConfig
+    from neuron_impl.ahead_of_time import graphs_of
+    from neuron_impl.notices import PROGRAMS
+    from neuron_impl.sharding.estimate import empty_model
+    from neuron_impl.topology import topology_of
+
+    with patch.dict(os.environ, {"WORLD_SIZE": str(devices)} if devices else {}):
+        config = NeuronGRPOConfig(**options)
+        prompt_length, bf16 = config.max_prompt_length or ASSUMED_PROMPT_LENGTH, config.bf16 in (None, True)
+        empty, layout = empty_model(model, peft_config, config), topology_of(config)
+        with lines_recorded():
+            traced = graphs_of(empty, config, prompt_length, bf16)
+    graphs = [Graph(text, PROGRAMS.get(name, name).capitalize(), proto) for name, text, proto in traced]
+    found = [each for graph in graphs for each in violations(graph)]
+    found += [each for graph in graphs if has_compiler() for each in compiler_violations(graph, target)]
+    too_large = [graph.name for graph in graphs if size_of(graph).total_bytes > CORE_BYTES[target]]
+    lines = [
+        f"Layout: {layout}, computing in {'bf16' if bf16 else 'fp32'}",
+        f"Prompts of {prompt_length} tokens, and completions of {config.max_completion_length}",
+        *(described(graph, target) for graph in graphs),
+        *(map(str, dict.fromkeys(found)) if found else ["No graph breaks a published rule of the compiler."]),
+        *(f"{name} may not fit a core. Raise tensor_parallel_size, or lower max_row_tokens." for name in too_large),
+    ]
+    return "\n".join(lines), not found and not too_large
 
 
 def in_units(size: int) -> str:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from inspect import isfunction
 from pathlib import Path
 from types import ModuleType
@@ -12,11 +13,24 @@ from conformance.modules import import_file
 
 from .errors import BadInput
 
+USUAL = ("exact_match", "think_format", "length", "math_answer")
+
+
+def load_reward(name: str, max_completion_length: int) -> Any:
+    """A function, or the name of a reward model."""
+    if name in USUAL:
+        from reference import usual_rewards
+
+        if name == "math_answer" and not find_spec("math_verify"):
+            raise BadInput("The reward math_answer needs math-verify. Install it with `pip install math-verify`.")
+        return usual_rewards.length_penalty(max_completion_length) if name == "length" else getattr(usual_rewards, name)
+    return name.removeprefix("model:") if name.startswith("model:") else load_function(name)
+
 
 def load_function(reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name:
-        raise BadInput(f"--reward takes FILE.py:FUNCTION, not {reference!r}.")
+        raise BadInput(f"--reward takes FILE.py:FUNCTION, model:NAME, or one of {', '.join(USUAL)}, not {reference!r}.")
     if not Path(file).is_file():
         raise BadInput(f"There is no file {file}.")
     module = load_file(Path(file).resolve())

@@ -50,9 +50,9 @@ class DecodeLayout:
 
     def attend(self, rule: LayerRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
         prompt, own = self.prompt_caches[len(self.stored)], self.own_caches[len(self.stored)]
-        own = LayerCache(
-            own.keys.index_copy(2, self.step_1, key_BgSd), own.values.index_copy(2, self.step_1, value_BgSd)
-        )
+        # A step uses up its cache. XLA then writes in place by itself, and the others must be told.
+        write = Tensor.index_copy if key_BgSd.device.type == "xla" else Tensor.index_copy_
+        own = LayerCache(write(own.keys, 2, self.step_1, key_BgSd), write(own.values, 2, self.step_1, value_BgSd))
         self.stored.append(own)
         prompts, key_heads, width, _ = prompt.keys.shape
 

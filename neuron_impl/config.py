@@ -25,7 +25,8 @@ def option(default: Any, description: str) -> Any:
 class StaticOptions(TrlConfig):
     """Building one touches no device. An option that is not honoured is refused by name."""
 
-    backend: str = option("auto", "'xla', 'eager', or 'auto': XLA if it is installed and there is no GPU.")
+    backend: str = option("auto", "'xla', 'compile', 'eager', or 'auto': XLA if it is installed and there is no GPU.")
+    compiler: str = option("inductor", "The name that backend='compile' gives to torch.compile.")
     prompt_buckets: list[int] | None = option(None, "The widths that prompts are padded to for sampling.")
     row_buckets: list[int] | None = option(None, "The sizes, in tokens, of the packed rows that are trained on.")
     max_row_tokens: int | None = option(None, "The most tokens in a packed row. Lower it to save memory.")
@@ -46,6 +47,14 @@ class StaticOptions(TrlConfig):
     vllm_overlap: bool = option(False, "Sample the next rollout while this one is trained on.")
     vllm_request_timeout: float = option(1200.0, "The seconds to wait for one reply of the server's.")
     vllm_max_gap: float | None = option(None, "The mean gap in log-probs that stops the run. By default measured.")
+    dynamic_sampling_tries: int = option(0, "More rollouts, at most, from which to replace groups of equal rewards.")
+    reward_timeout: float | None = option(None, "The seconds for one call. Each function then has a forked process.")
+    reward_failure: str = option("raise", "Or 'none', to count a call that fails as None for each completion.")
+    max_skipped_steps: int = option(3, "The steps in a row that may be skipped for a gradient that is not finite.")
+    save_minutes: float | None = option(30.0, "Also save a checkpoint once this long has passed since the last.")
+    save_logs: bool | None = option(None, "Write the log, completions and a plot. By default unless nothing is saved.")
+    try_largest_first: bool = option(True, "Run the largest bucket before step 1, so that a lack of memory shows then.")
+    eval_pass_threshold: float = option(1.0, "The least total reward of a completion that passes, for pass@k.")
 
     def __post_init__(self) -> None:
         self.fsdp: Any = as_flag(self.fsdp)

@@ -34,6 +34,9 @@ class Head(torch.nn.Module):
         path = next(name for name, module in causal_lm.named_modules() if module is decoder)
         self.without_decoder = replaced(causal_lm, path.split("."), SkippedDecoder())
 
+    def is_frozen(self) -> bool:
+        return not any(weight.requires_grad for weight in self.parameters())
+
     def forward(self, hidden_TD: Tensor) -> Tensor:
         return self.without_decoder(inputs_embeds=hidden_TD[None], use_cache=False).logits[0]
 

@@ -14,7 +14,7 @@ from .correction import GAP, sampling_metrics
 from .objective import TokenValues, form_of
 from .ops import masked_max, masked_mean, masked_min, masked_std
 
-LATEST_ONLY = ("grad_norm", "learning_rate", "num_tokens", "sampling/policy_version")
+LATEST_ONLY = ("grad_norm", "learning_rate", "num_tokens", "skipped_steps", "sampling/policy_version")
 
 
 def length_metrics(lengths: list[int], finished: list[bool]) -> dict[str, float]:
@@ -72,8 +72,8 @@ class MetricMeans:
     def add(self, metrics: dict[str, float], weight: float = 1) -> None:
         for name, value in metrics.items():
             if name in LATEST_ONLY:
-                self.entries[name].clear()
-            if not math.isnan(value):  # A reward function that scored nothing
+                self.entries.pop(name, None)
+            if math.isfinite(value):  # Not of a reward function that scored nothing, or of a step that was skipped
                 self.entries[name].append((value, weight))
 
     def take(self) -> dict[str, float]:

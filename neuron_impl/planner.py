@@ -13,7 +13,8 @@ from .buckets import RowShape, round_up, row_shape, row_size
 from .packing import Tokens, plan_rows
 from .probe import ModelFacts
 
-SMALLEST_BUDGET = 2048
+# An accelerator needs long rows to be kept busy. A CPU is at its full rate with short ones, which take less memory.
+SMALLEST_BUDGET, SMALLEST_ON_A_CPU = 2048, 512
 # What a row costs beyond its tokens, as tokens: the weights are read, and the gradient added, once for each row.
 ROW_OVERHEAD = 32
 # A shape is tried on completions whose mean length is each of these shares of the most allowed.
@@ -36,10 +37,11 @@ class RowPlanner:
     max_row_tokens: int | None = None
     one_each: bool = False  # For a model that cannot be packed
     devices: int = 1  # That hold one row between them, under SPMD
+    smallest_budget: int = SMALLEST_BUDGET
     chosen: dict[tuple[int, int], RowShape] = field(default_factory=dict)
 
     @classmethod
-    def for_run(cls, config: Any, facts: ModelFacts, devices: int = 1) -> "RowPlanner":
+    def for_run(cls, config: Any, facts: ModelFacts, devices: int = 1, on_cpu: bool = False) -> "RowPlanner":
         # An unpacked row has no positions of its own, so its padding counts against the model's limit.
         limits = [config.max_row_tokens, None if facts.packed else facts.position_limit]
         return cls(
@@ -52,6 +54,7 @@ class RowPlanner:
             max_row_tokens=min(filter(None, limits), default=None),
             one_each=not facts.packed,
             devices=devices,
+            smallest_budget=SMALLEST_ON_A_CPU if on_cpu else SMALLEST_BUDGET,
         )
 
     def shape_for(self, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> RowShape:
@@ -71,7 +74,7 @@ class RowPlanner:
         sequence = width - 1 + length
         # By default a row is about as large as the padded micro-batch that the user has room for, at most.
         budget = self.max_row_tokens or row_size(
-            min(max(SMALLEST_BUDGET, 2 * sequence) * self.devices, self.micro_batch_size * sequence)
+            min(max(self.smallest_budget, 2 * sequence) * self.devices, self.micro_batch_size * sequence)
         )
         sizes = [min(row_size(sequence), budget)]
         while sizes[-1] < min(budget, self.batch_size * sequence):

@@ -14,7 +14,7 @@ from .head import Head
 from .names import Wrappers
 from .offload import offloading
 from .packing import Row
-from .recompute import Recompute
+from .recompute import Recompute, with_slopes
 from .sharding.placement import Placement
 from .sharding.ranks import Ranks
 from .topology import Topology
@@ -37,7 +37,7 @@ class Policy(torch.nn.Module):
         self.wrappers = Wrappers(model)  # Left out of every pass: the policy checkpoints and compiles by itself.
         self.model, self.backend, self.packed, self.bf16 = model, backend, packed, bf16
         self.logit_chunk_tokens = logit_chunk_tokens
-        self.recompute = Recompute(self.precision)
+        self.recompute, self.is_offloading = Recompute(self.precision), False
         if packed:
             with self.wrappers.left_out():
                 causal_lm = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -49,19 +49,20 @@ class Policy(torch.nn.Module):
 
     @property
     def recomputes_for_offload(self) -> bool:
-        """A copy to the host would cut an XLA graph. Its own `place_to_host` compiles for neither a CPU nor Neuron."""
-        return self.backend.name == "xla"
+        """A copy to the host would cut a graph. XLA's own `place_to_host` compiles for neither a CPU nor Neuron."""
+        return self.backend.name != "eager"
 
     @contextmanager
     def running(self, gradients: bool = False, checkpointing: bool = False, offload: bool = False) -> Iterator[None]:
         """Wraps every use of the policy, with its backward pass."""
         if self.model.training:
             self.model.eval()  # A callback may have turned dropout on.
+        self.is_offloading = offload and not self.recomputes_for_offload
         with ExitStack() as stack:
             stack.enter_context(self.wrappers.left_out())
             stack.enter_context(torch.set_grad_enabled(gradients))
             stack.enter_context(attention_set_to(IMPLEMENTATION if self.packed else "eager", self.model.config))
-            if offload and not self.recomputes_for_offload:
+            if self.is_offloading:
                 stack.enter_context(offloading(self.model, self.bf16))
             if checkpointing or (offload and self.recomputes_for_offload):
                 stack.enter_context(self.recompute.layers_of(self.model))
@@ -73,15 +74,17 @@ class Policy(torch.nn.Module):
         def score(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
             return score_tokens(logits_TV / temperature, targets_T, entropy_gradient)
 
-        scores_2T = self.by_slot(row, score)
+        # With the weights of the head frozen, a token's log-prob depends on nothing else that has a gradient.
+        at_once = self.packed and not (entropy_gradient or self.is_offloading) and self.head.is_frozen()
+        scores_2T = self.by_slot(row, score, at_once and torch.is_grad_enabled())
         return scores_2T[0], scores_2T[1] if entropy_gradient else scores_2T[1].detach()
 
-    def by_slot(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def by_slot(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor], slopes_at_once: bool = False) -> Tensor:
         """`measure` takes the logits and the targets of some slots, and gives a tensor whose last axis is theirs."""
-        scores = partial(self.scores, row, measure)
+        scores = partial(self.scores, row, measure, slopes_at_once)
         return self.placement.with_weights(scores) if self.packed else scores()
 
-    def scores(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def scores(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor], slopes_at_once: bool) -> Tensor:
         to_logits: Callable[[Tensor], Tensor]
         if self.packed:
             states, to_logits = self.hidden(row.ids_N[None], row.positions_N[None], PackedLayout(row)), self.logits
@@ -96,7 +99,7 @@ class Policy(torch.nn.Module):
         if len(states_TD) <= size:
             return score(states_TD, row.targets_T)
         chunks = zip(states_TD.split(size), row.targets_T.split(size), strict=True)
-        return torch.cat(self.recompute.one_at_a_time(score, chunks), -1)
+        return torch.cat((with_slopes if slopes_at_once else self.recompute.one_at_a_time)(score, chunks), -1)
 
     def hidden(self, ids_BL: Tensor, positions_BL: Tensor, layout: Layout) -> Tensor:
         # Without a mask, transformers reads the positions on the host to look for packed sequences.

@@ -10,6 +10,7 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from reference.data import stream_batches
 
+from .buckets import round_up
 from .probe import ModelFacts
 from .truncation import TooManyProtected, truncate_with_protected_tokens
 
@@ -88,15 +89,19 @@ class PromptEncoder:
         options = self.config.chat_template_kwargs or {}
         return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **options)
 
-    def check(self, dataset: Any, name: str) -> None:
-        """Encode every prompt now, so that one that does not fit cannot end the run hours in."""
-        rows, start = iter(dataset), 0
+    def check(self, dataset: Any, name: str) -> list[int]:
+        """Encode every prompt now, so that one that does not fit cannot end the run hours in.
+
+        Gives the length of the shortest prompt in each bucket that has any, from the smallest bucket up.
+        """
+        rows, start, lengths = iter(dataset), 0, set[int]()
         while prompts := [row["prompt"] for row in islice(rows, ROWS_AT_ONCE)]:
             for index, prompt in enumerate(prompts, start):
                 if not isinstance(prompt, str) and not self.tokenizer.chat_template:
                     raise ValueError(f"Row {index} of {name} is a chat, but the tokenizer has no chat template.")
-            self(prompts, name, start)
+            lengths.update(map(len, self(prompts, name, start)[0]))
             start += len(prompts)
+        return sorted({round_up(n, self.config.prompt_buckets): n for n in sorted(lengths, reverse=True)}.values())
 
     def check_fits(self, ids: list[int], completion_length: int, what: str) -> None:
         config = self.config

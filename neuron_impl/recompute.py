@@ -35,6 +35,21 @@ class After(torch.autograd.Function):
         return gradient, zero_from(gradient).expand(ctx.shape)
 
 
+def with_slopes(function: Callable[..., Tensor], chunks: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
+    """For a function of each token's state alone, of whose results only the first row has a gradient.
+
+    That gradient is taken at once, while a chunk's logits are still there, so they need not be computed again.
+    """
+    results, slopes_TD = [], None
+    for hidden_TD, *rest in chunks:
+        start_TD = hidden_TD.detach() if slopes_TD is None else hidden_TD.detach() + zero_from(slopes_TD)
+        values = function(start_TD.requires_grad_(), *rest)
+        (slopes_TD,) = torch.autograd.grad(values[0].sum(), start_TD)
+        zero_T = ((hidden_TD - hidden_TD.detach()) * slopes_TD).sum(-1)  # With that gradient
+        results.append(torch.cat([values[:1].detach() + zero_T, values[1:].detach()]))
+    return results
+
+
 @dataclass
 class Recompute:
     precision: Callable[[], AbstractContextManager[Any]]

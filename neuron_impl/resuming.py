@@ -4,9 +4,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer_utils import get_last_checkpoint
+import torch
 
-from reference.storage import check_fits, load_moments, read_state, set_step, write_state
+from reference.keeping import Skips
+from reference.storage import (
+    check_fits,
+    load_moments,
+    random_state,
+    read_state,
+    set_random_state,
+    set_step,
+    write_state,
+)
 
 from .batches import Part
 from .entropy import EntropyControl
@@ -15,13 +24,6 @@ from .state import RunState
 from .updates import Updater
 
 PROGRESS = ("global_step", "epoch", "num_input_tokens_seen", "log_history")
-
-
-def find_checkpoint(given: str | Path | bool, output_dir: str) -> Path:
-    found = given if given is not True else Path(output_dir).is_dir() and get_last_checkpoint(output_dir)
-    if not found:
-        raise ValueError(f"resume_from_checkpoint=True, but there is no checkpoint in {output_dir}.")
-    return Path(str(found))
 
 
 def save_run(folder: Path, run: RunState, updater: Updater) -> None:
@@ -38,6 +40,8 @@ def save_run(folder: Path, run: RunState, updater: Updater) -> None:
         "rollouts_taken": run.rollouts_taken,
         "rollout": [] if used_up else [saved_part(part, placement.backend.download) for part in run.parts],
         "parts_used": 0 if used_up else run.parts_used,
+        "skips": asdict(run.skips),
+        "random": placement.ranks.from_all(random_state()),
         "ahead": run.server and run.server.state_dict(),
     }
     placement.ranks.first(lambda: write_state(folder, state, writer(config), config))
@@ -46,7 +50,8 @@ def save_run(folder: Path, run: RunState, updater: Updater) -> None:
 def load_run(folder: Path, run: RunState, updater: Updater) -> None:
     config, placement = updater.config, updater.learner.placement
     state, weights = read_state(folder, writer(config), config), trainable(updater)
-    check_fits(state, weights, bool(run.reference_weights), folder)
+    shapes = {name: torch.empty(placement.whole_shape(weight), device="meta") for name, weight in weights.items()}
+    check_fits(state, shapes, bool(run.reference_weights), folder)
     placement.store(placement.upload([state["weights"][name] for name in weights]))
     if state["ref_weights"]:
         run.reference_weights = placement.upload(state["ref_weights"])
@@ -54,6 +59,8 @@ def load_run(folder: Path, run: RunState, updater: Updater) -> None:
     set_step(run.schedule, state["progress"]["global_step"])
     vars(run.progress).update(state["progress"])
     run.entropy = EntropyControl(**state["entropy"])
+    run.skips = Skips(**state["skips"])
+    set_random_state(state["random"][placement.ranks.rank % len(state["random"])])
     run.unlogged.take()
     run.unlogged.entries.update(state["unlogged"])
     run.rollouts_taken, run.parts_used = state["rollouts_taken"], state["parts_used"]

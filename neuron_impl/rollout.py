@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
 
@@ -43,12 +43,13 @@ class Rollout:
     rewards: Rewards
     tokens: int  # Of the prompts, and of the completions but for a tool's
     metrics: dict[str, float]
+    trained_metrics: dict[str, float] = field(default_factory=dict)  # Those that are known once it is packed
 
     def set_advantages(self, config: Any, kl_B: Tensor | None) -> None:
         for sample, advantage in zip(self.samples, advantages_of(self.rewards, config, kl_B).tolist(), strict=True):
             sample.advantage = advantage
         if kl_B is not None:
-            self.metrics["kl"] = kl_B.sum().item() / max(sum(sum(sample.counted) for sample in self.samples), 1)
+            self.trained_metrics["kl"] = kl_B.sum().item() / max(sum(sum(sample.counted) for sample in self.samples), 1)
 
 
 @dataclass

@@ -53,15 +53,24 @@ class LocalSampler:
     prompts_per_call: int
     group_size: int
 
-    def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[list[int]]:
+    def shape_for(self, longest_prompt: int) -> tuple[int, int, int]:
+        """The width of a wave's prompts, their number, and the completions of each."""
         length = self.config.max_completion_length
-        width = round_up(max(map(len, prompt_ids)), self.config.prompt_buckets)
+        width = round_up(longest_prompt, self.config.prompt_buckets)
         if self.facts.position_limit and not self.facts.packed:
             width = min(width, self.facts.position_limit - length + 1)
         cache_tokens = self.config.max_cache_bytes // self.facts.bytes_per_token
         shared, own = (cache_width(width), length) if self.facts.packed else (0, width + length)
-        prompts, per_prompt = wave_shape(self.prompts_per_call, self.group_size, shared, own, cache_tokens)
+        return width, *wave_shape(self.prompts_per_call, self.group_size, shared, own, cache_tokens)
 
+    def rehearse(self, prompt_length: int) -> None:
+        """Draw one token for made-up prompts, which meets every graph of a wave and all of its memory."""
+        width, prompts, per_prompt = self.shape_for(prompt_length)
+        uniforms_BC2 = torch.zeros(prompts * per_prompt, self.config.max_completion_length, 2)
+        next(self.decoder.decode([[0] * prompt_length] * prompts, width, uniforms_BC2, 1.0, Filters.of(self.config)))
+
+    def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[list[int]]:
+        width, prompts, per_prompt = self.shape_for(max(map(len, prompt_ids)))
         runs: list[list[int]] = []
         for index, prompt in enumerate(prompt_ids):
             if not runs or len(runs[-1]) == per_prompt or prompt != prompt_ids[index - 1]:
@@ -73,23 +82,29 @@ class LocalSampler:
             # A short wave is filled with repeats, which draw the same tokens and so stop at the same step.
             wave = [filled(run, per_prompt) for run in filled(runs[start : start + prompts], prompts)]
             indices = [index for run in wave for index in run]
-            tokens = self.sample_wave([prompt_ids[run[0]] for run in wave], width, [seeds[index] for index in indices])
+            tokens = self.sample_wave([prompt_ids[run[0]] for run in wave], width, indices, seeds)
             completions.update(zip(indices, tokens, strict=True))
         return [completions[index] for index in range(len(prompt_ids))]
 
-    def sample_wave(self, prompts: list[list[int]], width: int, seeds: list[int]) -> list[list[int]]:
+    def sample_wave(
+        self, prompts: list[list[int]], width: int, indices: list[int], seeds: list[int]
+    ) -> list[list[int]]:
         length = self.config.max_completion_length
-        uniforms_BC2 = np.stack([np.random.default_rng(seed).random((length, 2), np.float32) for seed in seeds])
+        uniforms_BC2 = np.stack([np.random.default_rng(seeds[n]).random((length, 2), np.float32) for n in indices])
         filters = Filters.of(self.config)
         steps = self.decoder.decode(prompts, width, torch.from_numpy(uniforms_BC2), self.config.temperature, filters)
         completions: list[list[int]] = []
         for count, tokens_BC in enumerate(steps, 1):
             if count % self.config.sampling_chunk_tokens == 0 or count == length:
                 self.decoder.policy.placement.ranks.give_up_if_failed()
-                completions = self.decoder.backend.download(tokens_BC)[:, :count].tolist()
+                completions = [tokens[:count] for tokens in self.read(tokens_BC, indices)]
                 if all(any(token in self.stop_ids for token in tokens) for tokens in completions):
                     break
         return completions
+
+    def read(self, tokens_BC: torch.Tensor, indices: list[int]) -> list[list[int]]:
+        """`indices` are the rows' places in the request, for a subclass that ends completions by a rule of its own."""
+        return self.decoder.backend.download(tokens_BC).tolist()
 
 
 def filled(items: Sequence[Any], size: int) -> list[Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from reference.storage import rename_adapter_layers
 
+from .backends import extracts_graphs_only
 from .names import NameOf, Wrappers, own_name, own_names
 from .sharding.placement import Placement
 
@@ -26,6 +27,8 @@ def save_through_host(model: Any, placement: Placement, name_of: NameOf) -> None
 def save_pretrained(
     model: Any, placement: Placement, name_of: NameOf, save_directory: Any, *args: Any, **options: Any
 ) -> None:
+    if extracts_graphs_only():  # The weights are zeros.
+        return
     if placement.ranks.topology.splits_weights:
         placement.ranks.wait("save_pretrained")
     with Wrappers(model).left_out():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .backends import extracts_graphs_only
 from .sharding.ranks import Ranks
 
 
@@ -64,7 +65,7 @@ class ScriptSupport:
             print(f"{split} metrics:", *(f"  {name} = {value}" for name, value in sorted(metrics.items())), sep="\n")
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
-        if not self.ranks.is_first:
+        if not self.ranks.is_first or extracts_graphs_only():
             return
         self.output_file(f"{split}_results.json").write_text(json.dumps(metrics, indent=2))
         if combined:
@@ -72,7 +73,7 @@ class ScriptSupport:
             path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | metrics, indent=2))
 
     def save_state(self) -> None:
-        if self.ranks.is_first:
+        if self.ranks.is_first and not extracts_graphs_only():
             self.run.progress.save_to_json(self.output_file("trainer_state.json"))
 
     def push_to_hub(self, *_: Any, **__: Any) -> None:

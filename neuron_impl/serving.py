@@ -11,6 +11,7 @@ import torch
 
 from reference.serving import Completion, EngineError, VllmSampler, sampling_requests
 
+from .backends import extracts_graphs_only
 from .batches import pack
 from .export import Export
 from .rollout import Sample
@@ -41,7 +42,8 @@ class ServedPolicy(Export):
     @contextmanager
     def shaken(self, share: float) -> Iterator[None]:
         generator = torch.Generator().manual_seed(0)
-        noise = self.placement.upload(torch.randn(each.shape, generator=generator) for each in self.placement.weights)
+        shapes = map(self.placement.whole_shape, self.placement.weights)
+        noise = self.placement.upload(torch.randn(shape, generator=generator) for shape in shapes)
         with self.placement.set_to(self.learner.mix(noise, 1 - share)):
             yield
 
@@ -107,7 +109,7 @@ def with_the_server(method: Method) -> Method:
 
     @wraps(method)
     def served(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not trainer.server or trainer.server.users:
+        if not trainer.server or trainer.server.users or extracts_graphs_only():
             return method(trainer, *args, **kwargs)
         with trainer.server.in_use():
             try:

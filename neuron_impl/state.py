@@ -1,15 +1,13 @@
 """Everything that changes during a run, apart from the weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from transformers import TrainerState
 
-from reference.serving import EngineError
+from reference.keeping import Skips
 
 from .batches import Part
 from .entropy import EntropyControl
@@ -19,7 +17,7 @@ from .optimizer import StaticOptimizer
 
 @dataclass
 class RunState:
-    """There is no random state: the prompts and the samples of a rollout follow from the seed and its number."""
+    """Sampling has no random state: the prompts and the samples of a rollout follow from the seed and its number."""
 
     progress: TrainerState
     optimizer: StaticOptimizer
@@ -30,16 +28,17 @@ class RunState:
     parts: list[Part] = field(default_factory=list)  # The latest rollout
     parts_used: int = 0
     unlogged: MetricMeans = field(default_factory=MetricMeans)
+    skips: Skips = field(default_factory=Skips)
     server: Any = None  # It may hold a rollout that was sampled ahead.
 
-    @contextmanager
-    def rewound_on_error(self) -> Iterator[None]:
-        """A step may fail on its second rollout. Its gradient is lost, so what it has used must be used again."""
+    def rewinder(self) -> Callable[[], None]:
+        """What puts the run back as it now stands, after a step that has taken rollouts and then failed."""
         before = self.rollouts_taken, self.parts, self.parts_used, self.progress.num_input_tokens_seen
-        unlogged = deepcopy(self.unlogged) if self.server else self.unlogged
-        try:
-            yield
-        except EngineError:
+        unlogged = {name: list(entries) for name, entries in self.unlogged.entries.items()}
+
+        def rewind() -> None:
             self.rollouts_taken, self.parts, self.parts_used, self.progress.num_input_tokens_seen = before
-            self.unlogged = unlogged
-            raise
+            self.unlogged.take()
+            self.unlogged.entries.update(unlogged)
+
+        return rewind

@@ -3,7 +3,7 @@
 from dataclasses import MISSING, fields
 from typing import Any
 
-from reference.rules import FLAG, NOT_NEGATIVE, RULES, Rule, check_one_source, list_of, one_of, optional, whole
+from reference.rules import FINITE, FLAG, NOT_NEGATIVE, RULES, Rule, check_one_source, list_of, one_of, optional, whole
 
 MAPPING: Rule = (lambda value: isinstance(value, dict), "a dict")
 
@@ -23,8 +23,10 @@ VALUE_RULES: dict[str, Rule] = RULES | {
     "eval_steps": optional(NOT_NEGATIVE),
     "save_steps": NOT_NEGATIVE,
     "save_strategy": one_of("no", "steps", "epoch"),
-    "save_total_limit": optional(whole(0)),
-    "backend": one_of("auto", "xla", "eager"),
+    "backend": one_of("auto", "xla", "compile", "eager"),
+    "compiler": (lambda value: isinstance(value, str), "the name of a back end of torch.compile"),
+    "try_largest_first": FLAG,
+    "eval_pass_threshold": FINITE,
     "experimental": FLAG,
     "zero1": FLAG,
     "vllm_overlap": FLAG,
@@ -47,15 +49,28 @@ ALSO_HONOURED = {
     *("vllm_server_base_url", "vllm_server_host", "vllm_importance_sampling_cap"),
 }
 
-# No value of these changes the result: they tune machinery that is not here, or are only read by scripts.
+# No value of these changes the result.
 WITHOUT_EFFECT = {
-    *("do_train", "do_eval", "do_predict", "pad_to_multiple_of", "use_cache", "label_names"),
-    *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers"),
-    *("dataloader_prefetch_factor", "dataloader_multiprocessing_context", "dataloader_in_order"),
-    *("log_on_each_node", "ddp_find_unused_parameters"),
-    # For NCCL or an engine in the trainer's own process. The server takes its own flags.
-    *("vllm_group_port", "vllm_gpu_memory_utilization", "vllm_tensor_parallel_size", "vllm_enable_sleep_mode"),
-    *("vllm_max_model_length", "vllm_model_impl"),
+    **dict.fromkeys(("do_train", "do_eval", "do_predict"), "only scripts read it"),
+    **dict.fromkeys(("pad_to_multiple_of", "use_cache", "cache_implementation"), "shapes and the cache are static"),
+    **dict.fromkeys(("label_names", "remove_unused_columns"), "every column reaches the rewards"),
+    **dict.fromkeys(
+        (
+            *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory", "dataloader_in_order"),
+            *("dataloader_persistent_workers", "dataloader_prefetch_factor", "dataloader_multiprocessing_context"),
+        ),
+        "there is no DataLoader",
+    ),
+    "log_on_each_node": "the first rank logs",
+    "ddp_find_unused_parameters": "there is no DDP wrapper",
+    "vllm_group_port": "weights are not sent by NCCL",
+    **dict.fromkeys(
+        (
+            *("vllm_gpu_memory_utilization", "vllm_tensor_parallel_size", "vllm_enable_sleep_mode"),
+            *("vllm_max_model_length", "vllm_model_impl"),
+        ),
+        "the server takes its own flags",
+    ),
 }
 
 # Other ways to say the default, among them what transformers turns it into, so that a config can be copied.
@@ -74,13 +89,41 @@ TRL_HOOKS = (
     *("_generate_and_score_completions", "_get_per_token_logps_and_entropies"),
 )
 
-REASONS = {
-    "disable_dropout": "with dropout, two passes over the same tokens differ",
-    "fp16": "use bf16",
-    "deepspeed": "DeepSpeed is not used here; set fsdp=True or zero1=True",
-    "fsdp_config": "each layer is sharded by FSDP2, with nothing to tune",
-    "parallelism_config": "set fsdp and tensor_parallel_size",
-    "torch_compile": "choose a `backend` instead",
+REFUSED = {
+    name: reason
+    for reason, names in {
+        "with dropout, two passes over the same tokens differ": "disable_dropout",
+        "use bf16": "fp16 fp16_full_eval bf16_full_eval tf32 cast_lm_head_to_fp32",
+        "DeepSpeed is not used here; set fsdp=True or zero1=True": "deepspeed ds3_gather_for_generation",
+        "each layer is sharded by FSDP2, with nothing to tune": "fsdp_config",
+        "set fsdp and tensor_parallel_size": "parallelism_config",
+        "set backend='compile', and its `compiler`": "torch_compile torch_compile_backend torch_compile_mode",
+        "accelerate and DDP are not used here": "accelerator_config average_tokens_across_devices ddp_backend "
+        "ddp_broadcast_buffers ddp_bucket_cap_mb ddp_static_graph local_rank",
+        "each layer is recomputed whole": "activation_checkpointing_kwargs gradient_checkpointing_kwargs",
+        "set max_row_tokens to bound the memory": "auto_find_batch_size torch_empty_cache_steps",
+        "sampling takes temperature, top_k, top_p and min_p": "generation_kwargs repetition_penalty "
+        "vllm_structured_outputs_regex",
+        "sampling is the trainer's own, or vLLM's": "use_transformers_continuous_batching use_transformers_paged "
+        "transformers_continuous_batching_config",
+        "the head is already computed in chunks": "use_liger_kernel liger_kernel_config",
+        "upload output_dir afterwards": "push_to_hub hub_always_push hub_model_id hub_private_repo hub_revision "
+        "hub_strategy hub_token log_completions_hub_repo",
+        "evaluation gives means and pass@k": "batch_eval_metrics eval_accumulation_steps eval_do_concat_batches "
+        "eval_use_gather_object include_for_metrics prediction_loss_only",
+        "choose a checkpoint from the log": "load_best_model_at_end metric_for_best_model greater_is_better",
+        "the order of the rows follows from seed and shuffle_dataset": "data_seed ignore_data_skip length_column_name "
+        "train_sampling_strategy",
+        "SIGTERM saves the run already": "enable_jit_checkpoint",
+        "one rank saves, and no callback's state": "save_on_each_node restore_callback_states_from_checkpoint",
+        "the optimizer is AdamW or SGD": "optim_args optim_target_modules",
+        "it is for supervised training": "label_smoothing_factor neftune_noise_alpha",
+        "run tools in a rollout_func": "max_tool_calling_iterations",
+        "the log has a fixed form": "debug include_num_input_tokens_seen log_level log_level_replica log_multimodal "
+        "log_unique_prompts logging_nan_inf_filter skip_memory_metrics",
+        "call transformers.enable_full_determinism yourself": "full_determinism",
+    }.items()
+    for name in names.split()
 }
 
 
@@ -98,7 +141,7 @@ def check_supported(config: Any) -> None:
         default = option.default if option.default_factory is MISSING else option.default_factory()
         if value != default and value not in SAME_AS_DEFAULT.get(name, []) and not is_unset(value):
             shown = "..." if name.endswith("_token") else f"{value!r:.80}"
-            reason = f" ({REASONS[name]})" if name in REASONS else ""
+            reason = f" ({REFUSED[name]})" if name in REFUSED else ""
             problems.append(f"{name}={shown} is not supported{reason}: leave it at {default!r}.")
     if problems:
         raise ValueError("\n".join(problems))

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch import Tensor
 from transformers import (
     DefaultFlowCallback,
     PrinterCallback,
-    ProgressCallback,
     TrainerControl,
     TrainerState,
     get_scheduler,
@@ -26,25 +25,28 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
 from reference.data import check_dataset, check_training_set, first_row, is_stream
+from reference.keeping import Keeper, find_checkpoint
 from reference.launch import launched_in_bf16
 from reference.rewards import RewardFunc, RewardFunctions
 from reference.serving import FirstRank
 
-from .backends import open_backend
-from .checkpoints import keep_newest, write_checkpoint, written_up_to
+from .backends import extracts_graphs_only, open_backend
 from .config import NeuronGRPOConfig, NeuronRLOOConfig
 from .decoding import Decoder
+from .drawing import Drawer
 from .entropy import EntropyControl
+from .evaluation import batch_of, evaluate
 from .learner import Learner
-from .metrics import MetricMeans
 from .model import load_model, load_tokenizer
 from .names import own_name, own_names
+from .notices import CompileNotices, RewardProgress
 from .optimizer import StaticOptimizer
 from .planner import RowPlanner
 from .policy import Policy
 from .probe import check_static, one_layer_of_weights, probe
 from .prompts import PromptEncoder, PromptOrder, StreamOrder, find_stop_ids
-from .resuming import find_checkpoint, load_run, save_run
+from .rehearsal import Rehearsal
+from .resuming import load_run, save_run
 from .rollout import RolloutMaker
 from .sampler import LocalSampler, Sampler, share_runs
 from .saving import save_through_host
@@ -58,8 +60,7 @@ from .support import check_launch, refuse_arguments
 from .topology import Topology, topology_of
 from .updates import Update, Updater
 
-# Evaluation numbers its rollouts from here each time, so two evaluations differ only by the weights.
-FIRST_EVALUATION_ROLLOUT = 1 << 48
+ROWS_OF_A_STREAM = 1000  # Read ahead, to find its buckets
 
 
 class NeuronGRPOTrainer(ScriptSupport):
@@ -87,7 +88,6 @@ class NeuronGRPOTrainer(ScriptSupport):
         sampler: Sampler | None = None,
     ) -> None:
         refuse_arguments(
-            reward_processing_classes=reward_processing_classes,
             optimizers=optimizers,
             quantization_config=quantization_config,
             tools=tools,
@@ -97,7 +97,7 @@ class NeuronGRPOTrainer(ScriptSupport):
         check_launch(type(self), args, eval_dataset, sampler, rollout_func)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.rollout_func, self.sampler = rollout_func, sampler
-        self.rewards = RewardFunctions(reward_funcs, args.reward_weights)
+        self.rewards = RewardFunctions(reward_funcs, args, reward_processing_classes)
         prompts_per_rollout = args.generation_batch_size // args.num_generations
         check_training_set(train_dataset, prompts_per_rollout, args.max_steps)
         order_class = StreamOrder if is_stream(train_dataset) else PromptOrder
@@ -108,7 +108,7 @@ class NeuronGRPOTrainer(ScriptSupport):
                 "fsdp and zero1 have no effect on one device. Start several processes, or on XLA set spmd_devices.",
                 stacklevel=2,
             )
-        self.backend = open_backend(args.backend, args.use_cpu, self.topology)
+        self.backend = open_backend(args.backend, args.use_cpu, self.topology, args.compiler)
         self.ranks = Ranks(self.topology, args.ddp_timeout)
         with self.ranks.together("the trainer's constructor"):
             reference_weights = self.build_policy(model, peft_config, processing_class)
@@ -132,7 +132,8 @@ class NeuronGRPOTrainer(ScriptSupport):
             )
         self.encoder = PromptEncoder(self.processing_class, args, self.facts)
         dataset = self.train_dataset
-        self.encoder.check([first_row(dataset)] if is_stream(dataset) else dataset, "train_dataset")
+        ahead = islice(dataset, ROWS_OF_A_STREAM) if extracts_graphs_only() else [first_row(dataset)]
+        self.prompt_lengths = self.encoder.check(ahead if is_stream(dataset) else dataset, "train_dataset")
         if self.eval_dataset is not None:
             self.evaluation_sets(self.eval_dataset, "eval")
 
@@ -147,12 +148,12 @@ class NeuronGRPOTrainer(ScriptSupport):
         check_static(policy)
         if args.activation_offloading and policy.recomputes_for_offload:
             warnings.warn(
-                "activation_offloading: on XLA, activations are recomputed and not moved to the host, "
-                "as torch-xla cannot place them there for this device.",
+                f"activation_offloading: with backend={self.backend.name!r}, activations are recomputed and not moved "
+                "to the host, as a copy there would cut the graph.",
                 stacklevel=3,
             )
         self.decoder = Decoder(policy)
-        planner = RowPlanner.for_run(args, self.facts, per_row)
+        planner = RowPlanner.for_run(args, self.facts, per_row, self.backend.hardware == "CPU")
         self.updater = Updater(args, Learner(policy, args), planner)
         self.server = None
         if args.use_vllm:
@@ -172,12 +173,16 @@ class NeuronGRPOTrainer(ScriptSupport):
         entropy = EntropyControl(args.entropy_coef)
         self.run = RunState(progress, self.optimizer, self.lr_scheduler, reference_weights, entropy, server=self.server)
         self.last_update: Update | None = None
-        self.checkpoints: list[Path] = []
+        self.next_rollout, ranks = Drawer(args, self.order, self.roll_out, self.run), self.ranks
+        self.keeper = Keeper(
+            args, progress, self.save_with_state, ranks.first, ranks.from_all, ranks.is_first, ranks.count == 1
+        )
+        self.backend.on_compile = notices = CompileNotices(speaks=ranks.is_first and not args.disable_tqdm)
 
-        reporters = get_reporting_integration_callbacks(args.report_to)
-        printer = PrinterCallback if args.disable_tqdm else ProgressCallback
+        reporters = [] if extracts_graphs_only() else get_reporting_integration_callbacks(args.report_to)
+        printer = PrinterCallback if args.disable_tqdm else RewardProgress(self.latest_metrics)
         self.callback_handler = CallbackHandler(
-            [DefaultFlowCallback, *reporters, *callbacks, printer],
+            [DefaultFlowCallback, notices, *reporters, *callbacks, printer],
             *(self.model, self.processing_class, self.optimizer, self.lr_scheduler),
         )
         self.add_callback = self.callback_handler.add_callback
@@ -189,6 +194,9 @@ class NeuronGRPOTrainer(ScriptSupport):
     @property
     def state(self) -> TrainerState:
         return self.run.progress
+
+    def latest_metrics(self) -> dict[str, float]:
+        return self.next_rollout.latest_metrics | (self.last_update.metrics if self.last_update else {})
 
     @property
     def steps_per_epoch(self) -> int:
@@ -234,24 +242,45 @@ class NeuronGRPOTrainer(ScriptSupport):
             self.server,
         )
 
-    @on_every_rank
-    @with_the_server
     def train(self, resume_from_checkpoint: str | bool | None = None) -> TrainOutput:
         """Train up to the planned last step. After an early stop or an error, a second call goes on from there."""
+        if extracts_graphs_only():
+            return self.walk()
         if resume_from_checkpoint is None and not self.state.global_step:
             resume_from_checkpoint = self.args.resume_from_checkpoint
+        self.ranks.wait("train")
         if resume_from_checkpoint:
             self.load_checkpoint(resume_from_checkpoint)
+        with self.keeper.running(self.save_checkpoint):
+            return self.take_steps()
+
+    @on_every_rank
+    def walk(self) -> TrainOutput:
+        """For `neuron_parallel_compile`: meet every graph of the run, on made-up rollouts."""
+        rehearsal = self.rehearsal(self.roll_out)
+        rehearsal.walk_training(self.prompt_lengths)
+        rehearsal.walk_saving()
+        if self.eval_dataset is not None:
+            self.evaluate()
+        return TrainOutput(0, 0.0, {})
+
+    def rehearsal(self, roll_out: RolloutMaker) -> Rehearsal:
+        return Rehearsal(self.updater, self.run, None if self.rollout_func else roll_out.sampler, roll_out.group_size)
+
+    @on_every_rank
+    @with_the_server
+    def take_steps(self) -> TrainOutput:
         state, started, losses = self.state, time.perf_counter(), []
-        if self.args.save_strategy != "no":
-            Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
+        if self.args.try_largest_first and len(self.prompt_lengths) > 1 and not self.last_update:
+            self.rehearsal(self.roll_out).try_bucket(self.prompt_lengths[-1])
         self.notify("on_train_begin")
         if self.args.eval_on_start:
             self.evaluate()
         while state.global_step < state.max_steps and not self.agreed().should_training_stop:
             self.notify("on_epoch_begin")
             while True:
-                losses.append(self.step()["loss"])
+                losses += filter(math.isfinite, [self.step()["loss"]])
+                self.keeper.stop_if_signalled()
                 control = self.agreed()
                 epoch_over = state.global_step % self.steps_per_epoch == 0 or control.should_epoch_stop
                 if epoch_over or control.should_training_stop:
@@ -270,16 +299,20 @@ class NeuronGRPOTrainer(ScriptSupport):
         self.notify("on_step_begin")
         self.args.check_values()  # A callback may have changed them.
         started = time.perf_counter()
-        with self.run.rewound_on_error():
-            before_step = partial(self.notify, "on_pre_optimizer_step")
-            update = self.updater.update(self.run, self.order, self.roll_out, before_step)
-        self.last_update = update
-        self.notify("on_optimizer_step")
-        self.lr_scheduler.step()
-        self.run.unlogged.add(update.metrics | {"step_time": time.perf_counter() - started})
-        self.state.global_step += 1
-        self.state.epoch = self.state.global_step / self.steps_per_epoch
+
+        def before_step() -> None:
+            self.notify("on_pre_optimizer_step")
+            self.keeper.is_changing = True
+
+        with self.keeper.stepping(self.run.rewinder()):
+            self.last_update = update = self.updater.update(self.run, self.next_rollout, before_step)
+            self.notify("on_optimizer_step")
+            self.lr_scheduler.step()
+            self.run.unlogged.add(update.metrics | {"step_time": time.perf_counter() - started})
+            self.state.global_step += 1
+            self.state.epoch = self.state.global_step / self.steps_per_epoch
         self.notify("on_step_end")
+        self.control.should_save |= self.keeper.is_due()
         self.act_on_control()
         return update.metrics
 
@@ -297,10 +330,11 @@ class NeuronGRPOTrainer(ScriptSupport):
         if self.agreed().should_save:
             self.save_checkpoint()
 
+    @on_every_rank
     def save_checkpoint(self) -> Path:
-        folder = write_checkpoint(self.args.output_dir, self.state.global_step, self.save_with_state, self.ranks)
-        self.checkpoints = [*(each for each in self.checkpoints if each != folder), folder]
-        self.ranks.first(lambda: keep_newest(self.checkpoints, self.args.save_total_limit))
+        if extracts_graphs_only():
+            return self.keeper.folder()
+        folder = self.keeper.save()
         self.notify("on_save")
         return folder
 
@@ -311,34 +345,28 @@ class NeuronGRPOTrainer(ScriptSupport):
     ) -> dict[str, float]:
         """Sample and score every prompt of a dataset, or of each dataset in a dict. Changes nothing in the run."""
         refuse_arguments(ignore_keys=ignore_keys)
-        group_size = self.args.num_generations_eval or self.args.num_generations
-        prompts = max(self.args.per_device_eval_batch_size * self.topology.data_size // group_size, 1)
-        metrics: dict[str, float] = {}
+        (prompts, group_size), metrics = batch_of(self.args), dict[str, float]()
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
-        for prefix, dataset in self.evaluation_sets(chosen, metric_key_prefix).items():
-            roll_out, means, started = (
-                self.rollout_maker(dataset, prompts, group_size),
-                MetricMeans(),
-                time.perf_counter(),
-            )
-            for start in range(0, len(dataset), prompts):
-                rows = [dataset[index] for index in range(start, min(start + prompts, len(dataset)))]
-                rollout = roll_out(rows, FIRST_EVALUATION_ROLLOUT + start, self.state)
-                means.add(self.updater.measure(rollout, self.run), weight=len(rows))
-            found = means.take() | {"runtime": time.perf_counter() - started}
+        for prefix, (dataset, lengths) in self.evaluation_sets(chosen, metric_key_prefix).items():
+            roll_out = self.rollout_maker(dataset, prompts, group_size)
+            if extracts_graphs_only():
+                for size in sorted({min(prompts, len(dataset)), len(dataset) % prompts} - {0}):
+                    self.rehearsal(roll_out).walk_evaluation(lengths, size)
+                continue
+            found = evaluate(dataset, roll_out, self.updater, self.run)
             metrics |= {f"{prefix}_{name}": value for name, value in found.items()}
         self.log(metrics)
         self.notify("on_evaluate", metrics)
         return metrics
 
-    def evaluation_sets(self, given: Any, prefix: str) -> dict[str, Any]:
+    def evaluation_sets(self, given: Any, prefix: str) -> dict[str, tuple[Any, list[int]]]:
+        """Each with the lengths that stand for its buckets."""
         sets = (
             {f"{prefix}_{name}": data for name, data in given.items()} if isinstance(given, dict) else {prefix: given}
         )
         for dataset in sets.values():
             check_dataset(dataset, 1, "eval_dataset")
-            self.encoder.check(dataset, "eval_dataset")
-        return sets
+        return {name: (dataset, self.encoder.check(dataset, "eval_dataset")) for name, dataset in sets.items()}
 
     def log_means(self) -> None:
         if means := self.run.unlogged.take():
@@ -347,6 +375,8 @@ class NeuronGRPOTrainer(ScriptSupport):
     def log(self, logs: dict[str, float]) -> None:
         logs = logs | {"epoch": self.state.epoch or 0}
         self.state.log_history.append(logs | {"step": self.state.global_step})
+        scored, self.rewards.scored = self.rewards.scored, []
+        self.keeper.journal.add(self.state.log_history[-1], scored)
         self.notify("on_log", logs)
 
     def notify(self, event: str, *details: Any) -> None:
@@ -358,6 +388,8 @@ class NeuronGRPOTrainer(ScriptSupport):
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter alone, with the tokenizer. If its weights are split, call it on every rank."""
+        if extracts_graphs_only():
+            return
         folder = Path(output_dir or self.args.output_dir)
         with self.ranks.together("save_model") if self.topology.splits_weights else nullcontext():
             if self.ranks.is_first:
@@ -367,11 +399,10 @@ class NeuronGRPOTrainer(ScriptSupport):
 
     @on_every_rank
     def load_checkpoint(self, folder: str | Path | bool) -> None:
-        """True stands for the newest in `output_dir`."""
+        """True stands for the newest in `output_dir` that is whole."""
         found = find_checkpoint(folder, self.args.output_dir)
         load_run(found, self.run, self.updater)
-        if found.resolve().parent == Path(self.args.output_dir).resolve():
-            self.checkpoints = written_up_to(self.args.output_dir, self.state.global_step)
+        self.keeper.resumed_from(found)
 
     def save_with_state(self, folder: Path) -> None:
         self.save_model(folder)

@@ -17,8 +17,7 @@ from .losses import token_weights
 from .metrics import bonus_entropy, token_metrics
 from .objective import TokenValues, form_of
 from .planner import RowPlanner, micro_batches_per_part
-from .prompts import PromptOrder, StreamOrder
-from .rollout import Rollout, RolloutMaker, Sample
+from .rollout import Rollout, Sample
 from .state import RunState
 
 
@@ -39,9 +38,7 @@ class Updater:
     zeros: list[Tensor] = field(default_factory=list)
     has_mixed: bool = False
 
-    def update(
-        self, run: RunState, order: PromptOrder | StreamOrder, roll_out: RolloutMaker, before_step: Callable[[], None]
-    ) -> Update:
+    def update(self, run: RunState, next_rollout: Callable[[], Rollout], before_step: Callable[[], None]) -> Update:
         config, placement = self.config, self.learner.placement
         self.learner.check_trainable()
         self.learner.follow_model()
@@ -54,7 +51,7 @@ class Updater:
         values: list[list[TokenValues]] = []
         for _ in range(config.gradient_accumulation_steps // micro_batches_per_part(config)):
             if run.parts_used == len(run.parts) * config.num_iterations:
-                self.take_rollout(run, roll_out(order.rows(run.rollouts_taken), run.rollouts_taken, run.progress))
+                self.take_rollout(run, next_rollout())
             part = run.parts[run.parts_used % len(run.parts)]
             self.weigh_by_entropy(part, config.micro_batch_size, config.gradient_accumulation_steps)
             parts.append(part)
@@ -66,15 +63,12 @@ class Updater:
 
         norm_1, self.zeros = run.optimizer.step(placement.show_gradients(placement.summed(gradients), before_step))
         norm_1, values = self.learner.backend.download((norm_1, values))
-        if not norm_1.isfinite():
-            run.optimizer.steps_taken -= 1
-            raise FloatingPointError(
-                f"The gradient of step {run.progress.global_step + 1} is not finite, so the step was not taken. "
-                "Lower learning_rate, or check the scale of the rewards."
-            )
+        run.optimizer.steps_taken -= not norm_1.isfinite()
+        is_taken = run.skips.allows(norm_1.item(), run.progress.global_step + 1, config.max_skipped_steps)
         update = self.summary(parts, values)
         update.metrics |= {"grad_norm": norm_1.item(), "learning_rate": run.optimizer.param_groups[0]["lr"]}
-        if form_of(config).entropy_bonus:
+        update.metrics["skipped_steps"] = run.skips.total
+        if form_of(config).entropy_bonus and is_taken:
             run.entropy.observe(bonus_entropy(update.values_BT, update.samples), config)
             update.metrics["entropy_coef"] = run.entropy.coefficient(config)
         self.sync_reference(run)
@@ -98,9 +92,7 @@ class Updater:
         run.parts = self.prepare(rollout, run, micro_batches_per_part(config) * config.micro_batch_size)
         self.weigh_parts(run)
         run.parts_used = 0
-        run.rollouts_taken += 1
-        run.progress.num_input_tokens_seen += rollout.tokens
-        run.unlogged.add(rollout.metrics | {"num_tokens": run.progress.num_input_tokens_seen})
+        run.unlogged.add(rollout.trained_metrics)
 
     def weigh_parts(self, run: RunState) -> None:
         config = self.config
@@ -174,7 +166,7 @@ class Updater:
         self.weigh_tokens(rollout.samples, size, scale=1)
         self.weigh_by_entropy(part, size, micro_batches=1)
         values = self.learner.measure(part.rows, run.entropy.applied(self.config))
-        return self.summary([part], [values]).metrics | rollout.metrics
+        return self.summary([part], [values]).metrics | rollout.metrics | rollout.trained_metrics
 
     def summary(self, parts: list[Part], values: list[list[TokenValues]]) -> Update:
         samples, values_BT = samples_of(parts), unpack(parts, values)

@@ -734,8 +734,8 @@ The checkpoint on disk reloaded after the sync:
   at: [sync/full, sync, serving/engine.py]
   old: "        self.is_loaded = True\n"
   new: |2
-          self.is_loaded = True
-          self.client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": self.base}})
+            self.is_loaded = True
+            self.client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": self.base}})
 The base model sampled in place of the adapter:
   at: [sync/adapter, sync, serving/engine.py]
   old: 'request = requests[index] | {"model": self.model}'
@@ -886,8 +886,8 @@ Merging in spite of vllm_sync:
   new: if False or
 No checkpoint when the server is gone:
   at: [sync/gone, refusal, resuming.py]
-  old: trainer.save_checkpoint(folder := Path(
-  new: str(folder := Path(
+  old: folder = trainer.save_checkpoint()
+  new: folder = trainer.keeper.folder()
 The correction upside down:
   at: [sync/correction-token-truncate, loss, correction.py]
   old: batch.old_log_probs_BT - batch.sampler_log_probs_BT
@@ -916,3 +916,7 @@ The off-policy mask blind to the sampler:
   at: [sync/correction-off-policy-mask, loss, objective.py]
   old: if batch.sampler_log_probs_BT is None else
   new: if True else
+A flat group replaced by any other:
+  at: [rewards/dynamic-sampling, masks, trainer.py]
+  old: "flat=False)[: len(flat)]"
+  new: "flat=True)[: len(flat)]"

@@ -1,8 +1,9 @@
 """Stopping a run and going on from the same place, also in the middle of a rollout."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .keeping import Skips
 from .rollouts import Batch
 from .serving import EngineError
 from .sharding import placed_like, whole
-from .storage import check_fits, load_moments, read_state, set_step, write_state
+from .storage import check_fits, load_moments, random_state, read_state, set_random_state, set_step, write_state
 
 PLAIN = ("rollouts_taken", "unused", "entropy_coef", "applied_entropy_coef")
 PROGRESS = ("global_step", "num_input_tokens_seen", "log_history")
@@ -30,27 +32,35 @@ def save_run(trainer: Any, folder: Path) -> None:
     state["moments"] = trainer.optimizer.state_dict()["state"]
     state["rollout"] = vars(trainer.rollout) if trainer.unused else None
     state = tree_map_only(Tensor, whole, state)
+    state |= {"skips": asdict(trainer.skips), "random": trainer.ranks.gather(random_state())}
     if trainer.ranks.is_first:
         folder.mkdir(parents=True, exist_ok=True)
         write_state(folder, state, type(trainer.args).__name__, trainer.args)
     trainer.ranks.gather(None)  # So that no rank reads it before it is written
 
 
-@contextmanager
-def saved_if_the_engine_fails(trainer: Any) -> Iterator[None]:
-    """Around a step. The run is saved as it stood before the step, which may have used micro-batches since."""
+def rewinder(trainer: Any) -> Callable[[], None]:
+    """What puts the run back as it now stands, after a step that has used micro-batches and then failed."""
     before = {"rollouts_taken": trainer.rollouts_taken, "unused": list(trainer.unused)}
     before["rollout"], tokens = getattr(trainer, "rollout", None), trainer.state.num_input_tokens_seen
-    try:
-        yield
-    except EngineError as error:
+
+    def rewind() -> None:
         vars(trainer).update(before)
         trainer.state.num_input_tokens_seen = tokens
         trainer.rollout_metrics.clear()
         trainer.batches = islice(trainer.prompt_batches(), trainer.rollouts_taken, None)
-        if not (step := trainer.state.global_step):
+
+    return rewind
+
+
+@contextmanager
+def saved_if_the_engine_fails(trainer: Any) -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        if not trainer.state.global_step:
             raise
-        trainer.save_checkpoint(folder := Path(trainer.args.output_dir, f"checkpoint-{step}"))
+        folder = trainer.save_checkpoint()
         raise EngineError(f"{error}\nThe run is saved in {folder}.") from None
 
 
@@ -70,6 +80,8 @@ def load_run(trainer: Any, folder: Path) -> None:
     set_step(trainer.schedule, state["global_step"])
     vars(trainer).update({name: state[name] for name in PLAIN})
     vars(trainer.state).update({name: state[name] for name in PROGRESS})
+    trainer.skips = Skips(**state["skips"])
+    set_random_state(state["random"][trainer.ranks.rank % len(state["random"])])
     if state["rollout"]:
         trainer.rollout = Batch(**tree_map_only(Tensor, lambda tensor: tensor.to(device), state["rollout"]))
     deque(islice(trainer.batches, trainer.rollouts_taken), maxlen=0)  # The prompts that were used

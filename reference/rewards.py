@@ -1,18 +1,20 @@
 """Calling reward functions by TRL's convention, and checking what they return."""
 
-import asyncio
-import inspect
 import math
 import warnings
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
+from os import PathLike
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .reward_calls import Call, Loop, call_and_wait
+from .reward_model import RewardModel
+from .reward_worker import Worker, WorkerError
 
 RewardFunc = Callable[..., Any]
 
@@ -22,26 +24,28 @@ class RewardError(RuntimeError):
 
 
 class RewardFunctions:
-    def __init__(self, funcs: RewardFunc | Sequence[RewardFunc] | None, weights: Sequence[float] | None) -> None:
-        if not isinstance(funcs, list | tuple):
-            funcs = [] if funcs is None else [funcs]  # type: ignore[list-item]
-        self.funcs: list[RewardFunc] = list(funcs)
-        if not self.funcs:
+    def __init__(self, funcs: Any, config: Any, tokenizers: Any = None) -> None:
+        """Each of `funcs` is a function, or a reward model or its name. `tokenizers` are those of the models."""
+        funcs, weights = listed(funcs), config.reward_weights
+        if not funcs:
             raise ValueError("reward_funcs is empty. Pass a function such as `def reward(completions, **kwargs)`.")
-        for func in self.funcs:
-            if isinstance(func, torch.nn.Module) or not callable(func):
+        for name, given in {"reward_weights": weights, "reward_processing_classes": tokenizers}.items():
+            if given is not None and len(listed(given)) != len(funcs):
                 raise ValueError(
-                    f"reward_funcs holds a {type(func).__name__}, but only functions are supported. "
-                    "To use a reward model, call it from a function."
+                    f"{name} has {len(listed(given))} entries for {len(funcs)} reward functions. Give one each."
                 )
-        if weights is not None and len(weights) != len(self.funcs):
-            raise ValueError(
-                f"reward_weights has {len(weights)} entries for {len(self.funcs)} reward functions. Give one each."
-            )
+        pairs = zip(funcs, listed(tokenizers) or [None] * len(funcs), strict=True)
+        self.funcs = [as_function(func, tokenizer, config) for func, tokenizer in pairs]
         self.weights_F = torch.tensor(weights or [1.0] * len(self.funcs), dtype=torch.float64)
         names = [name_of(func) for func in self.funcs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self.config, self.loop = config, Loop()
+        self.workers = {
+            name: Worker(partial(call_and_wait, func, Loop()), config.reward_timeout)
+            for name, func in zip(self.names, self.funcs, strict=True)
+            if config.reward_timeout and not isinstance(func, RewardModel)
+        }
+        self.scored: list[dict[str, Any]] = []  # The latest completions, for the log
 
     def __call__(
         self,
@@ -51,11 +55,10 @@ class RewardFunctions:
         trainer_state: Any,
     ) -> tuple[Tensor, dict[str, float]]:
         """Score one completion per row. Gives rewards_BF, with NaN for None, and what the functions logged."""
-        logged: dict[str, list[float]] = defaultdict(list)
         columns = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
-        results = []
-        for name, func in zip(self.names, self.funcs, strict=True):
-            # Built anew for each function, so that one that edits its lists cannot change what is trained on.
+
+        def new_call() -> Call:
+            """Built anew for each function, so that one that edits its lists cannot change what is trained on."""
             arguments = {column: [row.get(column) for row in rows] for column in columns} | {
                 "prompts": [deepcopy(row["prompt"]) for row in rows],
                 "completions": [
@@ -64,30 +67,75 @@ class RewardFunctions:
                 ],
                 "completion_ids": [list(ids) for ids in completion_ids],
                 "trainer_state": trainer_state,
-                "log_metric": lambda key, value: logged[key].append(float(value)),
-                "log_extra": lambda column, values: None,  # Feeds TRL's table of completions, which is not kept.
             }
-            try:
-                result = func(**arguments)
-                if inspect.isawaitable(result):
-                    result = self.wait_for(result)
-            except Exception as error:
-                raise RewardError(
-                    f"Reward function {name!r} raised {type(error).__name__}: {error}. It is called with the keywords "
-                    f"{', '.join(arguments)}: take the unused ones with **kwargs, and return None for a completion "
-                    "that it cannot score."
-                ) from error
-            results.append(checked_rewards(name, result, texts))
+            return Call(arguments)
+
+        calls = {name: new_call() for name in self.names}
+        self.make(calls)
+        results = [self.rewards_of(name, call, texts) for name, call in calls.items()]
         rewards_BF = torch.tensor(results, dtype=torch.float64).T
         if rewards_BF.isnan().all():
             warnings.warn("Every reward of a rollout was None or NaN, so nothing is learned from it.", stacklevel=2)
-        return rewards_BF, {key: fmean(values) for key, values in logged.items()}
 
-    def wait_for(self, result: Awaitable[Any]) -> Any:
-        # One loop for the run, since clients bind to it; in a thread, since a notebook already runs its own.
-        self.loop = self.loop or asyncio.new_event_loop()
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(self.loop.run_until_complete, result).result()
+        extras = {key: own for call in calls.values() for key, own in call.extras.items() if len(own) == len(rows)}
+        self.scored = [
+            {key: values[index] for key, values in extras.items()}
+            | {"prompt": row["prompt"], "completion": text}
+            | {"rewards": {name: None if math.isnan(r) else r for name, r in zip(self.names, own, strict=True)}}
+            for index, (row, text, own) in enumerate(zip(rows, texts, rewards_BF.tolist(), strict=True))
+        ]
+        logged = [pair for call in calls.values() for pair in call.metrics]
+        return rewards_BF, {key: fmean(value for name, value in logged if name == key) for key, _ in logged}
+
+    def make(self, calls: dict[str, Call]) -> None:
+        """Those in processes of their own, and those that are async, run side by side."""
+        for name, worker in self.workers.items():
+            worker.submit(calls[name])
+        here = [
+            calls[name].start(func)
+            for name, func in zip(self.names, self.funcs, strict=True)
+            if name not in self.workers
+        ]
+        self.loop.finish(here)
+        for name, worker in self.workers.items():
+            try:
+                calls[name] = worker.result()
+            except WorkerError as error:
+                calls[name].error = error
+
+    def rewards_of(self, name: str, call: Call, texts: Sequence[str]) -> list[float]:
+        forgives = self.config.reward_failure == "none"
+        try:
+            if error := call.error:
+                what = error if isinstance(error, WorkerError) else f"raised {type(error).__name__}: {error}"
+                raise RewardError(
+                    f"Reward function {name!r} {what}.{hint(call) * ('TypeError' in str(what))}"
+                ) from error
+            rewards, failed = checked_rewards(name, call.result, texts), 0.0
+        except RewardError as error:
+            if not forgives:
+                raise
+            warnings.warn(f"{error} Its rewards for this rollout count as None.", stacklevel=1)
+            rewards, failed = [math.nan] * len(texts), 1.0
+        call.metrics += [(f"rewards/{name}/failed", failed)] * forgives
+        return rewards
+
+
+def hint(call: Call) -> str:
+    keywords = ", ".join([*call.arguments, "log_metric", "log_extra"])
+    return f" It is called with the keywords {keywords}: take the unused ones with **kwargs."
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def as_function(func: Any, tokenizer: Any, config: Any) -> RewardFunc:
+    if isinstance(func, str | PathLike | torch.nn.Module):
+        return RewardModel(func, tokenizer, config)
+    if not callable(func):
+        raise ValueError(f"reward_funcs holds a {type(func).__name__}. Pass functions, reward models or their names.")
+    return func
 
 
 def joined_rewards(shares: Sequence[tuple[Tensor, dict[str, float]]]) -> tuple[Tensor, dict[str, float]]:

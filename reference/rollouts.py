@@ -2,13 +2,34 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .advantages import std, total_reward
 from .sampling import cut_at_stop
 
 Lists = list[list[int]]
+
+
+class Draw(NamedTuple):
+    """Completions as they were sampled and rewarded, a group after another."""
+
+    prompt_ids: Lists
+    completion_ids: Lists
+    masks: Lists
+    sampler_log_probs: list[Any]
+    finished: list[bool]
+    rewards_BF: Tensor
+
+    def groups(self, weights_F: Tensor, size: int, flat: bool) -> list[slice]:
+        """The rows of each group whose rewards are all equal, or of each of the others."""
+        is_flat_P = std(total_reward(self.rewards_BF, weights_F).view(-1, size)).flatten() < 1e-8
+        return [slice(n * size, (n + 1) * size) for n, is_flat in enumerate(is_flat_P) if is_flat == flat]
+
+    def replace(self, rows: slice, other: "Draw", other_rows: slice) -> None:
+        for own, theirs in zip(self, other, strict=True):
+            own[rows] = theirs[other_rows]  # type: ignore[index]
 
 
 @dataclass

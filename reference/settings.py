@@ -80,6 +80,22 @@ class TrainingConfig(Conventions):
     fsdp: bool | None = None  # By default, whether accelerate launched the run with --use_fsdp
     tensor_parallel_size: int = 1
 
+    # Rewards
+    dynamic_sampling_tries: int = 0  # More rollouts, at most, from which to replace the groups of equal rewards
+    reward_timeout: float | None = None  # Seconds for one call. With it, each function runs in a forked process.
+    reward_failure: str = "raise"  # Or "none", to count a call that fails as None for each completion
+
+    # Keeping the run
+    max_skipped_steps: int = 3  # In a row, for a gradient that is not finite
+    save_strategy: str = "steps"
+    save_steps: int = 500
+    save_minutes: float | None = 30.0
+    save_total_limit: int | None = None
+    save_logs: bool | None = None  # By default, unless save_strategy is "no"
+    resume_from_checkpoint: str | bool | None = None
+    log_completions: bool = False
+    num_completions_to_print: int | None = None
+
     # Sampling from a vLLM server
     use_vllm: bool = False
     vllm_mode: str = "colocate"  # A URL implies "server", which is the one mode here.

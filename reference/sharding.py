@@ -72,6 +72,18 @@ class Ranks:
         for name in frozen:
             model.get_parameter(name).requires_grad_(False)
 
+    def first(self, work: Callable[[], Any]) -> None:
+        """Do `work` on the first rank, while the others wait."""
+        if self.is_first:
+            work()
+        self.from_all(None)
+
+    def from_all(self, value: Any) -> list[Any]:
+        values = [value] * (1 if self.alone else dist.get_world_size())
+        if not self.alone:
+            dist.all_gather_object(values, value)
+        return values
+
     def share(self, items: list[Any]) -> list[Any]:
         size = len(items) // self.size
         return items[self.rank * size : (self.rank + 1) * size]

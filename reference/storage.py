@@ -1,10 +1,14 @@
 """The state of a run on disk: its tensors as safetensors and the rest as JSON, so that nothing is unpickled."""
 
 import json
+import random
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -32,7 +36,28 @@ def write_state(folder: Path, state: dict[str, Any], writer: str, config: Any) -
 
     saved = {"format": FORMAT, "writer": writer, "options": fixed_options(config), "state": encode(state)}
     save_file(tensors, folder / TENSORS)
-    (folder / STATE).write_text(json.dumps(saved))
+    (folder / STATE).write_text(json.dumps(saved | {"checksum": checksum(saved, folder)}))
+
+
+def checksum(saved: dict[str, Any], folder: Path) -> int:
+    value = zlib.crc32(json.dumps([saved["options"], saved["state"]]).encode())
+    with (folder / TENSORS).open("rb") as file:
+        while block := file.read(1 << 24):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def damage_in(folder: Path) -> str | None:
+    """What keeps the state in `folder` from being read, if anything."""
+    try:
+        saved = json.loads((folder / STATE).read_text())
+        if saved["format"] == FORMAT and saved["checksum"] != checksum(saved, folder):
+            return "its files do not match their checksum"
+    except OSError as error:
+        return f"{Path(error.filename or folder).name} cannot be read ({error.strerror})"
+    except (ValueError, KeyError, TypeError):
+        return f"{STATE} is damaged"
+    return None
 
 
 def read_state(folder: Path, writer: str, config: Any) -> dict[str, Any]:
@@ -93,3 +118,23 @@ def rename_adapter_layers(folder: Path, own_names: dict[str, str | None]) -> Non
     if changed:
         file = folder / "adapter_model.safetensors"
         save_file({renamed(key): value.clone() for key, value in load_file(file).items()}, file, {"format": "pt"})
+
+
+def random_state() -> dict[str, Any]:
+    """Sampling needs none. A reward function or a sampler of the user's may draw from these."""
+    kind, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": [kind, np.asarray(keys).tolist(), *rest],
+        "torch": torch.get_rng_state(),
+    }
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    version, numbers, gaussian = state["python"]
+    random.setstate((version, tuple(numbers), gaussian))
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])

@@ -24,6 +24,7 @@ from .building import build_model, build_optimizer, build_schedule, count_steps
 from .correction import sampler_correction
 from .data import check_training_set, first_row
 from .export import Export
+from .keeping import Keeper, Skips, Symptoms, find_checkpoint
 from .losses import LossInputs
 from .metrics import length_metrics, reward_metrics, update_metrics
 from .names import own_name
@@ -31,9 +32,9 @@ from .objective import adapted_entropy_coef, grpo_loss
 from .offload import offloading
 from .precision import precision_of
 from .prompts import encode_prompt, prompt_batches, stop_token_ids
-from .resuming import load_run, save_run, saved_if_the_engine_fails
+from .resuming import load_run, rewinder, save_run, saved_if_the_engine_fails
 from .rewards import RewardFunc, RewardFunctions, joined_rewards
-from .rollouts import Batch, Lists, from_rollout_func, from_sampler, log_probs_from_sampler
+from .rollouts import Batch, Draw, Lists, from_rollout_func, from_sampler, log_probs_from_sampler
 from .rules import check_one_source
 from .sampling import LocalSampler, Sampler, sample_seed
 from .saving import save_model
@@ -55,6 +56,7 @@ class GRPOTrainer:
         train_dataset: Any = None,
         *,
         processing_class: Any = None,
+        reward_processing_classes: Any = None,
         peft_config: Any = None,
         sampler: Sampler | None = None,
         rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
@@ -65,7 +67,7 @@ class GRPOTrainer:
         check_one_source(args, sampler, rollout_func)
         prompts_per_rollout = args.completions_per_rollout // args.num_generations
         check_training_set(train_dataset, prompts_per_rollout, args.max_steps)
-        self.rewards = RewardFunctions(reward_funcs, args.reward_weights)
+        self.rewards = RewardFunctions(reward_funcs, args, reward_processing_classes)
         self.prompt_batches = partial(
             prompt_batches, train_dataset, prompts_per_rollout, args.shuffle_dataset, args.seed
         )
@@ -99,6 +101,10 @@ class GRPOTrainer:
         self.rollout: Batch
         self.unused: Lists = []  # The rows of each micro-batch that the rollout has yet to give
         self.rollout_metrics: dict[str, list[float]] = defaultdict(list)
+        self.skips, self.symptoms, ranks = Skips(), Symptoms(), self.ranks
+        self.keeper = Keeper(
+            args, self.state, self.save_with_state, ranks.first, ranks.from_all, ranks.is_first, ranks.alone
+        )
 
     def advantages(self, groups: Groups) -> Tensor:
         return grpo_advantages(groups, self.args)
@@ -106,13 +112,23 @@ class GRPOTrainer:
     def loss(self, batch: LossInputs) -> Tensor:
         return grpo_loss(batch, self.args)
 
-    def train(self, on_step_end: Callable[[dict[str, float]], None] | None = None) -> None:
-        with self.server.in_use() if self.server else nullcontext():
+    def train(
+        self,
+        on_step_end: Callable[[dict[str, float]], None] | None = None,
+        resume_from_checkpoint: str | Path | bool | None = None,
+    ) -> None:
+        args, keeper = self.args, self.keeper
+        if checkpoint := resume_from_checkpoint or (not self.state.global_step and args.resume_from_checkpoint):
+            self.load_checkpoint(checkpoint)
+        with keeper.running(self.save_checkpoint), self.server.in_use() if self.server else nullcontext():
             while self.state.global_step < self.state.max_steps:
-                with saved_if_the_engine_fails(self):
+                with saved_if_the_engine_fails(self), keeper.stepping(rewinder(self)):
                     metrics = self.step()
                 if on_step_end:
                     on_step_end(metrics)
+                if keeper.is_due() or (args.save_strategy != "no" and self.state.global_step % args.save_steps == 0):
+                    self.save_checkpoint()
+                keeper.stop_if_signalled()
 
     def step(self) -> dict[str, float]:
         """One update of the weights."""
@@ -121,12 +137,10 @@ class GRPOTrainer:
         logged = [self.learn_from(self.next_micro_batch()) for _ in range(args.gradient_accumulation_steps)]
         self.ranks.sum_gradients(list(self.weights.values()))
         grad_norm = clip_gradients(list(self.weights.values()), args.max_grad_norm or math.inf)
-        if not math.isfinite(grad_norm):
-            raise FloatingPointError(
-                f"The gradient of step {self.state.global_step + 1} is not finite, so the step was not taken. "
-                "Lower learning_rate, or check the scale of the rewards."
-            )
         metrics = {"grad_norm": grad_norm, "learning_rate": self.schedule.get_last_lr()[0]}
+        self.keeper.is_changing = True
+        if is_skipped := not self.skips.allows(grad_norm, self.state.global_step + 1, args.max_skipped_steps):
+            self.optimizer.zero_grad()  # The optimizer passes over a weight that has no gradient.
         self.optimizer.step()
         self.schedule.step()
         self.state.global_step += 1
@@ -136,13 +150,14 @@ class GRPOTrainer:
                 weight.lerp_(self.weights[name].detach(), args.ref_model_mixup_alpha)
         if "bonus_entropy" in logged[0]:
             entropy = update_metrics(logged, by_micro_batch=False)["bonus_entropy"]
-            if self.adapts_entropy:
+            if self.adapts_entropy and not is_skipped:
                 self.entropy_coef, self.applied_entropy_coef = adapted_entropy_coef(self.entropy_coef, entropy, args)
             metrics["entropy_coef"] = self.entropy_coef
 
         metrics |= update_metrics(logged, args.metrics_by_micro_batch)
         metrics |= {name: fmean(values) for name, values in self.rollout_metrics.items()}
-        metrics["step"] = self.state.global_step
+        metrics |= {"skipped_steps": self.skips.total, "step": self.state.global_step}
+        self.keeper.journal.add(metrics, self.rewards.scored if self.rollout_metrics else [])
         self.rollout_metrics.clear()
         self.state.log_history.append(metrics)
         warn_of_extremes(metrics)
@@ -171,7 +186,7 @@ class GRPOTrainer:
 
     def next_micro_batch(self) -> Batch:
         if not self.unused:
-            self.rollout = self.roll_out(next(self.batches))
+            self.rollout = self.roll_out()
             self.unused = self.micro_batch_rows()
         return self.rollout.take(self.unused.pop(0))
 
@@ -179,27 +194,51 @@ class GRPOTrainer:
         rows_B = torch.arange(self.args.completions_per_rollout)
         return rows_B.view(-1, self.args.micro_batch_size).tolist() * self.args.num_iterations
 
-    @torch.no_grad()
-    def roll_out(self, prompt_rows: list[dict[str, Any]]) -> Batch:
-        """Sample a group for each prompt, and work out everything that stays fixed while it is trained on."""
-        args, group_size = self.args, self.args.num_generations
+    def draw(self, prompt_rows: list[dict[str, Any]]) -> Draw:
+        """Sample and reward a group for each prompt."""
+        group_size = self.args.num_generations
         with nullcontext() if self.server else self.ranks.gathered(self.model):
             rows, *own = self.generate([row for row in prompt_rows for _ in range(group_size)])
         texts = self.processing_class.batch_decode(own[1], skip_special_tokens=True)
         rewards_BF, logged = joined_rewards(self.ranks.gather(self.rewards(rows, texts, own[1], self.state)))
         prompt_ids, completion_ids, masks, drawn = map(self.ranks.joined, own)
         self.rollouts_taken += 1
-        finished_B = torch.tensor([tokens[-1] in self.stop_ids for tokens in completion_ids])
-        mask_BT = pad_sequence([torch.tensor(mask).bool() for mask in masks], batch_first=True)
+        finished, lengths = (
+            [tokens[-1] in self.stop_ids for tokens in completion_ids],
+            [sum(map(bool, m)) for m in masks],
+        )
 
-        logged |= length_metrics(mask_BT.sum(dim=1).tolist(), finished_B.tolist())
+        logged |= length_metrics(lengths, finished)
         logged |= reward_metrics(self.rewards.names, rewards_BF, self.rewards.weights_F, group_size)
+        self.symptoms.observe(logged)
         for name, value in logged.items():
             if not math.isnan(value):  # The mean of a reward that scored nothing
                 self.rollout_metrics[name].append(value)
-        self.state.num_input_tokens_seen += sum(map(len, prompt_ids)) + int(mask_BT.sum())
+        self.state.num_input_tokens_seen += sum(map(len, prompt_ids)) + sum(lengths)
         self.rollout_metrics["num_tokens"] = [self.state.num_input_tokens_seen]
+        return Draw(prompt_ids, completion_ids, masks, drawn, finished, rewards_BF)
 
+    def draw_with_signal(self) -> Draw:
+        """DAPO's dynamic sampling (arXiv:2503.14476): a group of equal rewards gives way to one that is not."""
+        args, tries = self.args, 0
+        draw = self.draw(next(self.batches))
+        flat = draw.groups(self.rewards.weights_F, args.num_generations, flat=True)
+        while flat and tries < args.dynamic_sampling_tries:
+            more, tries = self.draw(next(self.batches)), tries + 1
+            for group in more.groups(self.rewards.weights_F, args.num_generations, flat=False)[: len(flat)]:
+                draw.replace(flat.pop(0), more, group)
+        if args.dynamic_sampling_tries:
+            self.rollout_metrics["dynamic_sampling/tries"].append(tries)
+            self.rollout_metrics["dynamic_sampling/flat_groups_left"].append(len(flat))
+        return draw
+
+    @torch.no_grad()
+    def roll_out(self) -> Batch:
+        """Take groups of completions, and work out everything that stays fixed while they are trained on."""
+        args, group_size = self.args, self.args.num_generations
+        prompt_ids, completion_ids, masks, drawn, finished, rewards_BF = self.draw_with_signal()
+        finished_B = torch.tensor(finished)
+        mask_BT = pad_sequence([torch.tensor(mask).bool() for mask in masks], batch_first=True)
         if args.mask_truncated_completions:
             mask_BT &= finished_B[:, None]
             if not args.truncated_in_baseline:
@@ -284,9 +323,18 @@ class GRPOTrainer:
         if self.ranks.is_first:
             self.processing_class.save_pretrained(folder)
 
-    def save_checkpoint(self, folder: str | Path) -> None:
+    def save_checkpoint(self, folder: str | Path | None = None) -> Path:
+        """By default a new folder in `output_dir`, with the model, which is written whole or not at all."""
+        if folder is None:
+            return self.keeper.save()
         save_run(self, Path(folder))
+        return Path(folder)
 
-    def load_checkpoint(self, folder: str | Path) -> None:
-        """Into a new trainer that was built as the saved one was. `train` then goes on from the saved step."""
-        load_run(self, Path(folder))
+    def save_with_state(self, folder: Path) -> None:
+        self.save_model(str(folder))
+        save_run(self, folder)
+
+    def load_checkpoint(self, folder: str | Path | bool) -> None:
+        """Into a new trainer that was built as the saved one was. True stands for the newest in `output_dir`."""
+        load_run(self, found := find_checkpoint(folder, self.args.output_dir))
+        self.keeper.resumed_from(found)

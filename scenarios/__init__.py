@@ -15,6 +15,7 @@ from . import (
     sampling,
     sharding,
     sync,
+    trainium,
     truncation,
     updates,
 )
@@ -22,11 +23,11 @@ from .kinds import Scenario
 
 TOPICS = (
     *("objective", "rewards", "logprobs", "masks", "invariance", "metrics", "resume", "sampling"),
-    *("truncation", "offload", "sharding", "sync", "graphs"),
+    *("truncation", "offload", "sharding", "sync", "graphs", "trainium"),
 )
 MODULES = (
     *(objective, updates, advantages, logprobs, masks, invariance, metrics, rloo, resume, sampling),
-    *(truncation, offload, sharding, sync, correction, graphs),
+    *(truncation, offload, sharding, sync, correction, graphs, trainium),
 )
 
 ALL: list[Scenario] = [scenario for module in MODULES for scenario in module.SCENARIOS]

@@ -120,6 +120,13 @@ SCENARIOS = [
         {"another reward": BASE.but(rewards=("brevity",))},
     ),
     Parity(
+        "rewards/dynamic-sampling",
+        "A group of equal rewards gives way to one from the next prompts, for a bounded number of tries.",
+        FLAT.but(dynamic_sampling_tries=1, max_steps=2),
+        {"no replacement": FLAT.but(max_steps=2)},
+        metrics=("dynamic_sampling/tries", "dynamic_sampling/flat_groups_left", "num_tokens"),
+    ),
+    Parity(
         "rewards/flat-group-kl",
         "A group of equal rewards still has its KL term.",
         FLAT.but(beta=0.5, max_steps=2),

@@ -49,6 +49,7 @@ class Run:
     pinned: frozenset[str] = frozenset()  # The options that were set for a reason. A subject may choose the others.
     devices: int = 1
     saves: bool = False  # The subject saves its model at the end, and the suite loads it.
+    as_neuron: bool = False  # On XLA's CPU device, with PyTorch set up as AWS's libraries set it up
 
     def but(self, **changes: Any) -> "Run":
         """A copy with other fields or options."""
@@ -67,7 +68,7 @@ class Run:
         """The same training on one device, with nothing that must not change the result."""
         options = {name: value for name, value in self.options.items() if name not in MEANS}
         options["per_device_train_batch_size"] *= self.devices // self.options.get("tensor_parallel_size", 1)
-        plain = {"devices": 1, "saves": False, "streamed": False, "interrupted_after": None}
+        plain = {"devices": 1, "saves": False, "streamed": False, "interrupted_after": None, "as_neuron": False}
         return self.but(options=options, model=replace(self.model, wrappers=()), **plain)
 
     @property
@@ -162,6 +163,16 @@ class Graphs(Scenario):
     most_padding: float = 1 / 3
     most_reads_in_warm_up: int | None = None  # If a step may then read more often
     contrast: Run | None = None  # The reference makes this run on the same device, and must break the limits.
+
+
+@dataclass(frozen=True)
+class Compilable(Scenario):
+    """No graph of the run may break a published rule of Trainium's compiler, or draw a warning from one."""
+
+
+@dataclass(frozen=True)
+class AheadOfTime(Scenario):
+    """With NEURON_EXTRACT_GRAPHS_ONLY=1, the subject must meet the graphs of the real run, and do nothing else."""
 
 
 def of_function(function: str, *scenarios: Parity) -> list[Parity]:

@@ -1,9 +1,12 @@
 """The XLA trainer with a fault planted. These are loaded by name in the process that counts graphs."""
 
+from dataclasses import replace
+
 import torch
 
 from conformance.subjects.neuron import NeuronSubject
-from neuron_impl import optimizer, sampler, updates
+from neuron_impl import decoding, learner, optimizer, policy, sampler, updates
+from neuron_impl.rehearsal import Rehearsal
 from neuron_impl.sharding.collectives import Collectives
 from neuron_impl.sharding.placement import Placement
 from neuron_impl.sharding.zero1 import Zero1Optimizer
@@ -90,3 +93,56 @@ class EveryRankUpdatesTheFirstSlice(Faulty):
     def plant(self, job):
         slice_of = Zero1Optimizer.slice_of
         Zero1Optimizer.slice_of = lambda self, whole, rank_1: slice_of(self, whole, rank_1 * 0)
+
+
+class TopKBySorting(Faulty):
+    def plant(self, job):
+        odds = decoding.token_odds
+        decoding.token_odds = lambda logits, *rest: odds(logits - logits.topk(1).values, *rest)
+
+
+class TokensCountedByAScatter(Faulty):
+    def plant(self, job):
+        values = learner.token_values
+
+        def with_counts(log_probs, entropy, old, ref, credit, *rest):
+            owners = credit.owners_T.long()
+            return values(log_probs, entropy + 0 * owners.scatter_add(0, owners, owners), old, ref, credit, *rest)
+
+        learner.token_values = with_counts
+
+
+class FiltersFoundBySorting(Faulty):
+    def plant(self, job):
+        mass = learner.kept_log_mass
+        learner.kept_log_mass = lambda logits, *rest: mass(logits.sort().values, *rest)
+
+
+class NormInComplexNumbers(Faulty):
+    def plant(self, job):
+        norm = Placement.norm
+        Placement.norm = lambda self, gradients: norm(self, gradients).to(torch.complex64).abs()
+
+
+class NeedsSixtyFourBits(Faulty):
+    """Right on a CPU, where the large number comes back out whole."""
+
+    def plant(self, job):
+        hidden = policy.Policy.hidden
+
+        def by_key(self, ids, positions, layout):
+            return hidden(self, ids, positions * 2**16 * 2**16 // 2**16 // 2**16, layout)
+
+        policy.Policy.hidden = by_key
+
+
+class WalksOneBucket(Faulty):
+    def plant(self, job):
+        walk = Rehearsal.walk_training
+        Rehearsal.walk_training = lambda self, lengths: walk(self, lengths[:1])
+
+
+class WalksWithoutTheSamplersLogProbs(Faulty):
+    def plant(self, job):
+        samples = Rehearsal.samples
+        Rehearsal.samples = lambda *args: [replace(each, sampler_log_probs=None) for each in samples(*args)]

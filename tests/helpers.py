@@ -26,7 +26,7 @@ def neuron_trainer(options=None, reward=varied, rows=ROWS, model=None, cls=Neuro
 
 
 def reference_trainer(options=None, reward=varied, rows=ROWS, model=None, **arguments):
-    config = reference.GRPOConfig(**SMALL | {"use_cpu": True} | (options or {}))
+    config = reference.GRPOConfig(**SMALL | {"use_cpu": True, "save_strategy": "no"} | (options or {}))
     model = model or build_model(Model())
     return reference.GRPOTrainer(model, reward, config, rows, processing_class=build_tokenizer(), **arguments)
 

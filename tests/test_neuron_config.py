@@ -29,7 +29,7 @@ def test_every_listed_option_exists():
 def test_every_other_option_is_refused_by_name():
     listed = {*support.VALUE_RULES, *support.ALSO_HONOURED, *support.WITHOUT_EFFECT}
     others = [field.name for field in fields(NeuronGRPOConfig) if field.name not in listed]
-    assert {"use_vllm", "cast_lm_head_to_fp32", "deepspeed", "repetition_penalty"} < set(others)
+    assert set(others) == set(support.REFUSED), "Say of each new field of TRL's whether it is honoured."
     for name in others:
         with pytest.raises(ValueError, match=f"^{name}=.* is not supported"):
             NeuronGRPOConfig(**{name: 12345})
@@ -43,8 +43,8 @@ def test_a_refused_token_is_not_printed():
 
 def test_an_option_set_later_is_refused_by_the_trainer():
     config = NeuronGRPOConfig()
-    config.use_vllm = True
-    with pytest.raises(ValueError, match="use_vllm"):
+    config.use_liger_kernel = True
+    with pytest.raises(ValueError, match="use_liger_kernel"):
         NeuronGRPOTrainer("unused", varied, config, ROWS)
 
 
@@ -57,9 +57,7 @@ def test_a_config_can_be_copied_and_extended():
     assert (copy.dataset_name, copy.beta, copy.generation_batch_size) == ("b", 0.1, 16)
 
 
-@pytest.mark.parametrize(
-    "name", ["reward_processing_classes", "optimizers", "quantization_config", "tools", "environment_factory"]
-)
+@pytest.mark.parametrize("name", ["optimizers", "quantization_config", "tools", "environment_factory"])
 def test_an_argument_that_is_not_honoured_is_refused(name):
     with pytest.raises(ValueError, match=name):
         neuron_trainer(**{name: [object()]})

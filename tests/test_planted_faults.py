@@ -69,8 +69,9 @@ def position_stuck(patch):
 
 def cache_not_written(patch):
     def forget(attend, self, *args):
+        before = cache.LayerCache(*map(torch.clone, self.own_caches[len(self.stored)]))
         output = attend(self, *args)
-        self.stored[-1] = self.own_caches[len(self.stored) - 1]
+        self.stored[-1] = before
         return output
 
     wrap(patch, cache.DecodeLayout, "attend", forget)
@@ -128,6 +129,14 @@ ON_XLA = [
     ("graphs/sharded", "compiles", "MomentsUnsharded"),
     ("graphs/zero1", "reads", "OneSumForEachWeight"),
     ("sharding/zero1", "update", "EveryRankUpdatesTheFirstSlice"),
+    ("trainium/rules", "rules", "TopKBySorting"),
+    ("trainium/rules-whole-objective", "rules", "TokensCountedByAScatter"),
+    ("trainium/rules-vllm", "rules", "FiltersFoundBySorting"),
+    ("trainium/rules-sharded", "rules", "NormInComplexNumbers"),
+    ("trainium/parity", "log-probs", "NeedsSixtyFourBits"),
+    ("trainium/sampling", "sampling", "NeedsSixtyFourBits"),
+    ("trainium/ahead-of-time", "compiles", "WalksOneBucket"),
+    ("trainium/ahead-of-time-vllm", "compiles", "WalksWithoutTheSamplersLogProbs"),
 ]
 
 

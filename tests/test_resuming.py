@@ -108,7 +108,7 @@ def test_a_resumed_run_takes_its_new_learning_rate_and_counts_its_earlier_checkp
     resumed.train(resume_from_checkpoint=True)
     rates = [entry["learning_rate"] for entry in resumed.state.log_history if "loss" in entry]
     assert rates == pytest.approx([0.01, 0.005, 2e-5, 1e-5])
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-3", "checkpoint-4"]
+    assert sorted(path.name for path in tmp_path.glob("*checkpoint*")) == ["checkpoint-3", "checkpoint-4"]
 
 
 def test_a_rollout_that_was_scored_without_a_reference_policy_is_not_given_one(tmp_path):

@@ -126,7 +126,7 @@ def test_under_spmd_the_graph_that_decodes_gathers_no_weights(tmp_path):
 
 def test_the_collectives_of_linked_xla_devices_run_on_one():
     backend = open_backend("xla", use_cpu=True)
-    collectives, values = XlaCollectives(backend), [torch.arange(6.0).view(2, 3)]
+    collectives, values = XlaCollectives(backend, [[0]]), [torch.arange(6.0).view(2, 3)]
     assert backend.download(collectives.summed(backend.upload(values)))[0].tolist() == values[0].tolist()
     assert backend.download(collectives.stacked(backend.upload(values)))[0].tolist() == [values[0].tolist()]
 

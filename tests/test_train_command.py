@@ -63,7 +63,7 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
     [
         (["--learning_rat", "1"], "Did you mean learning_rate?"),
         (["--learning_rate", "fast"], "learning_rate='fast'"),
-        (["--use_vllm"], "use_vllm=True is not supported"),
+        (["--use_vllm"], "vllm_server_base_url"),
         (["--impl", "reference", "--backend", "xla"], "--impl reference has no option 'backend'"),
         (["--prompt_column", "text"], "line 1: there is no column 'text'"),
         (["--data", "none.jsonl"], "There is no file none.jsonl"),
@@ -74,7 +74,7 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
         (["--output_dir", "data.jsonl"], "Nothing can be saved"),
         (["--model", "./no-such-model"], "There is no folder"),
         (["--lr_scheduler_kwargs", '{"foo": 1}'], "foo"),
-        (["--eval_strategy", "steps"], "Python API"),
+        (["--eval_strategy", "steps"], "nothing to evaluate on"),
     ],
 )
 def test_bad_input_is_named(train, flags, message, capsys):

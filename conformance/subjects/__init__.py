@@ -13,20 +13,42 @@ from typing import Any
 from ..interface import Subject
 from ..modules import import_file
 from ..results import CannotRun
+from ..trainium.cores import CORES_VARIABLE
+from ..trainium.machine import find_devices
 from ..versions import installed_version
 
-BUILT_IN = ("reference", "xla", "eager", "trl", "reference-xla")
+BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla")
 ON_XLA = ("xla", "reference-xla")
+QUICK_CODE = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
+COMPILER_VARIABLE = "GRPO_CHECK_COMPILER"
 # Our own subjects may leave out these scenarios, and no others.
-NOT_APPLICABLE = {"reference": ["graphs/*", "sharding/zero1", "sync/overlap*"], "eager": ["graphs/*"], "xla": []}
+NOT_APPLICABLE = {
+    "reference": ["graphs/*", "trainium/*", "sharding/zero1", "sync/overlap*"],
+    "eager": ["graphs/*", "trainium/*"],
+    "compile": ["trainium/*"],
+    "xla": [],
+    # There the compiler itself sees every graph. The others take 3 or 4 cores.
+    "trainium": [
+        *("trainium/rules*", "trainium/ahead-of-time*", "sharding/fsdp-*", "sharding/2d-lora", "sharding/zero1"),
+        *("sharding/resume", "graphs/sharded"),
+    ],
+}
 
 
 @cache
 def load_subject(name: str) -> Subject:
     if name not in BUILT_IN and ":" not in name:
         raise CannotRun(f"There is no subject {name!r}. Give {', '.join(BUILT_IN)}, file.py:Name or module:Name.")
-    if name in ON_XLA:
+    if name == "trainium":
+        os.environ["USE_TORCH_XLA"] = "0"  # The oracle stays on the CPU.
+        if CORES_VARIABLE not in os.environ:
+            os.environ[CORES_VARIABLE] = str(len(find_devices().cores))
+    elif name in ON_XLA:
         os.environ.setdefault("PJRT_DEVICE", "CPU")
+        compile_quickly()
         require_xla(name)
     elif name in BUILT_IN or "PJRT_DEVICE" not in os.environ:
         os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate would move every trainer to XLA, once it is installed.
@@ -44,11 +66,19 @@ def load_subject(name: str) -> Subject:
         raise CannotRun(f"The subject {name!r} could not be loaded: {type(error).__name__}: {error}") from error
 
 
+def compile_quickly() -> None:
+    """The models are tiny, so optimising the CPU's machine code takes far longer than running it. The HLO is the same."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if os.environ["PJRT_DEVICE"] == "CPU" and "xla_backend_optimization_level" not in flags:
+        os.environ["XLA_FLAGS"] = f"{QUICK_CODE} {flags}".strip()
+
+
 def require_xla(name: str) -> None:
     try:
         import_module("torch_xla")
     except Exception as error:
         fix = "Install grpo-conformance with its `xla` extra, on x86-64 Linux with Python 3.11 to 3.13."
+        fix += " On any other system, check the same trainer with `nox -s conformance-cpu -- compile`."
         if "libpython" in str(error):
             fix = f"Add {sysconfig.get_config_var('LIBDIR')} to LD_LIBRARY_PATH."
         raise CannotRun(
@@ -57,10 +87,10 @@ def require_xla(name: str) -> None:
 
 
 def built_in(name: str) -> Subject:
-    if name in ("xla", "eager"):
-        from .neuron import NeuronSubject
+    if name in ("xla", "eager", "compile", "trainium"):
+        from .neuron import NeuronSubject, TrainiumSubject
 
-        return NeuronSubject(name)
+        return TrainiumSubject() if name == "trainium" else NeuronSubject(name)
     if name == "trl":
         from .trl import TrlSubject
 

@@ -10,16 +10,19 @@ from ..tensors import copies, moments_of
 
 # Log every step, and leave nothing else behind.
 QUIET: dict[str, Any] = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+Seen = Callable[[Any, Any], Any]  # From a weight, and it or its gradient, to what the suite is to read
 
 
 class Reporter(TrainerCallback):
-    def __init__(self, job: Job, take_samples: Callable[[], list[TrainedSample]]) -> None:
-        self.job, self.take_samples = job, take_samples
+    def __init__(
+        self, job: Job, take_samples: Callable[[], list[TrainedSample]], seen: Seen = lambda _, tensor: tensor
+    ) -> None:
+        self.job, self.take_samples, self.seen = job, take_samples, seen
         self.gradients: Any = None
 
     def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
         if self.job.inspecting:
-            self.gradients = copies({name: weight.grad for name, weight in model.named_parameters()})
+            self.gradients = copies({name: self.seen(weight, weight.grad) for name, weight in model.named_parameters()})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == self.job.stop_after:
@@ -28,7 +31,8 @@ class Reporter(TrainerCallback):
     def on_log(self, *_: Any, model: Any, logs: dict[str, Any], optimizer: Any, **__: Any) -> None:
         if "loss" in logs:
             samples = self.take_samples() if self.job.inspecting else None
-            self.job.report(model, self.exact(logs), self.gradients, samples, moments_of(optimizer))
+            weights = {name: self.seen(weight, weight) for name, weight in model.named_parameters()}
+            self.job.report(weights, self.exact(logs), self.gradients, samples, moments_of(optimizer))
 
     def exact(self, logs: dict[str, Any]) -> dict[str, Any]:
         return logs

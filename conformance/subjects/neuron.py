@@ -1,15 +1,30 @@
 """The static-shape trainer, on one of its back ends, as a subject."""
 
 import os
+from functools import partial
 from itertools import compress
 from typing import Any
+
+import torch
 
 import neuron_impl
 
 from ..declaration import EXTRAS, merged
 from ..interface import Job, TrainedSample
+from . import COMPILER_VARIABLE
 from .callback import QUIET, Reporter
 from .configs import config_class_of
+from .reference import STRICT
+
+
+class Piece:
+    """A rank's plain tensor in the replica style, with what the suite uses of a DTensor."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, placement: Any, weight: Any, tensor: Any) -> None:
+        self.requires_grad, self.nbytes = weight.requires_grad, tensor.nbytes
+        self.numel, self.full_tensor = placement.whole_shape(weight).numel, partial(placement.whole, weight, tensor)
 
 
 class NeuronSubject:
@@ -17,8 +32,13 @@ class NeuronSubject:
         own = [trainer_class] if trainer_class else [neuron_impl.NeuronGRPOTrainer, neuron_impl.NeuronRLOOTrainer]
         self.backend, self.trainer_class = backend, own[0]
         self.trainer_classes = {cls.config_base.algorithm: cls for cls in own}
-        self.device = f"xla:{os.environ['PJRT_DEVICE']}" if backend == "xla" else "cpu"
-        self.spmd = backend == "xla"
+        self.compiler = os.environ.get(COMPILER_VARIABLE, "inductor")
+        devices = {"xla": f"xla:{os.environ.get('PJRT_DEVICE')}", "compile": f"compile:{self.compiler}"}
+        self.device, self.spmd, self.gathers_in_graphs = (
+            devices.get(backend, "cpu"),
+            backend == "xla",
+            backend != "eager",
+        )
         self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS]}, own[0])
 
     def train(self, job: Job) -> None:
@@ -35,21 +55,45 @@ class NeuronSubject:
                 for each, values in zip(update.samples, update.values_BT.log_prob.tolist(), strict=True)
             ]
 
-        options, trainer_class = job.options | job.tuning | QUIET, self.trainer_classes[job.algorithm]
+        def seen(weight: Any, tensor: Any) -> Any:
+            is_piece = tensor is not None and hasattr(trainer.placement, "whole")
+            return Piece(trainer.placement, weight, tensor) if is_piece else tensor
+
+        options, trainer_class = STRICT | job.options | job.tuning | QUIET, self.trainer_classes[job.algorithm]
+        # A recorded run may never reach its largest bucket, which would be compiled for nothing.
+        options |= {"compiler": self.compiler, "try_largest_first": job.sampler is None}
         if job.devices > 1 and "WORLD_SIZE" not in os.environ:
             options["spmd_devices"] = job.devices
         trainer = trainer_class(
             job.load_model(),
             job.reward_funcs,
             config_class_of(trainer_class, trainer_class.config_base)(
-                output_dir=job.output_dir, backend=self.backend, use_cpu=self.backend == "eager", **options
+                output_dir=job.output_dir, backend=self.backend, use_cpu=self.backend != "xla", **options
             ),
             job.rows,
             processing_class=job.load_tokenizer(),
-            callbacks=[Reporter(job, take_samples)],
+            callbacks=[Reporter(job, take_samples, seen)],
             sampler=job.sampler,
             rollout_func=job.rollout_func,
         )
+        self.check(trainer)
         trainer.train(resume_from_checkpoint=job.resume)
         if job.saves:
             trainer.save_model()
+
+    def check(self, trainer: Any) -> None:
+        """Of a trainer that is built, and has not begun."""
+
+
+class TrainiumSubject(NeuronSubject):
+    """One process for each core, which is the style that AWS documents."""
+
+    hardware, holds_cores, world_sizes = "NEURON", True, (1, 2, 8, 32)
+
+    def __init__(self) -> None:
+        super().__init__("xla")
+        self.device, self.spmd = f"xla:{self.hardware}", False
+
+    def check(self, trainer: Any) -> None:
+        if trainer.backend.hardware != self.hardware:
+            raise RuntimeError(f"The trainer is on {trainer.backend.hardware}, and not on a Neuron core.")

@@ -11,6 +11,9 @@ from ..declaration import EXTRAS, merged
 from ..interface import Job, TrainedSample, Unsupported
 from ..tensors import moments_of
 
+# A gradient that is not finite is a fault to report, and not a step to skip.
+STRICT = {"max_skipped_steps": 0, "save_strategy": "no"}
+
 
 @dataclass
 class ReferenceSubject:
@@ -55,7 +58,7 @@ class ReferenceSubject:
         if lacking := sorted(set(job.options) - {option.name for option in fields(trainer_class.config_class)}):
             raise Unsupported(f"{trainer_class.config_class.__name__} has no option {', '.join(lacking)}.")
         try:
-            config = trainer_class.config_class(output_dir=job.output_dir, use_cpu=True, **job.options)
+            config = trainer_class.config_class(output_dir=job.output_dir, use_cpu=True, **STRICT | job.options)
         except ValueError as refusal:
             raise Unsupported(str(refusal)) from refusal
         return self.new_trainer(trainer_class, config, job)

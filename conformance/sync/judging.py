@@ -10,13 +10,16 @@ from torch import Tensor
 
 from scenarios.kinds import Refusal, Run, Sync
 
+from ..apart import apart
 from ..declaration import Declaration
-from ..devices import observe_on_devices
+from ..devices import observe_on_devices, runs_apart
 from ..distribution import check_endings, logits_at_tokens
 from ..interface import Subject
+from ..models import new_folder
 from ..parity import judge_observation
 from ..results import Crash, Finding, Mismatch, ScenarioError
 from ..running import Observation, make_job, train
+from ..subjects import load_subject
 from .relay import Record, served
 from .standin import processed
 from .troubles import Troubles
@@ -127,20 +130,29 @@ def check_traffic(scenario: Sync, troubles: Troubles) -> None:
         raise Mismatch("sync", message)
 
 
-def judge_refusal(scenario: Refusal, subject: Subject) -> Finding:
-    allowed = scenario.trouble.after_rollouts
+def attempt(subject: Subject | str, run: Run, output_dir: str) -> tuple[int, Crash | None]:
+    """The steps that were taken, and the error that ended the run."""
+    job = replace(make_job(run)[0], output_dir=output_dir)
+    try:
+        train(load_subject(subject) if isinstance(subject, str) else subject, job)
+    except Crash as crash:
+        return len(job.steps), crash
+    return len(job.steps), None
+
+
+def judge_refusal(scenario: Refusal, subject: Subject, subject_name: str = "") -> Finding:
+    allowed, folder = scenario.trouble.after_rollouts, str(new_folder())
     with served(scenario.run, scenario.trouble) as (run, troubles):
-        job, error = make_job(run)[0], None
-        try:
-            train(subject, job)
-        except Crash as crash:
-            error = crash
-    if error and (not troubles.has_struck or len(job.steps) < allowed):
+        if runs_apart(subject, run):
+            ((steps, error),) = apart(attempt, (subject_name, run, folder), [{}])
+        else:
+            steps, error = attempt(subject, run, folder)
+    if error and (not troubles.has_struck or steps < allowed):
         raise error
-    if not error or len(job.steps) > allowed:
-        raise Mismatch("refusal", f"The run took {len(job.steps)} steps, where it had to stop after {allowed}.")
+    if not error or steps > allowed:
+        raise Mismatch("refusal", f"The run took {steps} steps, where it had to stop after {allowed}.")
     if scenario.names.lower() not in str(error).lower():
         raise Mismatch("refusal", f"The run stopped, with an error that does not name {scenario.names}. {error}")
-    if allowed and not Path(job.output_dir, f"checkpoint-{allowed}").is_dir():
+    if allowed and not Path(folder, f"checkpoint-{allowed}").is_dir():
         raise Mismatch("refusal", f"The run stopped without saving checkpoint-{allowed}.")
     return Finding("refusal", 0, 0, "")

@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -9,26 +10,24 @@ from ..topology import Topology
 from .base import Backend, NotStaticError, Program
 from .eager import EagerBackend
 
-__all__ = ["Backend", "NotStaticError", "Program", "open_backend"]
+__all__ = ["Backend", "NotStaticError", "Program", "extracts_graphs_only", "open_backend"]
+
+DEVICE_FOLDER = Path("/dev")
 
 
-def open_backend(name: str, use_cpu: bool, topology: Topology | None = None) -> Backend:
+def open_backend(name: str, use_cpu: bool, topology: Topology | None = None, compiler: str = "inductor") -> Backend:
     topology = topology or Topology()
-    by_dtensor = topology.splits_weights and topology.processes > 1
     if name == "auto":
-        # torch-xla has no CUDA device, and would leave a GPU idle.
-        is_fit = find_spec("torch_xla") and not use_cpu and not torch.cuda.is_available()
-        has_accelerator = os.environ.get("PJRT_DEVICE", "CPU") != "CPU" or find_spec("libneuronxla")
-        name = "xla" if topology.spmd_devices > 1 or (is_fit and (has_accelerator or not by_dtensor)) else "eager"
-    if name == "xla" and by_dtensor:
-        raise ValueError(
-            "On XLA, fsdp and tensor_parallel_size work by SPMD: start one process, and set spmd_devices. "
-            "With one process for each device, use plain replicas or zero1=True, or else backend='eager'."
-        )
-    if name == "eager" and topology.spmd_devices > 1:
-        raise ValueError("spmd_devices needs backend='xla'. With backend='eager', start a process for each device.")
+        name = best_backend(use_cpu, topology)
+    if name != "xla" and topology.spmd_devices > 1:
+        raise ValueError(f"spmd_devices needs backend='xla'. With backend={name!r}, start a process for each device.")
     if name == "eager":
         return EagerBackend(use_cpu)
+    if name == "compile":
+        from .compiled import CompileBackend
+
+        return CompileBackend(use_cpu, compiler)
+    choose_xla_device(use_cpu)
     if find_spec("torch_xla") is None:
         raise ModuleNotFoundError(
             "backend='xla' needs torch-xla, which is not installed. Install grpo-conformance with its `xla` extra, "
@@ -38,3 +37,36 @@ def open_backend(name: str, use_cpu: bool, topology: Topology | None = None) -> 
     from .xla import XlaBackend
 
     return XlaBackend(use_cpu, topology)
+
+
+def best_backend(use_cpu: bool, topology: Topology) -> str:
+    if topology.spmd_devices > 1:
+        return "xla"
+    # torch-xla has no CUDA device, and would leave a GPU idle.
+    if use_cpu or torch.cuda.is_available() or not find_spec("torch_xla"):
+        return "eager"
+    has_accelerator = os.environ.get("PJRT_DEVICE", "NEURON" if has_neuron_device() else "CPU") != "CPU"
+    return "xla" if has_accelerator or not (topology.splits_weights and topology.processes > 1) else "eager"
+
+
+def has_neuron_device() -> bool:
+    return any(DEVICE_FOLDER.glob("neuron[0-9]*"))
+
+
+def choose_xla_device(use_cpu: bool) -> None:
+    """torch-xla would take Neuron wherever its libraries are installed, and the CPU wherever they are not."""
+    asked, has_libraries = os.environ.get("PJRT_DEVICE"), find_spec("libneuronxla")
+    if asked == "NEURON" and not has_neuron_device() and not extracts_graphs_only():
+        raise ValueError("PJRT_DEVICE=NEURON, but there is no /dev/neuron device. Unset it to train on the CPU.")
+    if asked is None and not use_cpu and has_neuron_device() and not has_libraries:
+        raise ValueError(
+            "This machine has a Neuron device, but libneuronxla is not installed, so training would run on the CPU. "
+            "Install torch-neuronx from AWS's index, or set use_cpu=True."
+        )
+    if asked is None and has_libraries:
+        os.environ["PJRT_DEVICE"] = "NEURON" if has_neuron_device() and not use_cpu else "CPU"
+
+
+def extracts_graphs_only() -> bool:
+    """Under `neuron_parallel_compile`, graphs are recorded and give zeros."""
+    return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0")

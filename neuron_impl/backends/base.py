@@ -16,6 +16,8 @@ class Backend(Protocol):
     name: str
     device: torch.device
     hardware: str  # CPU, CUDA, NEURON and so on
+    has_links: bool  # Whether its devices exchange tensors by themselves, and not by the host
+    on_compile: Callable[[str, str], None]  # Called with a program's name, and the cause if it was compiled before
 
     def follow(self, model: torch.nn.Module) -> None:
         """Have programs run `model` as it now stands. Call it whenever a user's code may have changed the model."""
@@ -34,3 +36,9 @@ class Backend(Protocol):
 
     def download(self, nest: Any) -> Any:
         """Copy a nest of tensors to the host, in one read."""
+
+    def zeros(self, shape: Sequence[int]) -> torch.Tensor:
+        """In fp32, on the device."""
+
+    def wait(self) -> None:
+        """Until the device is idle."""

@@ -13,8 +13,10 @@ from .base import Program
 
 class EagerBackend:
     name = "eager"
+    has_links = True
 
     def __init__(self, use_cpu: bool) -> None:
+        self.on_compile: Callable[[str, str], None] = lambda program, cause: None
         self.hardware = "CUDA" if torch.cuda.is_available() and not use_cpu else "CPU"
         self.device = torch.device(self.hardware.lower())
         if self.hardware == "CUDA" and "LOCAL_RANK" in os.environ:
@@ -35,3 +37,10 @@ class EagerBackend:
 
     def download(self, nest: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), nest)
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        return torch.zeros(shape, device=self.device)
+
+    def wait(self) -> None:
+        if self.hardware == "CUDA":
+            torch.cuda.synchronize()

@@ -5,9 +5,10 @@ makes the same calls into `torch_xla._XLAC` as torch-xla's own Dynamo bridge, so
 """
 
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -22,13 +23,14 @@ from torch_xla.distributed.spmd import ShardingType
 
 from ..topology import Topology
 from .base import NotStaticError, Program
-from .fingerprint import fingerprint
+from .traced import Signature, Tracing
 
 
-class XlaBackend:
+class XlaBackend(Tracing):
     name = "xla"
 
     def __init__(self, use_cpu: bool, topology: Topology) -> None:
+        super().__init__()
         if use_cpu:
             os.environ.setdefault("PJRT_DEVICE", "CPU")
         self.is_spmd = topology.spmd_devices > 1
@@ -40,21 +42,17 @@ class XlaBackend:
         self.hardware = runtime.device_type()
         if use_cpu and self.hardware != "CPU":
             raise ValueError(f"use_cpu=True, but torch-xla is on {self.hardware}. Set PJRT_DEVICE=CPU.")
-        self.weights: list[Tensor] = []
-        self.model_version = 0
-        self.model_versions: dict[Hashable, int] = {}
-
-    def follow(self, model: torch.nn.Module) -> None:
-        self.weights = [*model.parameters(), *model.buffers()]
-        self.model_version = self.model_versions.setdefault(fingerprint(model), len(self.model_versions))
+        self.has_links = self.hardware != "CPU"
+        # A collective that goes by the host ends a graph, so a program that has one cannot be replayed.
+        self.replays = self.has_links or not (topology.splits_weights and topology.processes > 1)
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
-        return ReplayedProgram(function, self, donate)
+        return ReplayedProgram(function, self, donate) if self.replays else partial(run_lazily, function)
 
     def check_static(self, function: Callable[[], Any]) -> None:
         try:
-            with tracing():
-                function()
+            if self.replays:
+                traced_outputs(function, ())
         except RuntimeError as error:  # An operator that XLA lacks may fail on the host too.
             raise NotStaticError(f"It does not run on XLA ({error}). Set backend='eager' to train it.") from error
 
@@ -67,6 +65,31 @@ class XlaBackend:
         whole = [tensor for tensor in tensors if tensor not in copies]
         copies.update(zip(whole, _XLAC._xla_get_cpu_tensors(whole), strict=True))
         return tree_unflatten([copies[tensor].detach() for tensor in tensors], structure)
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        return self.upload(torch.zeros(shape))
+
+    def wait(self) -> None:
+        _XLAC._xla_wait_device_ops([])
+
+
+def run_lazily(function: Program, *args: Any) -> Any:
+    with torch.autograd.set_multithreading_enabled(False):
+        outputs = function(*args)
+    torch_xla.sync()
+    return outputs
+
+
+def traced_outputs(function: Program, args: tuple[Any, ...]) -> Any:
+    # Collectives are ordered by a chain of tokens, which must not lead from one graph into another.
+    device = _XLAC._xla_get_default_device()
+    _XLAC._set_all_reduce_token(device, None)
+    try:
+        # Autograd has no thread for an XLA device that was opened after the process's first backward pass.
+        with tracing(), torch.autograd.set_multithreading_enabled(False):
+            return function(*args)
+    finally:
+        _XLAC._set_all_reduce_token(device, None)
 
 
 def start_spmd(devices: int) -> None:
@@ -109,16 +132,17 @@ class Graph:
 class ReplayedProgram:
     def __init__(self, function: Program, backend: XlaBackend, donate: Sequence[int]) -> None:
         self.function, self.backend, self.donate = function, backend, donate
-        self.graphs: dict[tuple[Any, ...], Graph] = {}
+        self.graphs: dict[Signature, Graph] = {}
 
     def __call__(self, *args: Any) -> Any:
         tensors = tree_leaves(args)
         live = tensors + self.backend.weights
         materialize(live)
-        key: tuple[Any, ...] = (self.backend.model_version, *((tensor.shape, tensor.dtype) for tensor in tensors))
-        if self.backend.is_spmd:
-            key += tuple(map(layout_of, live))
+        key = self.backend.signature(
+            self.function, tensors, tuple(map(layout_of, live)) if self.backend.is_spmd else ()
+        )
         if key not in self.graphs:
+            self.backend.announce(key)
             self.graphs[key] = self.compile(args, live)
         graph = self.graphs[key]
         inputs = [live[source] if isinstance(source, int) else source for source in graph.inputs]
@@ -134,9 +158,7 @@ class ReplayedProgram:
         if len(position_of) < len(swappable):
             raise RuntimeError("Two inputs of a program share one buffer, so a replay could not tell them apart.")
 
-        # Autograd has no thread for an XLA device that was opened after the process's first backward pass.
-        with tracing(), torch.autograd.set_multithreading_enabled(False):
-            outputs, structure = tree_flatten(self.function(*args))
+        outputs, structure = tree_flatten(traced_outputs(self.function, args))
         if not all(_XLAC._check_tensor_need_materialization(outputs)):
             raise RuntimeError("A program must compute each of its outputs, and cannot hand back an input.")
         for output in outputs if self.backend.is_spmd else ():

@@ -5,6 +5,7 @@ from ..names import NameOf
 from .dtensors import DTensorPlacement
 from .placement import Placement
 from .ranks import Ranks
+from .replicas import ReplicaPlacement
 
 
 def open_placement(ranks: Ranks, backend: Backend, name_of: NameOf) -> Placement:
@@ -12,4 +13,6 @@ def open_placement(ranks: Ranks, backend: Backend, name_of: NameOf) -> Placement
         from .spmd import SpmdPlacement
 
         return SpmdPlacement(ranks, backend, name_of)
-    return (DTensorPlacement if ranks.topology.splits_weights else Placement)(ranks, backend, name_of)
+    if not ranks.topology.splits_weights:
+        return Placement(ranks, backend, name_of)
+    return (DTensorPlacement if backend.name == "eager" else ReplicaPlacement)(ranks, backend, name_of)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backends import Backend
+from .links import XlaLink
 
 BUCKET_VALUES = 16 << 20
 
@@ -56,25 +57,27 @@ def buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 class XlaCollectives(Collectives):
-    """In a graph of their own, over the links between XLA devices, as AWS documents for Trainium."""
+    """As programs of their own, over the links between XLA devices, as AWS documents for Trainium."""
+
+    def __init__(self, backend: Backend, groups: list[list[int]]) -> None:
+        self.link = XlaLink(groups)
+        self.sum_program, self.stack_program = backend.program(self.sums), backend.program(self.stacks)
 
     def summed(self, tensors: list[Tensor]) -> list[Tensor]:
-        from torch_xla.core import xla_model
-
-        return self.run([xla_model.all_reduce("sum", tensor) for tensor in tensors])
+        return tensors and self.sum_program(tensors)
 
     def stacked(self, tensors: list[Tensor]) -> list[Tensor]:
-        from torch_xla.core import xla_model
+        return tensors and self.stack_program(tensors)
 
-        return self.run([xla_model.all_gather(tensor[None]) for tensor in tensors])
+    def sums(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(map(self.link.sum, tensors))
 
-    def run(self, results: list[Tensor]) -> list[Tensor]:
-        import torch_xla
-
-        torch_xla.sync()  # This also ends the chain of tokens that orders the collectives.
-        return results
+    def stacks(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [self.link.gather(tensor[None]) for tensor in tensors]
 
 
-def open_collectives(backend: Backend, group: Any = None) -> Collectives:
-    is_linked = backend.name == "xla" and backend.hardware != "CPU"
-    return (XlaCollectives if is_linked else Collectives)(backend, group)
+def open_collectives(backend: Backend, groups: list[list[int]]) -> Collectives:
+    """Every rank gives all the groups, and gets its own."""
+    if backend.name == "xla" and backend.has_links:
+        return XlaCollectives(backend, groups)
+    return Collectives(backend, dist.new_subgroups_by_enumeration(groups)[0] if len(groups) > 1 else None)

@@ -46,6 +46,17 @@ def empty_model(name: str, peft_config: Any, config: Any) -> Any:
         return get_peft_model(model, peft_config) if peft_config else model
 
 
+def assumed_facts(model: Any, bf16: bool) -> ModelFacts:
+    """Those that the probe finds of a model that can be packed."""
+    sizes = model.config.get_text_config()
+    heads, layers = sizes.num_attention_heads, sum(isinstance(m, GradientCheckpointingLayer) for m in model.modules())
+    width = getattr(sizes, "num_key_value_heads", heads) * (
+        getattr(sizes, "head_dim", None) or sizes.hidden_size // heads
+    )
+    token_bytes = 2 * layers * width * (2 if bf16 else model.dtype.itemsize)
+    return ModelFacts(True, "", token_bytes, position_limit(model.config), sizes.vocab_size)
+
+
 def estimate(model: Any, config: Any, prompt_length: int, bf16: bool) -> Estimate:
     topology, sizes = topology_of(config), model.config.get_text_config()
     tensor, shards = topology.tensor_size, topology.data_size if topology.fsdp else 1
@@ -63,19 +74,17 @@ def estimate(model: Any, config: Any, prompt_length: int, bf16: bool) -> Estimat
     resident["reference policy"] = trained if config.beta else 0
 
     value, hidden, heads = 2 if bf16 else model.dtype.itemsize, sizes.hidden_size, sizes.num_attention_heads
-    key_width = getattr(sizes, "num_key_value_heads", heads) * (getattr(sizes, "head_dim", None) or hidden // heads)
-    token_bytes, length = 2 * len(layers) * key_width * value, config.max_completion_length
+    facts, length = assumed_facts(model, bf16), config.max_completion_length
+    token_bytes = facts.bytes_per_token
     runs, run = share_runs(config.generation_batch_size, config.num_generations, topology.data_size)
     width = cache_width(round_up(prompt_length, config.prompt_buckets))
     prompts, each = wave_shape(runs, run, width, length, config.max_cache_bytes // max(token_bytes, 1))
     sampling = {
         "gathered weights": whole if topology.fsdp else 0,
-        # Eager PyTorch holds the completions' cache twice while it writes a token.
-        "key-value cache": prompts * (width + 2 * each * length) * token_bytes // tensor,
+        "key-value cache": prompts * (width + each * length) * token_bytes // tensor,
         "logits": prompts * each * sizes.vocab_size * FP32 * LOGIT_COPIES,
     }
 
-    facts = ModelFacts(True, "", token_bytes, position_limit(model.config), sizes.vocab_size)
     planner = RowPlanner.for_run(config, facts)
     PromptEncoder(None, config, facts).check_fits([0] * prompt_length, length, "The longest prompt")
     row = planner.shape_for([range(prompt_length)], [range(length)])

@@ -23,7 +23,7 @@ Casts = dict[str, torch.dtype]  # For the weights that are still as their file s
 class Placement:
     def __init__(self, ranks: Ranks, backend: Backend, name_of: NameOf = lambda name: name) -> None:
         self.ranks, self.backend, self.name_of = ranks, backend, name_of
-        self.collectives = open_collectives(backend)
+        self.collectives = open_collectives(backend, [list(range(ranks.count))])
         self.weights: list[Any] = []  # The trainable ones
 
     def place(self, model: Any, casts: Casts, keep_copy: bool = False) -> list[Tensor]:
@@ -44,10 +44,13 @@ class Placement:
                     tensor.copy_(first)
 
     def distribute(self, model: Any, casts: Casts) -> None:
-        move(model, lambda name, tensor: tensor.to(casts.get(name, tensor.dtype)).to(self.backend.device))
+        move(model, lambda name, tensor: self.backend.upload(tensor.to(casts.get(name, tensor.dtype))))
 
     def pieces(self) -> list[Tensor]:
         return self.weights
+
+    def whole_shape(self, weight: Tensor) -> torch.Size:
+        return weight.shape
 
     def store(self, pieces: list[Tensor]) -> None:
         for weight, piece in zip(self.weights, pieces, strict=True):
@@ -71,7 +74,7 @@ class Placement:
         return self.upload([whole.to(torch.float32, copy=True) for whole in on_host])
 
     def zeros(self) -> list[Tensor]:
-        return [self.backend.upload(torch.zeros(piece.shape)) for piece in self.pieces()]
+        return [self.backend.zeros(piece.shape) for piece in self.pieces()]
 
     def upload(self, wholes: Iterable[Tensor]) -> list[Tensor]:
         """The pieces of a tensor on the host for each weight."""
@@ -129,7 +132,7 @@ class Placement:
         return nullcontext()
 
 
-def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor]) -> None:
+def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor], always: bool = False) -> None:
     """As `model.to(...)`, which between the CPU and XLA would untie the embeddings from the head."""
     done: dict[Tensor, Any] = {}
     for path, module in model.named_modules():
@@ -140,7 +143,7 @@ def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor]) -> None
                     continue
                 if tensor not in done:
                     copy = moved(f"{path}.{name}".lstrip("."), tensor.detach())
-                    if (copy.device, copy.dtype) == (tensor.device, tensor.dtype):
+                    if (copy.device, copy.dtype) == (tensor.device, tensor.dtype) and not always:
                         copy = tensor
                     elif store is stores[0]:
                         copy = torch.nn.Parameter(copy, tensor.requires_grad)

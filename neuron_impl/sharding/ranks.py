@@ -77,10 +77,12 @@ class Ranks:
             result = work()
         except Exception as error:
             self.from_all(error if isinstance(error, RankError) else self.watch.announce(traceback.format_exc()))
+            error.is_on_every_rank = True  # type: ignore[attr-defined]
             raise
         results: list[Any] = self.from_all(result)
         for found in results:
             if isinstance(found, RankError):
+                found.is_on_every_rank = True  # type: ignore[attr-defined]
                 raise found
         return results
 

@@ -26,7 +26,7 @@ class Zero1Optimizer(StaticOptimizer):
         return self.slice_of(piece, self.rank_1)
 
     def zero_moments(self) -> list[Tensor]:
-        return self.from_host([torch.zeros(weight.shape) for weight in self.weights])
+        return [self.backend.zeros([-(-weight.numel() // self.ranks.count)]) for weight in self.weights]
 
     def from_host(self, wholes: list[Tensor]) -> list[Tensor]:
         return self.backend.upload([self.slice_of(whole, torch.tensor([self.ranks.rank])) for whole in wholes])

@@ -1,0 +1,42 @@
+"""What this machine can do, and the least arithmetic that a work needs."""
+
+import os
+import platform
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from .works import Work
+
+
+def description() -> str:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return f"{os.cpu_count()} cores of {names[0].partition(': ')[2] if names else platform.processor()}"
+
+
+def matmul_rate(bf16: bool) -> float:
+    """Operations a second, in the best of several products of large square matrices."""
+    on_gpu = torch.cuda.is_available()
+    size, times = 8192 if on_gpu else 1536, []
+    matrix = torch.randn(size, size, dtype=torch.bfloat16 if bf16 else None, device="cuda" if on_gpu else "cpu")
+    for _ in range(12):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def least_operations(work: Work, model: str) -> float:
+    """In the frozen matrices, with each prompt computed once and logits for completion tokens alone."""
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    body = sum(weight.numel() for weight in empty.get_decoder().layers.parameters())
+    head, completions = empty.get_output_embeddings().weight.numel(), sum(work.completion_lengths)
+    one_pass = 2 * (body * (sum(work.prompt_lengths) + completions) + head * completions)
+    # Sampling, the reference policy, and for each update a forward pass and the gradient of the activations
+    return one_pass * (1 + bool(work.options.get("beta")) + 2 * work.updates)

@@ -1,0 +1,87 @@
+"""A process for each side, which does one rollout and its updates when asked, and is idle otherwise."""
+
+import ctypes
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .works import Work
+
+
+@dataclass
+class Round:
+    """One rollout, with its updates."""
+
+    seconds: float
+    sampling_seconds: float
+    sampled_lengths: list[int]
+    trained_tokens: int  # By the trainer's own count, with the prompts
+    peak_bytes: int  # Since the process started
+    compiles: int  # The same
+
+
+class SideProcess:
+    def __init__(self, side: str, work: Work, model: str, rollouts: int, bf16: bool, own: dict[str, Any]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.side, (self.pipe, theirs) = side, context.Pipe()
+        arguments = theirs, side, work, model, rollouts, bf16, own
+        self.process = context.Process(target=serve, args=arguments, daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def wait_for_imports(self) -> None:
+        self.pipe.recv()
+
+    def next_round(self) -> Round:
+        try:
+            self.pipe.send("go")
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise SystemExit(f"The side {self.side!r} ended early. If it says nothing, memory ran out.") from None
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf16: bool, own: dict[str, Any]) -> None:
+    os.environ |= {"USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    warnings.simplefilter("ignore")
+    import torch
+
+    import_module({"trl": "trl.trainer.grpo_trainer", "reference": "reference"}.get(name, "neuron_impl.trainer"))
+    from .sides import Side, compiles_so_far
+
+    steps, tokens, on_gpu = 0, 0, torch.cuda.is_available() and name != "xla"
+
+    def after_step(log: dict[str, float]) -> None:
+        nonlocal steps, tokens, started
+        steps += 1
+        if steps % work.updates:
+            tokens_by_step.append(int(log["num_tokens"]))
+            return
+        if on_gpu:
+            torch.cuda.synchronize()
+        seconds, total = time.perf_counter() - started, int(log.get("num_tokens") or tokens_by_step[-1])
+        peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        if name == "reference":  # Or it and TRL would not fit one machine.
+            ctypes.CDLL(None).malloc_trim(0)
+        pipe.send(Round(seconds, side.sampling_seconds, side.lengths, total - tokens, peak, compiles_so_far(name)))
+        pipe.recv()
+        side.sampling_seconds, tokens, started = 0.0, total, time.perf_counter()
+
+    tokens_by_step: list[int] = []
+    with tempfile.TemporaryDirectory() as folder:
+        options = work.config(rollouts, bf16) | {"output_dir": folder, "use_cpu": not torch.cuda.is_available()}
+        pipe.send("imported")
+        pipe.recv()
+        started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
+        side = Side(work, model, options, rollouts, after_step)
+        getattr(side, name)() if name in ("trl", "reference") else side.static(name, **own)

@@ -1,0 +1,108 @@
+"""From the rounds that were measured to figures, a table and a chart."""
+
+import math
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from .processes import Round
+from .works import Work
+
+BASELINE = "trl"
+
+
+def check_same_work(name: str, work: Work, rounds: dict[str, list[Round]]) -> None:
+    tokens = sum(work.completion_lengths) + sum(work.prompt_lengths) * len(work.completion_lengths) // len(
+        work.prompt_lengths
+    )
+    for side, own in rounds.items():
+        for each in own:
+            if each.sampled_lengths != work.completion_lengths or each.trained_tokens != tokens:
+                raise SystemExit(
+                    f"{name}: {side} sampled {sum(each.sampled_lengths)} tokens and counted {each.trained_tokens} with "
+                    f"the prompts, not {sum(work.completion_lengths)} and {tokens}."
+                )
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": median(values), "least": min(values), "most": max(values)}
+
+
+def figures(rounds: dict[str, list[Round]], least_seconds: float) -> dict[str, dict[str, Any]]:
+    """A side's first round is its warm-up, from the building of its trainer on."""
+    found: dict[str, dict[str, Any]] = {}
+    for side, (first, *warm) in rounds.items():
+        found[side] = {
+            "step": spread([each.seconds for each in warm]),
+            "sampling": spread([each.sampling_seconds for each in warm]),
+            "update": spread([each.seconds - each.sampling_seconds for each in warm]),
+            "first_step": first.seconds,
+            "peak_bytes": warm[-1].peak_bytes,
+            "compiles": first.compiles,
+            "later_compiles": warm[-1].compiles - first.compiles,
+            "share_of_matmul_rate": least_seconds / median(each.seconds for each in warm),
+        }
+    for own in found.values() if BASELINE in found else ():
+        theirs = found[BASELINE]
+        gain, debt = theirs["step"]["median"] - own["step"]["median"], own["first_step"] - theirs["first_step"]
+        own["speedup"], own["memory_share"] = (
+            theirs["step"]["median"] / own["step"]["median"],
+            own["peak_bytes"] / theirs["peak_bytes"],
+        )
+        own["ahead_from_step"] = 1 + max(math.ceil(debt / gain), 0) if gain > 0 else None
+    return found
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = [
+        "| Work | Side | Step, s | Sampling | Update | Against TRL | First step | Ahead from step | Peak, GiB "
+        "| Against TRL | Compiles | Of matmul rate |",
+        "|" + " --- |" * 12,
+    ]
+    for work in report["works"].values():
+        for index, (side, own) in enumerate(work["sides"].items()):
+            step = own["step"]
+            cells = [
+                *(
+                    "" if index else work["title"],
+                    side,
+                    f"{step['median']:.1f} ({step['least']:.1f} to {step['most']:.1f})",
+                ),
+                *(f"{own[part]['median']:.1f}" for part in ("sampling", "update")),
+                *(f"{own.get('speedup', math.nan):.1f}x", f"{own['first_step']:.0f}", own.get("ahead_from_step") or ""),
+                *(f"{own['peak_bytes'] / 2**30:.1f}", f"{own.get('memory_share', math.nan):.2f}"),
+                *(
+                    f"{own['compiles']} + {own['later_compiles']}" if own["compiles"] else "",
+                    f"{own['share_of_matmul_rate']:.0%}",
+                ),
+            ]
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+        if "vllm_sampling" in work:
+            lines.append(f"| | vLLM | | {work['vllm_sampling']['median']:.1f} |" + " |" * 8)
+    return "\n".join(lines)
+
+
+def chart(report: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    works = list(report["works"].values())
+    heights = [len(work["sides"]) + 1 for work in works]
+    figure = Figure(figsize=(8, 0.8 + 0.33 * sum(heights)), layout="constrained")
+    for axes, work in zip(figure.subplots(len(works), squeeze=False, height_ratios=heights)[:, 0], works, strict=True):
+        sides = work["sides"]
+        sampling, update = ([own[part]["median"] for own in sides.values()] for part in ("sampling", "update"))
+        axes.barh(list(sides), sampling, color="#7fb2e5", label="Sampling")
+        bars = axes.barh(list(sides), update, left=sampling, color="#1f5fa8", label="Update")
+        axes.bar_label(
+            bars,
+            [f"{own['step']['median']:.1f} s, {own.get('speedup', math.nan):.1f}x" for own in sides.values()],
+            padding=4,
+        )
+        axes.set_title(work["title"], loc="left", fontsize=10)
+        axes.set_xlim(0, 1.2 * max(own["step"]["most"] for own in sides.values()))
+        axes.invert_yaxis()
+        axes.set_xticks([])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(f"Seconds for a rollout and its updates, on {report['machine']}", fontsize=10)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,120 @@
+"""What a machine has of Neuron: its devices and its SDK. Only the standard library is used, so nox can import this."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..results import CannotRun
+
+# SDK 2.29.1 is the last that trains on PyTorch/XLA.
+SDK = {"torch-neuronx": "2.9.0.2.13.26312", "neuronx-cc": "2.24.8799.0", "libneuronxla": "2.2.16408.0"}
+INDEX = "https://pip.repos.neuron.amazonaws.com"
+PYTHONS = ("3.11", "3.12")
+DEVICE_FOLDER, AWS_ENVIRONMENTS = Path("/dev"), Path("/opt")
+NEURON_LS = ("neuron-ls", "/opt/aws/neuron/bin/neuron-ls")
+INSTEAD = "Without Trainium, `nox -s conformance-cpu` checks the same graphs against the compiler's published rules."
+ASK = """import importlib.metadata as m, json, platform, sys, sysconfig
+found = {each.name.replace("_", "-").lower(): each.version for each in m.distributions()}
+print(json.dumps([sys.version_info[:2], sysconfig.get_path("purelib"), platform.libc_ver()[1], found]))"""
+
+
+@dataclass(frozen=True)
+class Devices:
+    instance: str
+    cores: list[int]
+
+
+@dataclass(frozen=True)
+class Installation:
+    python: str
+    python_version: str
+    packages_folder: str
+    glibc: str
+    versions: dict[str, str]  # Of those packages of the SDK that it has
+
+
+def refusal(cause: str) -> CannotRun:
+    return CannotRun(f"{cause} {INSTEAD}")
+
+
+def find_devices() -> Devices:
+    if not any(DEVICE_FOLDER.glob("neuron[0-9]*")):
+        raise refusal(
+            "There is no Neuron device (/dev/neuron0). Use a trn1 or trn2 instance that has aws-neuronx-dkms."
+        )
+    try:
+        listed = neuron_ls()
+        count = sum(device["nc_count"] for device in listed)
+    except (OSError, ValueError, KeyError, TypeError, subprocess.SubprocessError) as error:
+        raise refusal(f"`neuron-ls --json-output` failed ({error}). Install aws-neuronx-tools.") from error
+    if not count:
+        raise refusal("neuron-ls lists no cores.")
+    if users := [process["pid"] for device in listed for process in device.get("neuron_processes") or ()]:
+        raise refusal(f"Process {users[0]} is using a Neuron device. Stop it first.")
+    name = Path("/sys/devices/virtual/dmi/id/product_name")
+    return Devices(name.read_text().strip() if name.exists() else "an unknown instance", list(range(count)))
+
+
+def neuron_ls() -> Any:
+    tool = next(filter(shutil.which, NEURON_LS), NEURON_LS[0])
+    return json.loads(subprocess.run([tool, "--json-output"], capture_output=True, check=True, timeout=30).stdout)
+
+
+def installation_of(python: str) -> Installation:
+    version, folder, glibc, found = json.loads(
+        subprocess.run([python, "-c", ASK], capture_output=True, check=True).stdout
+    )
+    own = {name: found[name] for name in SDK if name in found}
+    return Installation(python, ".".join(map(str, version)), folder, glibc, own)
+
+
+def problem_with(installation: Installation) -> str | None:
+    """With no package of the SDK, whether it could be installed there."""
+    versions, where = installation.versions, installation.python
+    if installation.python_version not in PYTHONS:
+        return f"{where} is Python {installation.python_version}. This needs {' or '.join(PYTHONS)} for the SDK."
+    if numbers(installation.glibc) < (2, 35):
+        return f"torch-neuronx needs glibc 2.35, and this machine has {installation.glibc or 'none'}. Use Ubuntu 22.04."
+    if missing := [name for name in SDK if versions and name not in versions]:
+        return f"{where} has {', '.join(versions)}, but not {', '.join(missing)}. Install them from {INDEX}."
+    for name, version in versions.items():
+        if numbers(version)[0] < 2:
+            return f"{name} {version} in {where} is PyPI's placeholder, or too old. Install it from {INDEX}."
+    plugin = numbers(versions.get("torch-neuronx", SDK["torch-neuronx"]))
+    if plugin[:2] != (2, 9) or plugin[:5] > numbers(SDK["torch-neuronx"])[:5]:
+        return (
+            f"torch-neuronx {versions['torch-neuronx']} in {where} is not of Neuron SDK 2.27 to 2.29, which train on "
+            f"PyTorch/XLA 2.9. Use an environment with {SDK['torch-neuronx']}, or one with no Neuron package."
+        )
+    return None
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.partition("+")[0].split(".") if part.isdecimal()) or (0,)
+
+
+def find_installation() -> Installation:
+    """This Python's if it has one, or else one of those of AWS's images, or else this Python to install it in."""
+    own = installation_of(sys.executable)
+    others = [] if own.versions else sorted(AWS_ENVIRONMENTS.glob("aws_neuronx_venv_pytorch_2_9*/bin/python"))
+    fit = [each for each in map(installation_of, map(str, others)) if each.versions and not problem_with(each)]
+    if not fit and (problem := problem_with(own)):
+        raise refusal(problem)
+    return [*fit, own][0]
+
+
+def setup_commands(installation: Installation, folder: Path) -> list[list[str]]:
+    """They make an environment in `folder` that sees the machine's SDK, if it has one, and leaves that as it is."""
+    python = str(folder / "bin" / "python")
+    link = "import sys, sysconfig; print(sys.argv[1], file=open(sysconfig.get_path('purelib') + '/neuron.pth', 'w'))"
+    # Exact versions, since PyPI has placeholders under these names. pip, since uv would not see the linked packages.
+    sdk = [f"{name}=={version}" for name, version in (installation.versions or SDK).items()]
+    return [
+        [installation.python, "-m", "venv", str(folder)],
+        *([[python, "-c", link, installation.packages_folder]] if installation.versions else []),
+        [python, "-m", "pip", "install", f"--extra-index-url={INDEX}", *sdk, "-e", ".[xla]"],
+    ]

@@ -1,0 +1,81 @@
+"""Running a trainer from the command line: showing its progress, and saving its model however it ends."""
+
+import sys
+import traceback
+from contextlib import nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+SELF_EXPLAINING = {
+    "RewardError",
+    "FloatingPointError",
+    "RankError",
+    "EngineError",
+    "CheckpointError",
+    "FileExistsError",
+}
+
+
+def train_reference(trainer: Any) -> None:
+    from reference.keeping import Progress
+
+    if not trainer.ranks.is_first:
+        trainer.train()
+        return
+    progress, board = Progress(trainer.state), None
+    if find_spec("tensorboard"):
+        from torch.utils.tensorboard import SummaryWriter
+
+        board = SummaryWriter(str(Path(trainer.args.output_dir, "runs")), purge_step=trainer.state.global_step + 1)
+
+    def show(metrics: dict[str, float]) -> None:
+        progress.step(metrics)
+        for name, value in metrics.items():
+            if board and name != "step":
+                board.add_scalar(f"train/{name}", value, metrics["step"])
+
+    with board or nullcontext():
+        try:
+            trainer.train(show)
+        finally:
+            progress.close()
+
+
+def train_and_save(trainer: Any, is_reference: bool) -> int:
+    """After an error, Ctrl-C or a scheduler's SIGTERM too, the steps that were taken are saved."""
+    status, start = 0, trainer.state.global_step
+    try:
+        train_reference(trainer) if is_reference else trainer.train()
+    except KeyboardInterrupt as error:
+        print("grpo-train: interrupted.", *getattr(error, "__notes__", ()), file=sys.stderr)
+        status = 130
+    except Exception as error:
+        if error.__cause__ or not {cls.__name__ for cls in type(error).__mro__} & SELF_EXPLAINING:
+            traceback.print_exception(error.__cause__ or error)
+        print(f"grpo-train: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
+        status = 1
+        if isinstance(error, OSError):  # A model that is half written would hide that the disk is full.
+            return status
+    if trainer.state.global_step > (start if status else 0) and not trainer.keeper.is_changing:
+        try:
+            save(trainer, after_error=status == 1)
+        except Exception as error:
+            print(f"grpo-train: the model was not saved. {error}", file=sys.stderr)
+            status = status or 1
+    return status
+
+
+def save(trainer: Any, after_error: bool) -> None:
+    together, keeper = getattr(trainer.ranks, "together", None), trainer.keeper
+    if after_error and not together and not trainer.ranks.alone:
+        raise RuntimeError("The reference cannot tell whether its other ranks are still there.")
+    # The launcher would stop rank 0 once another had ended.
+    with together("save_model") if together else nullcontext():
+        if not after_error and trainer.args.save_strategy != "no" and keeper.folder() not in keeper.written:
+            trainer.save_checkpoint()
+        trainer.save_model()
+        if trainer.ranks.is_first:
+            print(
+                f"Saved the weights after step {trainer.state.global_step}, and the log, in {trainer.args.output_dir}"
+            )

@@ -1,0 +1,117 @@
+"""torch.compile. A program is traced to one graph of ATen operators, backward pass included, and that is compiled.
+
+Dynamo never sees the model's Python or the autograd call, so there is nothing for it to break the graph on.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from .base import NotStaticError, Program
+from .eager import EagerBackend
+from .traced import Signature, Tracing
+
+# By the compiler and the text of the graph, so that a second trainer in one process compiles nothing anew
+COMPILED: dict[tuple[Any, ...], Callable[..., Any]] = {}
+SHAPED_BY_DATA = torch.Tag.dynamic_output_shape
+
+
+class CompileBackend(Tracing, EagerBackend):
+    name = "compile"
+
+    def __init__(self, use_cpu: bool, compiler: str) -> None:
+        Tracing.__init__(self)
+        EagerBackend.__init__(self, use_cpu)
+        try:
+            torch._dynamo.lookup_backend(compiler)
+        except torch._dynamo.exc.InvalidBackend:
+            known = ", ".join(["aot_eager", *torch.compiler.list_backends()])
+            raise ValueError(f"compiler={compiler!r} is not known to torch.compile. It has {known}.") from None
+        self.compiler = compiler
+
+    def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
+        return CompiledProgram(function, self)
+
+    def check_static(self, function: Callable[[], Any]) -> None:
+        traced(function)
+
+
+class CompiledProgram:
+    def __init__(self, function: Program, backend: CompileBackend) -> None:
+        self.function, self.backend = function, backend
+        self.graphs: dict[Signature, tuple[Callable[..., Any], list[Tensor], TreeSpec]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        tensors, structure = tree_flatten(args)
+        tensors = [tensor.contiguous() for tensor in tensors]  # Other strides would be another graph.
+        signature = self.backend.signature(self.function, tensors)
+        if signature not in self.graphs:
+            self.backend.announce(signature)
+            self.graphs[signature] = self.compile(tensors, structure)
+        compiled, constants, outputs = self.graphs[signature]
+        with torch.no_grad():
+            return tree_unflatten(compiled(*constants, *tensors, *self.backend.weights), outputs)
+
+    def compile(self, tensors: list[Tensor], structure: TreeSpec) -> tuple[Callable[..., Any], list[Tensor], TreeSpec]:
+        structures = []
+
+        def flat(*live: Tensor) -> list[Tensor]:
+            """The model finds its own weights, and the tracer knows them for the inputs that they are."""
+            outputs, found = tree_flatten(self.function(*tree_unflatten(live[: len(tensors)], structure)))
+            structures.append(found)
+            return [output.contiguous() for output in outputs]
+
+        live = [*tensors, *self.backend.weights]
+        graph = traced(flat, *live)
+        constants = lift_constants(graph)
+        kinds = tuple((type(each), each.shape, each.dtype, each.requires_grad) for each in (*constants, *live))
+        key = self.backend.compiler, self.backend.device, graph.code, kinds
+        if key not in COMPILED:
+            COMPILED[key] = torch.compile(graph.forward, backend=self.backend.compiler, dynamic=False, fullgraph=True)
+        return COMPILED[key], constants, structures[0]
+
+
+def traced(function: Callable[..., Any], *tensors: Tensor) -> GraphModule:
+    def refusal(cause: str) -> NotStaticError:
+        return NotStaticError(f"It has no static graph ({cause}). Set backend='eager' to train it.")
+
+    try:
+        # Told that it is being traced, as torch.export tells it, transformers skips shortcuts that read a tensor.
+        with patch.object(torch.compiler, "_is_compiling_flag", True):
+            graph = make_fx(function)(*tensors)
+    except RuntimeError as error:
+        if "get value out of a tracing tensor" not in str(error):
+            raise
+        raise refusal("it reads a tensor on the host") from error
+    for node in graph.graph.nodes:
+        if node.target is torch.ops.aten.index.Tensor:
+            if any(index is not None and index.meta["val"].dtype == torch.bool for index in node.args[1]):
+                raise refusal("it selects by a mask")
+        elif SHAPED_BY_DATA in getattr(node.target, "tags", ()):
+            raise refusal(f"{node.target} takes its shape from the data")
+    return graph
+
+
+def lift_constants(module: GraphModule) -> list[Tensor]:
+    """Make them the graph's first inputs, so that its text says all that it does."""
+    graph, constants = module.graph, []
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten.detach.default:  # Autograd's leftovers, which are a third of the graph
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+    first = next(iter(graph.nodes))
+    for node in graph.find_nodes(op="get_attr"):
+        constants.append(getattr(module, node.target))
+        with graph.inserting_before(first):
+            node.replace_all_uses_with(graph.placeholder(f"constant_{len(constants)}"))
+        graph.erase_node(node)
+    graph.set_codegen(torch.fx.graph.CodeGen())
+    module.recompile()
+    return constants

@@ -1,0 +1,146 @@
+"""When a run is saved: by the clock, on a signal, and before an error ends it."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..serving import EngineError
+from .checkpoints import CheckpointError, OnFirstRank, check_unused, checkpoints_in, write_checkpoint
+from .journal import Journal
+
+# These are raised on every rank at the same point, so the ranks can still save together.
+SHARED_ERRORS = (EngineError, FloatingPointError, KeyboardInterrupt)
+
+
+@dataclass
+class Keeper:
+    config: Any
+    state: Any  # transformers' TrainerState
+    write: Callable[[Path], None]  # A checkpoint's files. Every rank calls it.
+    first: OnFirstRank
+    from_all: Callable[[Any], list[Any]]
+    is_first: bool
+    is_alone: bool
+    written: list[Path] = field(default_factory=list)  # By this run, oldest first
+    owns_folder: bool = False
+    is_changing: bool = False  # From the optimizer's step until all that depends on it is counted
+    is_saving: bool = False
+    was_signalled: bool = False
+
+    def __post_init__(self) -> None:
+        self.journal = Journal(self.config, self.state, self.is_first)
+        self.saved_at = time.monotonic()
+
+    def save(self) -> Path:
+        folder, self.is_saving = self.folder(), True
+        try:
+            write_checkpoint(folder, self.write, self.first)
+        finally:
+            self.is_saving = False
+        self.written, self.saved_at = [*(each for each in self.written if each != folder), folder], time.monotonic()
+        while self.config.save_total_limit and len(self.written) > self.config.save_total_limit:
+            oldest = self.written.pop(0)
+            if self.is_first:
+                shutil.rmtree(oldest, ignore_errors=True)
+        return folder
+
+    def folder(self) -> Path:
+        return Path(self.config.output_dir, f"checkpoint-{self.state.global_step}")
+
+    def is_due(self) -> bool:
+        """By the first rank's clock."""
+        minutes = self.config.save_strategy != "no" and self.config.save_minutes
+        return bool(minutes) and self.from_all(time.monotonic() - self.saved_at >= 60 * minutes)[0]
+
+    def resumed_from(self, folder: Path) -> None:
+        own = Path(self.config.output_dir).resolve()
+        if own in (folder.resolve(), folder.resolve().parent):
+            found = checkpoints_in(self.config.output_dir)
+            self.written = [path for step, path in found.items() if step <= self.state.global_step]
+            self.owns_folder = True
+
+    @contextmanager
+    def running(self, save: Callable[[], Path]) -> Iterator[None]:
+        """Around a run. Whatever ends it early, it is saved by `save` if its state is whole."""
+        with ExitStack() as stack:
+            self.first(lambda: self.claim_folder(stack))
+            self.owns_folder, self.saved_at = True, time.monotonic()
+            stack.enter_context(self.signals_caught())
+            stack.enter_context(self.journal.open())
+            try:
+                yield
+            except BaseException as error:
+                if self.can_save_after(error):
+                    try:
+                        folder = self.folder() if self.folder() in self.written else save()
+                        error.add_note(f"The run is saved in {folder}.")
+                    except CheckpointError as failure:
+                        error.add_note(str(failure))
+                raise
+
+    def can_save_after(self, error: BaseException) -> bool:
+        is_shared = self.is_alone or isinstance(error, SHARED_ERRORS) or getattr(error, "is_on_every_rank", False)
+        is_wanted = self.config.save_strategy != "no" and not isinstance(error, CheckpointError | EngineError)
+        return is_shared and is_wanted and self.state.global_step > 0 and not self.is_changing
+
+    def claim_folder(self, stack: ExitStack) -> None:
+        folder = Path(self.config.output_dir)
+        if not self.owns_folder:
+            check_unused(folder)
+        if self.config.save_strategy == "no":
+            return
+        folder.mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"Another run is training in {folder} now. Give another output_dir.") from None
+        except OSError:  # Some network file systems have no locks.
+            return
+        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked process may still have it open.
+
+    @contextmanager
+    def stepping(self, rewind: Callable[[], None]) -> Iterator[None]:
+        """A step that fails before it changes the weights is taken back, so that what it has used is used again."""
+        try:
+            yield
+        except BaseException as error:
+            self.is_changing &= not isinstance(error, FloatingPointError)
+            if not self.is_changing:
+                rewind()
+            raise
+        self.is_changing = False
+
+    @contextmanager
+    def signals_caught(self) -> Iterator[None]:
+        """One process stops at once. Several finish their step, since one that is in a collective would not notice."""
+
+        def stop(*_: Any) -> None:
+            self.was_signalled = True
+            if self.is_alone and not self.is_changing and not self.is_saving:
+                raise KeyboardInterrupt
+
+        self.was_signalled, before = False, {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # A script's own stays.
+                    before[number] = signal.signal(number, stop)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                with suppress(ValueError):
+                    signal.signal(number, handler)
+
+    def stop_if_signalled(self) -> None:
+        if any(self.from_all(self.was_signalled)):
+            raise KeyboardInterrupt

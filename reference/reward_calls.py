@@ -1,0 +1,59 @@
+"""One call of a reward function, which may be async."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from threading import Thread
+from typing import Any
+
+
+@dataclass
+class Call:
+    arguments: dict[str, Any]
+    result: Any = None
+    error: Exception | None = None
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def start(self, func: Callable[..., Any]) -> "Call":
+        try:
+            self.result = func(**self.arguments | {"log_metric": self.log_metric, "log_extra": self.log_extra})
+        except Exception as error:
+            self.error = error
+        return self
+
+    async def finish(self) -> None:
+        try:
+            self.result = await self.result
+        except Exception as error:
+            self.error = error
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((name, float(value)))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extras[column] = list(values)
+
+
+class Loop:
+    """One for the run, since clients bind to it, and in a thread, since a notebook already runs its own."""
+
+    loop: asyncio.AbstractEventLoop | None = None
+
+    def finish(self, calls: list[Call]) -> None:
+        if pending := [call for call in calls if inspect.isawaitable(call.result)]:
+            if not self.loop:
+                self.loop = asyncio.new_event_loop()
+                Thread(target=self.loop.run_forever, daemon=True).start()
+            for future in [asyncio.run_coroutine_threadsafe(call.finish(), self.loop) for call in pending]:
+                future.result()
+
+
+def call_and_wait(func: Callable[..., Any], loop: Loop, call: Call) -> Call:
+    """For another process, which gets back only what can be pickled."""
+    loop.finish([call.start(func)])
+    if call.error:
+        raise call.error
+    call.arguments = dict.fromkeys(call.arguments)
+    return call

@@ -1,0 +1,79 @@
+"""What can be learned of a run on Trainium without one: its graphs, and its updates as Neuron runs PyTorch."""
+
+from dataclasses import replace
+
+from .graphs import ONE_BUCKET, RUN
+from .kinds import AheadOfTime, Compilable, Distribution, Model, Parity
+from .recordings import Recording
+from .runs import ADAM, BASE, FAMILIES, LORA, SERVED
+
+SHORT = RUN.but(recording=Recording(ONE_BUCKET), max_steps=1, max_completion_length=4)
+VLLM = SHORT.but(model=replace(SERVED, lora=True), use_vllm=True)
+TWO_BUCKETS = Recording((10, 11, 28, 30))
+AS_NEURON = ADAM.but(model=FAMILIES["qwen3"], beta=0.5, max_steps=2, as_neuron=True, tuning={"logit_chunk_tokens": 16})
+
+SCENARIOS = [
+    Compilable(
+        "trainium/rules",
+        "Sampling with top-k, top-p and min-p, scoring, the gradient and AdamW break no rule of the compiler.",
+        SHORT,
+    ),
+    Compilable(
+        "trainium/rules-whole-objective",
+        "Nor does training every weight in bf16, with sequence ratios, both masks, a bonus, a sync and offloading.",
+        SHORT.but(
+            model=Model().but(tie_word_embeddings=True),
+            bf16=True,
+            importance_sampling_level="sequence",
+            off_policy_mask_threshold=0.1,
+            top_entropy_quantile=0.5,
+            entropy_coef=0.1,
+            sync_ref_model=True,
+            activation_offloading=True,
+            tuning={"logit_chunk_tokens": 16},
+        ),
+        full_only=True,
+    ),
+    Compilable(
+        "trainium/rules-vllm", "Nor do the checks of a vLLM server, and the correction for it.", VLLM, full_only=True
+    ),
+    Compilable(
+        "trainium/rules-sharded",
+        "Nor do FSDP and tensor parallelism on 2 x 2 devices, with their collectives.",
+        SHORT.but(devices=4, fsdp=True, tensor_parallel_size=2, per_device_train_batch_size=4),
+        full_only=True,
+    ),
+    Parity(
+        "trainium/parity",
+        "With functionalization off and 32-bit integers, as on Neuron, the update is still right.",
+        AS_NEURON,
+        {"no KL": AS_NEURON.but(beta=0.0)},
+    ),
+    Distribution(
+        "trainium/sampling",
+        "And so are the samples, under top-k and top-p.",
+        BASE.but(
+            live=True,
+            as_neuron=True,
+            model=LORA,
+            num_generations=32,
+            per_device_train_batch_size=64,
+            max_completion_length=24,
+            top_k=20,
+            top_p=0.9,
+        ),
+        {"no filters": {"top_k": 0, "top_p": 1.0}},
+        full_only=True,
+    ),
+    AheadOfTime(
+        "trainium/ahead-of-time",
+        "Under neuron_parallel_compile a run meets exactly its real graphs, with no reward called and nothing saved.",
+        SHORT.but(recording=TWO_BUCKETS, max_steps=2, saves=True, sync_ref_model=True),
+    ),
+    AheadOfTime(
+        "trainium/ahead-of-time-vllm",
+        "And one that samples from vLLM needs no server for that.",
+        VLLM,
+        full_only=True,
+    ),
+]

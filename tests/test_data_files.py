@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from grpo_cli.columns import give_rewards_their_columns
+from grpo_cli.data import load_rows
+
+CLEAN = 'prompt,answer\n"Bond, James?",007\n"Half;\nof ""one""?",1/2\n'
+ROWS = [{"prompt": "Bond, James?", "answer": "007"}, {"prompt": 'Half;\nof "one"?', "answer": "1/2"}]
+
+
+def load(folder, text, name="a.csv", encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return load_rows(str(folder / name), "prompt", chat=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        "\n" + CLEAN.replace("007\n", "007\n\n,\n") + "\n",
+        "My prompts, 2026\n\n" + CLEAN.replace("prompt,", "Prompt ,"),
+        'sep=;\nprompt;answer\nBond, James?;007\n"Half;\nof ""one""?";1/2',
+        'prompt\tanswer\t\nBond, James?\t007\t\n"Half;\nof ""one""?"\t1/2\t\n',
+        'prompt, answer\n"Bond, James?", 007\nprompt, answer\n"Half;\nof ""one""?", "1/2"\n',
+    ],
+)
+def test_a_table_is_read_as_it_was_typed(text, encoding, tmp_path):
+    assert load(tmp_path, text, encoding=encoding) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "Bond, James?,007\n", "a.csv, line 5: there are 3 cells for the 2 columns"),
+        (CLEAN + "Only a prompt\n", "line 5: there are 1 cells"),
+        (CLEAN + '"Never closed,1\nx,2\n', "line 5: unexpected end of data"),
+        (CLEAN + ",12\n", "line 5: the prompt is ''"),
+        ("question,answer\na,b\n", "there is no column 'prompt' in 'question,answer'"),
+        ("Prompt,PROMPT\na,b\n", "both 'Prompt' and 'PROMPT'"),
+        ("prompt,a,a\n1,2,3\n", "line 1: the column 'a' is there twice"),
+        ("prompt\n", "has no rows"),
+        pytest.param("prompt\n" + "x" * 1_000_001, "line 2: field larger than field limit", id="long"),
+    ],
+)
+def test_what_is_broken_is_named_with_its_line(text, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, text)
+
+
+def test_a_cell_may_hold_a_chat_and_a_row_of_json_has_a_limit(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    assert load(tmp_path, f"prompt\n{json.dumps(chat)}\n[1]\n", "a.tsv") == [{"prompt": chat}, {"prompt": "[1]"}]
+    with pytest.raises(ValueError, match="line 1: the row has 1,000,002 characters"):
+        load(tmp_path, json.dumps({"prompt": "x", "notes": "y" * 1_000_001}), "a.jsonl")
+
+
+def test_a_reward_finds_its_column_however_it_is_spelt(tmp_path):
+    rows = load(tmp_path, "Prompt,Right Answer\na,1\n")
+    give_rewards_their_columns(rows, [lambda completions, right_answer, scale=1, **_: 0], "a.csv")
+    assert rows[0]["right_answer"] == "1"
+    with pytest.raises(ValueError, match=r"takes 'solution', but a\.csv has no such column"):
+        give_rewards_their_columns(rows, [lambda solution, **_: 0], "a.csv")
