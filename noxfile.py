@@ -1,6 +1,7 @@
 """The project's jobs. Arguments after `--` go to the command that a job runs."""
 
 import os
+import platform
 import shutil
 import sys
 import sysconfig
@@ -10,6 +11,8 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+from conformance.results import CannotRun
+from conformance.trainium import machine
 from proofs.vllm_builds import install_vllm
 from proofs.vllm_server import Server
 
@@ -20,23 +23,31 @@ nox.options.sessions = ["lint", "tests", "conformance-cpu"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 TRL = nox.project.load_toml("proofs/trl_releases.toml")
+XLA_PYTHONS = ((3, 11), (3, 12), (3, 13))
 PRINT_PINS = "from importlib.metadata import version; print(*map(version, ['torch', 'transformers', 'trl']))"
 
 
-def install(session: nox.Session, *groups: str, extra: str = "xla") -> None:
+def find_libpython(session: nox.Session) -> None:
     # torch-xla links against libpython, which conda and uv keep off the loader's path.
     folders = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
     session.env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+
+
+def install(session: nox.Session, *groups: str, extra: str = "xla") -> None:
+    find_libpython(session)
     session.install("-e", f".[{extra}]", *nox.project.dependency_groups(PROJECT, *groups))
 
 
+def reports(name: str) -> list[str]:
+    return [f"--json=reports/{name}.json", f"--junit=reports/{name}.xml", f"--html=reports/{name}.html"]
+
+
 def check(session: nox.Session, subject: str, *options: str, name: str, statuses: tuple[int, ...] = (0,)) -> None:
-    reports = [f"--json=reports/{name}.json", f"--junit=reports/{name}.xml", f"--html=reports/{name}.html"]
     environment = {"PJRT_DEVICE": "CPU" if subject == "xla" else None}
     session.run(
         "grpo-check",
         subject,
-        *reports,
+        *reports(name),
         *options,
         *session.posargs,
         env=environment,
@@ -46,11 +57,54 @@ def check(session: nox.Session, subject: str, *options: str, name: str, statuses
 
 @nox.session(name="conformance-cpu")
 def conformance_cpu(session: nox.Session) -> None:
-    """Check the static-shape trainer against the reference, on torch-xla's CPU device."""
+    """Check the static-shape trainer against the reference, on torch-xla's CPU device, or with `compile` on that."""
+    if session.posargs[:1] == ["compile"]:
+        install(session, extra="neuron")
+        check(session, session.posargs.pop(0), name="compile")
+        return
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info[:2] not in XLA_PYTHONS:
+        session.error(
+            "torch-xla needs x86-64 Linux with Python 3.11 to 3.13. "
+            "Check the same trainer under torch.compile with `nox -s conformance-cpu -- compile`."
+        )
     install(session)
     check(session, "xla", name="xla")
     if not session.posargs:  # In the other topics the reference is its own oracle, and here it runs another way.
         check(session, "reference", "-k", "truncation or offload or sharding or sync/", name="reference")
+
+
+@nox.session(name="conformance-trainium", venv_backend="none")
+def conformance_trainium(session: nox.Session) -> None:
+    """Run the whole catalogue on Neuron cores, with the machine's SDK or else the last that trains on XLA."""
+    try:
+        machine.find_devices()
+        installation = machine.find_installation()
+    except CannotRun as error:
+        session.error(str(error))
+    folder = session.cache_dir.resolve() / "trainium"
+    for command in machine.setup_commands(installation, folder):
+        session.run(*command, external=True)
+    # The compiler is a program beside the SDK's Python.
+    path = os.pathsep.join([str(folder / "bin"), str(Path(installation.python).parent), os.environ["PATH"]])
+    command = [str(folder / "bin" / "grpo-check"), "trainium", "--full", *reports("trainium"), *session.posargs]
+    session.run(*command, env={"PATH": path}, external=True)
+
+
+@nox.session
+def wheel(session: nox.Session) -> None:
+    """Build the wheel, install it, and run both commands from a folder that has pytest settings of its own."""
+    folder = Path(session.create_tmp()).resolve()
+    session.run(nox.virtualenv.UV, "build", "--wheel", "--clear", f"--out-dir={folder / 'dist'}", external=True)
+    find_libpython(session)
+    session.install("--reinstall-package=grpo-conformance", f"{next(folder.glob('dist/*.whl'))}[xla]")
+    session.run("python", "-I", "proofs/installed.py")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time TRL, the reference and each back end on the same work, and vLLM's sampling."""
+    install(session, extra="neuron" if shutil.which("nvidia-smi") else "xla")
+    session.run("python", "-m", "benchmarks.speed", "--vllm", vllm_python(session), *session.posargs)
 
 
 def vllm_python(session: nox.Session) -> str:

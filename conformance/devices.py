@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +17,9 @@ from .models import new_folder
 from .results import Mismatch, ScenarioError
 from .running import Observation, observe
 from .subjects import device_of, load_subject
+from .trainium.narrowing import ThirtyTwoBits
 
-AS_NEURON = {"XLA_DISABLE_FUNCTIONALIZATION": "1", "XLA_USE_32BIT_LONG": "1"}
+AS_NEURON = {"XLA_DISABLE_FUNCTIONALIZATION": "1"}
 COMPILE_SECONDS: list[float] = []  # Of each graph of the scenario that is being judged, for its report
 
 
@@ -70,7 +72,8 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
         count_gathers(job, gathered.append)
 
     subject = load_subject(subject_name)
-    found = replace(observe(subject, run, prepare), gathered_bytes=gathered)
+    with ThirtyTwoBits() if run.as_neuron else nullcontext():
+        found = replace(observe(subject, run, prepare), gathered_bytes=gathered)
     if device_of(subject).startswith("xla"):
         from torch_xla.debug import metrics
 

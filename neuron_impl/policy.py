@@ -57,12 +57,12 @@ class Policy(torch.nn.Module):
         """Wraps every use of the policy, with its backward pass."""
         if self.model.training:
             self.model.eval()  # A callback may have turned dropout on.
-        self.is_offloading = offload and not self.recomputes_for_offload
+        self.is_offloading = offload
         with ExitStack() as stack:
             stack.enter_context(self.wrappers.left_out())
             stack.enter_context(torch.set_grad_enabled(gradients))
             stack.enter_context(attention_set_to(IMPLEMENTATION if self.packed else "eager", self.model.config))
-            if self.is_offloading:
+            if offload and not self.recomputes_for_offload:
                 stack.enter_context(offloading(self.model, self.bf16))
             if checkpointing or (offload and self.recomputes_for_offload):
                 stack.enter_context(self.recompute.layers_of(self.model))

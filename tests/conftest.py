@@ -6,12 +6,11 @@ os.environ["USE_TORCH_XLA"] = "0"  # Keeps TRL off XLA. Our own back end does no
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 
-gc.set_threshold(100_000)
-
 from hypothesis import settings
 
 from conformance.subjects import compile_quickly
 
+gc.set_threshold(100_000)
 compile_quickly()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=600)  # --hypothesis-profile long

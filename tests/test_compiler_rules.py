@@ -18,6 +18,7 @@ def on_xla(*shape, dtype=F32):
 
 
 def hlo(tensor):
+    _XLAC._set_all_reduce_token(_XLAC._xla_get_default_device(), None)  # Or the next collective would follow this.
     return _XLAC._get_xla_tensors_hlo([tensor])
 
 
@@ -52,7 +53,7 @@ def transposed_convolution(stride):
 PROGRAMS = {
     "EMOD025": lambda wrong: edited(on_xla(7).exp(), "f32[7]", "f32[<=7]" if wrong else "f32[7]"),
     "EVRF004": lambda wrong: hlo(on_xla(dtype=torch.complex64 if wrong else F32).exp()),
-    "EVRF005": lambda wrong: hlo(on_xla().to(torch.float8_e4m3fnuz if wrong else torch.float8_e4m3fn)),
+    "EVRF005": lambda wrong: edited(on_xla().to(torch.float8_e4m3fn), "e4m3fn[", "e4m3fnuz[" if wrong else "e5m2["),
     "ESPP004": lambda wrong: edited(on_xla().bfloat16(), "bf16[", "f4e2m1fn[" if wrong else "f16["),
     "EVRF006": lambda wrong: edited(
         torch.rand(4, device="xla"), "rng_default", "rng_philox" if wrong else "rng_default"
@@ -64,7 +65,7 @@ PROGRAMS = {
     "EVRF017": lambda wrong: window(wrong, "lhs_dilate"),
     "EVRF018": lambda wrong: window(wrong, "rhs_dilate"),
     "EVRF019": lambda wrong: hlo(on_xla().cummax(0).indices if wrong else on_xla().cumsum(0)),
-    "EVRF022": lambda wrong: hlo(on_xla(dtype=I64 if wrong else I32) >> on_xla(dtype=I64 if wrong else I32)),
+    "EVRF022": lambda wrong: hlo(torch.bitwise_right_shift(*(on_xla(dtype=I64 if wrong else I32) for _ in range(2)))),
     "EVRF029": lambda wrong: hlo(on_xla().sort().values if wrong else on_xla().amax(0)),
     "EVRF031": lambda wrong: counted(hlo(on_xla(4 if wrong else 5).index_copy(0, on_xla(5, dtype=I64), on_xla(5))), 5),
     "EVRF056": lambda wrong: counted(hlo(on_xla(4 if wrong else 5, 3).index_select(0, on_xla(5, dtype=I64))), 5),
@@ -95,7 +96,6 @@ def test_a_rule_trips_on_its_program_and_not_on_a_near_miss(code):
         found = [code in {each.code for each in violations(PROGRAMS[code](wrong))} for wrong in (True, False)]
     finally:
         _XLAC._set_ir_debug(before)
-        _XLAC._set_all_reduce_token(_XLAC._xla_get_default_device(), None)
     assert found == [True, False]
 
 

@@ -212,9 +212,9 @@ def test_a_trainer_that_only_sums_in_another_order_passes():
             centred_PG = rewards_PG - sum(reversed(rewards_PG.T))[:, None] / rewards_PG.shape[1]
             return centred_PG / (rewards_PG.std(1, keepdim=True) + 1e-4)
 
-        def log_probs(self, prompt_ids, completion_ids, weights=None):
+        def log_probs(self, prompt_ids, completion_ids, *rest):
             pairs = list(zip(prompt_ids, completion_ids, strict=True))[::-1]
-            rows = [reference.GRPOTrainer.log_probs(self, [prompt], [tokens], weights) for prompt, tokens in pairs]
+            rows = [reference.GRPOTrainer.log_probs(self, [prompt], [tokens], *rest) for prompt, tokens in pairs]
             pad = torch.nn.utils.rnn.pad_sequence
             return tuple(pad([row[kind][0] for row in rows[::-1]], batch_first=True) for kind in (0, 1))
 

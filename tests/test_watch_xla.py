@@ -99,7 +99,8 @@ def test_the_fixture_works_after_another_test_has_compiled(tmp_path):
     (tmp_path / "test_port.py").write_text(
         "import torch, torch_xla\n"
         "def test_first():\n    assert torch.ones(2).to('xla').exp().cpu()[0] > 2\n"
-        "def test_watched(watch_xla):\n    with watch_xla() as watch:\n        torch.ones(2).to('xla').sort()[0].cpu()\n"
+        "def test_watched(watch_xla):\n"
+        "    with watch_xla() as watch:\n        torch.ones(2).to('xla').sort()[0].cpu()\n"
         "    assert [each.code for each in watch.violations] == ['EVRF029']\n"
     )
     assert alone(run_pytest, tmp_path) == 0

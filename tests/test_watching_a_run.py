@@ -57,7 +57,6 @@ def test_only_the_first_evaluation_compiles_and_a_recompile_gives_its_cause(caps
     options = {"backend": "xla", "max_steps": 3, "eval_strategy": "steps", "eval_steps": 1, "disable_tqdm": False}
 
     def reward(trainer_state, **arguments):
-        trainer.top_k = 5 * (trainer_state.global_step >= 2 and len(arguments["prompts"]) == 4)
         compiles.append(capsys.readouterr().err.count("Compiling"))
         return varied(**arguments)
 
@@ -68,7 +67,7 @@ def test_only_the_first_evaluation_compiles_and_a_recompile_gives_its_cause(caps
     assert compiles[0] == 2  # The pass over the prompts, and a step of sampling
     assert compiles[3:] == [0, 0, 0]
     assert sum("eval_pass@4" in entry for entry in trainer.state.log_history) == 3
-    trainer.state.max_steps = 4
+    trainer.state.max_steps, trainer.top_k, trainer.control.should_training_stop = 4, 5, False
     with pytest.warns(UserWarning, match="Step 4 compiles a step of sampling again: a sampling filter"):
         trainer.train()
 

@@ -67,7 +67,7 @@ def load_subject(name: str) -> Subject:
 
 
 def compile_quickly() -> None:
-    """The models are tiny, so optimising the CPU's machine code takes far longer than running it. The HLO is the same."""
+    """For tiny models, optimising the CPU's machine code takes far longer than running it. The HLO is the same."""
     flags = os.environ.get("XLA_FLAGS", "")
     if os.environ["PJRT_DEVICE"] == "CPU" and "xla_backend_optimization_level" not in flags:
         os.environ["XLA_FLAGS"] = f"{QUICK_CODE} {flags}".strip()

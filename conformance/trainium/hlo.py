@@ -39,6 +39,7 @@ class Operation:
     attributes: str
     operands: list["Operation"] = field(default_factory=list)
     called: list["Operation"] = field(default_factory=list)  # The body of its `to_apply`
+    line: str = ""
 
     @property
     def dtypes(self) -> set[str]:
@@ -55,9 +56,9 @@ class Operation:
     @property
     def source(self) -> str:
         """The user's line if it is known, and else the innermost one."""
-        if found := USER_LINE.search(self.attributes):
-            return found[1]
-        return ":".join(found.groups()) if (found := ANY_LINE.search(self.attributes)) else "an unknown line"
+        found = ANY_LINE.search(self.attributes)
+        own = ":".join(found.groups()) if found and not found[1].endswith("trainium/watching.py") else None
+        return self.line or own or "an unknown line"
 
 
 @dataclass
@@ -85,6 +86,11 @@ class Graph:
                     root = operation
             elif line.startswith("}") and body:
                 found[name], body = [*(each for each in body.values() if each is not root), root], {}
+        for operation in (each for body in found.values() for each in reversed(body)):
+            # A call of the user's may make several operations, and only its last is marked with the line.
+            operation.line = marked[1] if (marked := USER_LINE.search(operation.attributes)) else operation.line
+            for operand in operation.operands:
+                operand.line = operation.line
         if "" not in found:
             raise ValueError("This is not the text of an HLO module: it has no ENTRY computation.")
         return found

@@ -23,8 +23,6 @@ from .hlo import Graph
 from .sizes import described, size_of
 from .watching import Watch, dumps_in, enable, watch_xla
 
-UNREACHABLE = "http://127.0.0.1:0"  # No server can listen on port 0.
-
 
 def judge_compilable(scenario: Compilable, subject: Subject, subject_name: str) -> Finding:
     with with_a_server(scenario.run) as (run, _):
@@ -46,7 +44,7 @@ def judge_compilable(scenario: Compilable, subject: Subject, subject_name: str) 
 def judge_ahead_of_time(scenario: AheadOfTime, subject: Subject, subject_name: str) -> Finding:
     with with_a_server(scenario.run) as (run, _):
         real = in_new_process(graphs_met, run, subject, subject_name)
-    offline = scenario.run.but(vllm_server_base_url=UNREACHABLE, vllm_server_timeout=0) if "vllm" in run.needs else run
+    offline = run.but(vllm_server_timeout=0) if "vllm" in run.needs else run  # The server has stopped.
     walked = in_new_process(graphs_walked, offline, subject, subject_name)
     missed, spare = len(real - walked), len(walked - real)
     text = f"Of the real run's {len(real)} graphs {missed} were missed, and {spare} others were met."

@@ -4,7 +4,6 @@ import atexit
 import os
 import shutil
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +23,6 @@ TOO_LATE = (
     "XLA has compiled a graph in this process already, and reads its flags only once. "
     "Call conformance.trainium.enable() before any other XLA code."
 )
-LIBRARIES = tuple(f"{sysconfig.get_path('purelib')}/{name}/" for name in ("torch", "torch_xla"))
 
 
 @dataclass
@@ -141,20 +139,20 @@ def first_field(message: bytes) -> bytes:
 def lines_recorded() -> Iterator[None]:
     """torch-xla notes the innermost Python line of an operation, often torch's own. This adds the caller's."""
     import torch
+    import torch_xla
     from torch_xla import _XLAC
+
+    libraries = tuple(f"{Path(module.__file__).parent}{os.sep}" for module in (torch, torch_xla))
 
     class Naming(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
-            if hasattr(func, "__code__") or sys._getframe(1).f_code.co_filename.startswith(LIBRARIES):
-                frame: Any = sys._getframe(1)
-                while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
-                    frame = frame.f_back
-                for each in result if isinstance(result, tuple) else (result,):
-                    if isinstance(each, torch.Tensor) and each.is_xla and not any(each is given for given in args):
-                        _XLAC._set_xla_custom_op_name_prefix(
-                            each, f"<<{frame.f_code.co_filename}:{frame.f_lineno}>>", 1
-                        )
+            frame: Any = sys._getframe(1)
+            while frame.f_back and frame.f_code.co_filename.startswith(libraries):
+                frame = frame.f_back
+            for each in result if isinstance(result, tuple) else (result,):
+                if isinstance(each, torch.Tensor) and each.is_xla and not any(each is given for given in args):
+                    _XLAC._set_xla_custom_op_name_prefix(each, f"<<{frame.f_code.co_filename}:{frame.f_lineno}>>", 1)
             return result
 
     before = _XLAC._get_ir_debug()

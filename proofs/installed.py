@@ -1,0 +1,45 @@
+"""Run both installed commands as a user would: outside the checkout, among files that could get in their way."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+IN_THE_WAY = {
+    "pytest.ini": "[pytest]\naddopts = --no-such-flag -x\n",
+    "conftest.py": "raise SystemExit('The suite loaded a conftest.py of the user.')\n",
+    "sums.csv": "Prompt;Answer\n" + "".join(f"w{10 + n} w{20 + n};w{30 + n}\n" for n in range(4)),
+}
+MAKE_MODEL = """
+from conformance.models import Model, build_model, build_tokenizer
+build_model(Model()).save_pretrained("model")
+build_tokenizer().save_pretrained("model")
+"""
+
+
+def main() -> None:
+    import conformance
+
+    if Path(conformance.__file__).is_relative_to(Path(__file__).parent.parent / "conformance"):
+        raise SystemExit("This is the checkout, and not an installed copy.")
+    check, train = (str(shutil.which(name, path=Path(sys.executable).parent)) for name in ("grpo-check", "grpo-train"))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, text in IN_THE_WAY.items():
+            (folder / file).write_text(text)
+        flags = ["--reward", "exact_match", "length", "--max_completion_length=4", "--max_steps=2", "--output_dir=run"]
+        for command in (
+            [check, "xla", "-k", "objective/dapo", "--html=report.html"],
+            [sys.executable, "-c", MAKE_MODEL],
+            [train, "--model=model", "--data=sums.csv", *flags],
+        ):
+            subprocess.run(command, cwd=folder, check=True)
+        steps = [json.loads(line)["step"] for line in (folder / "run/log.jsonl").read_text().splitlines()]
+        if steps[-1] != 2 or not all((folder / each).exists() for each in ("report.html", "run/model.safetensors")):
+            raise SystemExit("A command ended without writing its results.")
+
+
+if __name__ == "__main__":
+    main()
