@@ -134,7 +134,7 @@ def config_of(run: dict[str, Any], options: dict[str, Any], evaluates: bool) -> 
 
         if evaluates:
             raise BadInput("--eval_data and --eval_split are for --impl neuron. The reference does not evaluate.")
-        return GRPOConfig(**{"save_logs": True} | typed(options, GRPOConfig, DEFAULTS, "--impl reference"))
+        return GRPOConfig(**typed({"save_logs": True} | options, GRPOConfig, DEFAULTS, "--impl reference"))
 
     from neuron_impl import NeuronGRPOConfig
 

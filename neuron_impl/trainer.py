@@ -270,7 +270,7 @@ class NeuronGRPOTrainer(ScriptSupport):
     @on_every_rank
     @with_the_server
     def take_steps(self) -> TrainOutput:
-        state, started, losses = self.state, time.perf_counter(), []
+        state, started, losses = self.state, time.perf_counter(), list[float]()
         if self.args.try_largest_first and len(self.prompt_lengths) > 1 and not self.last_update:
             self.rehearsal(self.roll_out).try_bucket(self.prompt_lengths[-1])
         self.notify("on_train_begin")

@@ -13,7 +13,7 @@ from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.reference import ReferenceSubject
 from proofs.forks import import_fork
 from scenarios import CATALOGUE
-from scenarios.kinds import Graphs, Parity
+from scenarios.kinds import Parity
 from scenarios.runs import BASE
 
 REFERENCE = ReferenceSubject(reference.GRPOTrainer)
@@ -26,7 +26,9 @@ class Adapter:
 
 
 @pytest.mark.parametrize("name", ["reference", "eager"])
-@pytest.mark.parametrize("scenario", [name for name, each in CATALOGUE.items() if not isinstance(each, Graphs)])
+@pytest.mark.parametrize(
+    "scenario", [name for name, each in CATALOGUE.items() if not name.startswith(("graphs", "trainium"))]
+)
 def test_the_subjects_that_are_not_on_xla_conform(name, scenario):
     result = judge(CATALOGUE[scenario], REFERENCE if name == "reference" else NeuronSubject(name), name)
     is_lacking = name == "reference" and scenario.startswith(("sharding/zero1", "sync/overlap"))

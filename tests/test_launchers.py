@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def test_the_example_trains_on_four_processes(folder):
     process = start(folder, *launcher, EXAMPLE, "model", "rows.jsonl")
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output
-    assert output.count("train_runtime") == 1
+    assert len(re.findall(r"step (\d+)/\1 ", output)) == 1
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder / "model"), folder / "fsdp-lora")
     trained = [weight for name, weight in model.named_parameters() if "lora_B" in name]
     assert len(trained) == 14

@@ -59,7 +59,7 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf
     import_module({"trl": "trl.trainer.grpo_trainer", "reference": "reference"}.get(name, "neuron_impl.trainer"))
     from .sides import Side, compiles_so_far
 
-    steps, tokens, on_gpu = 0, 0, torch.cuda.is_available() and name != "xla"
+    steps, tokens, started, on_gpu = 0, 0, 0.0, torch.cuda.is_available() and name != "xla"
 
     def after_step(log: dict[str, float]) -> None:
         nonlocal steps, tokens, started

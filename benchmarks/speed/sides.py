@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, LogitsProcessorList, PrinterCallback, Tr
 
 from .works import GROUP, Work
 
-QUIET = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+QUIET: dict[str, Any] = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
 FILLER = 300
 
 
@@ -100,7 +100,7 @@ class Side:
     def static(self, backend: str, **own: Any) -> None:
         from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 
-        options = self.options | QUIET | {"backend": backend, "activation_checkpointing": False} | own
+        options: dict[str, Any] = self.options | QUIET | {"backend": backend, "activation_checkpointing": False} | own
         trainer = NeuronGRPOTrainer(
             self.model, args=NeuronGRPOConfig(**options), callbacks=[self.callback()], **self.arguments
         )

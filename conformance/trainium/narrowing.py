@@ -32,7 +32,7 @@ ARITHMETIC = {
 class ThirtyTwoBits(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
-        if not isinstance(result, torch.Tensor) or not result.is_xla or result.dtype not in NARROW:
+        if not isinstance(result, torch.Tensor) or result.device.type != "xla" or result.dtype not in NARROW:
             return result
         if name == "to" and not args[0].is_xla:  # On the host, so that an upload stays one
             return args[0].to(NARROW[result.dtype]).to(result.dtype).to(result.device)

@@ -142,7 +142,7 @@ def lines_recorded() -> Iterator[None]:
     import torch_xla
     from torch_xla import _XLAC
 
-    libraries = tuple(f"{Path(module.__file__).parent}{os.sep}" for module in (torch, torch_xla))
+    libraries = tuple(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (torch, torch_xla))
 
     class Naming(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,7 +151,11 @@ def lines_recorded() -> Iterator[None]:
             while frame.f_back and frame.f_code.co_filename.startswith(libraries):
                 frame = frame.f_back
             for each in result if isinstance(result, tuple) else (result,):
-                if isinstance(each, torch.Tensor) and each.is_xla and not any(each is given for given in args):
+                if (
+                    isinstance(each, torch.Tensor)
+                    and each.device.type == "xla"
+                    and not any(each is given for given in args)
+                ):
                     _XLAC._set_xla_custom_op_name_prefix(each, f"<<{frame.f_code.co_filename}:{frame.f_lineno}>>", 1)
             return result
 

@@ -58,7 +58,7 @@ class Placement:
 
     def snapshot(self) -> list[Tensor]:
         """The pieces as they are now, whatever is stored later."""
-        return [weight.data for weight in self.weights]
+        return list(map(kept_value, self.weights))
 
     @contextmanager
     def set_to(self, pieces: list[Tensor]) -> Iterator[None]:
@@ -130,6 +130,13 @@ class Placement:
     def gathered(self) -> AbstractContextManager[None]:
         """Inside this, sampling moves no weights between devices."""
         return nullcontext()
+
+
+def kept_value(weight: Tensor) -> Tensor:
+    """It shares the weight's memory, and outlasts an assignment to `weight.data`."""
+    # With functionalization off, as on Neuron, that assignment would change every alias. A clone copies nothing there.
+    is_shared = weight.device.type == "xla" and not torch._is_functional_tensor(weight)
+    return weight.detach().clone() if is_shared else weight.data
 
 
 def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor], always: bool = False) -> None:

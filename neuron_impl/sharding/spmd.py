@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_xla.distributed import spmd
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .placement import Casts, Placement, move
+from .placement import Casts, Placement, kept_value, move
 from .tensor_plan import split_axes, tensor_plan
 
 Spec = tuple[str | None, ...]  # The axis of the mesh that splits each axis of a tensor
@@ -91,7 +91,7 @@ class SpmdPlacement(Placement):
     @contextmanager
     def gathered(self) -> Iterator[None]:
         weights = self.sharded_weights()
-        shards = [weight.data for weight in weights]
+        shards = list(map(kept_value, weights))
         try:
             for weight, whole in zip(weights, self.gather_program() if weights else [], strict=True):
                 weight.data = whole

@@ -74,7 +74,7 @@ def find_checkpoint(given: str | Path | bool, output_dir: str | Path) -> Path:
         if damage := damage_in(Path(given)):
             raise ValueError(f"The run cannot be resumed from {given}: {damage}. {last_good(Path(given).parent)}")
         return Path(given)
-    passed_over = []
+    passed_over: list[str] = []
     for path in reversed(checkpoints_in(output_dir).values()):
         if not (damage := damage_in(path)):
             if passed_over:
