@@ -1,9 +1,14 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from conformance.apart import apart
 from conformance.known import SHIPPED, read_known
+from proofs.pages import PAGES
 from proofs.trl_releases import PLAN, surprises
 from scenarios import ALL, CATALOGUE, TOPICS
 
@@ -37,3 +42,42 @@ def test_a_release_is_held_to_its_side_of_a_fix():
     passing, failing = ({scenario: {"status": status, "stage": fix["stage"]}} for status in ("pass", "fail"))
     found = [bool(list(surprises(release, results))) for release in (faulty, fixed) for results in (passing, failing)]
     assert found == [True, False, False, True]
+
+
+@pytest.mark.parametrize("file", PAGES)
+def test_a_generated_page_is_current(file):
+    assert (ROOT / "docs" / file).read_text() == PAGES[file](), "Run `python -m proofs.pages`."
+
+
+def test_every_link_has_its_file_and_its_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                page,
+                anchor,
+            )
+
+
+def block_of(page, heading, language):
+    return re.search(f"## {heading}.*?```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_commands_that_fork_the_reference_work(tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = block_of("reference.md", "Forking it", "sh")
+    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "my_grpo:GRPOTrainer conforms" in done.stdout, done.stdout + done.stderr
+    assert str(tmp_path / "my_grpo") in done.stdout
+
+
+def run_example(source):
+    exec(source, names := {})
+    return names["watch"].recompiles
+
+
+def test_the_example_of_watching_xla_runs():
+    (recompiles,) = apart(run_example, (block_of("trainium.md", "Checking your own", "python"),), [{}])
+    assert "f32[4] where it took an input of f32[3]" in recompiles[0]

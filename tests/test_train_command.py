@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from datasets import Dataset
@@ -126,3 +127,26 @@ def test_a_run_is_resumed_in_its_own_folder(train, tmp_path, capsys):
     assert train("--resume_from_checkpoint", "--max_steps", "3") == 0
     log = [json.loads(line) for line in (tmp_path / "out/log.jsonl").read_text().splitlines()]
     assert [entry["step"] for entry in log if "loss" in entry] == [1, 2, 3]
+
+
+def test_the_gsm8k_example_runs_on_data_of_its_form(train, tmp_path, capsys):
+    for split in ("train", "test"):
+        rows = [{"question": row["prompt"], "answer": f"1+1=2\n#### {row['answer']}"} for row in ROWS]
+        Dataset.from_list(rows).to_parquet(tmp_path / f"gsm8k/{split}.parquet")
+    example = [
+        "--config",
+        str(Path(__file__).parent.parent / "examples/gsm8k.yaml"),
+        "--model",
+        saved_model(Model())[0],
+    ]
+    small = "--data gsm8k --data_config default --max_completion_length 6 --max_steps 2 --backend eager"
+    assert main([*example, *small.split(), "--per_device_train_batch_size", "8"]) == 0
+    assert "eval_pass@8" in capsys.readouterr().out
+    assert next((tmp_path / "runs/gsm8k").rglob("events.*"))
+
+
+def test_a_prompt_beyond_the_context_is_refused_before_the_weights_load(train, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr("neuron_impl.trainer.load_model")
+    (tmp_path / "data.jsonl").write_text(LINES + json.dumps({"question": "w9 " * 300, "answer": 1}))
+    assert train() == 2
+    assert "data.jsonl, line 7: the prompt has 300 tokens" in capsys.readouterr().err
