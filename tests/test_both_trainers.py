@@ -73,7 +73,7 @@ def test_a_bad_reward_stops_the_run_before_any_weight_changes(build, reward, mes
 
 @both
 def test_a_gradient_that_is_not_finite_moves_no_weight(build):
-    trainer = build({"scale_rewards": "none"}, reward=lambda **_: [0, 1e38] * 4)
+    trainer = build({"scale_rewards": "none", "max_skipped_steps": 0}, reward=lambda **_: [0, 1e38] * 4)
     with pytest.raises(FloatingPointError, match="step 1"):
         trainer.train()
     assert torch.equal(weights_of(trainer.model), weights_of(build_model(Model())))

@@ -118,10 +118,11 @@ def test_evaluation_covers_every_prompt_and_leaves_the_run_alone():
 
 
 def test_only_the_newest_checkpoints_of_this_run_are_kept(tmp_path):
-    (tmp_path / "checkpoint-99").mkdir()
     options = {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1, "save_total_limit": 2}
-    neuron_trainer(options | {"max_steps": 3}).train()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "checkpoint-3", "checkpoint-99"]
+    trainer = neuron_trainer(options | {"max_steps": 3})
+    trainer.optimizer.register_step_post_hook(lambda *_: (tmp_path / "checkpoint-99").mkdir(exist_ok=True))
+    trainer.train()
+    assert sorted(path.name for path in tmp_path.glob("check*")) == ["checkpoint-2", "checkpoint-3", "checkpoint-99"]
     assert json.loads((tmp_path / "checkpoint-3/trainer_state.json").read_text())["global_step"] == 3
 
 

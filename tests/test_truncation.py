@@ -7,7 +7,7 @@ from torch_xla.debug import metrics
 
 import neuron_impl
 import reference
-from conformance.counting import counters
+from conformance.counting import xla_counters
 
 BOTH = pytest.mark.parametrize(
     "truncate",
@@ -85,11 +85,11 @@ def test_on_xla_it_is_one_graph_and_one_read_with_nothing_on_the_host():
     metrics.clear_all()
     on_device = [[each.to("xla") for each in batch(seed)] for seed in range(3)]
     results = [neuron_impl.truncate_with_protected_tokens(*each, 17, [0, 3]) for each in on_device]
-    assert counters() == {"compiles": 1, "reads": 3, "fallbacks": []}
+    assert xla_counters() == {"compiles": 1, "reads": 3, "fallbacks": []}
     for seed, found in enumerate(results):
         expected = reference.truncate_with_protected_tokens(*batch(seed), 17, [0, 3])
         assert [each.cpu().tolist() for each in found] == [each.tolist() for each in expected]
-    assert counters()["compiles"] == 1
+    assert xla_counters()["compiles"] == 1
 
 
 def test_the_trainer_calls_the_tuned_one_on_the_whole_batch(monkeypatch):

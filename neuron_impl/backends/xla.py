@@ -4,6 +4,7 @@ Lazy tensors would trace the Python again at every call, which takes longer than
 makes the same calls into `torch_xla._XLAC` as torch-xla's own Dynamo bridge, so torch-xla is pinned.
 """
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -144,6 +145,7 @@ class ReplayedProgram:
         if key not in self.graphs:
             self.backend.announce(key)
             self.graphs[key] = self.compile(args, live)
+            release_freed_memory()
         graph = self.graphs[key]
         inputs = [live[source] if isinstance(source, int) else source for source in graph.inputs]
         return tree_unflatten(_XLAC._run_cached_graph(graph.hash, inputs), graph.structure)
@@ -170,6 +172,12 @@ class ReplayedProgram:
         _, inputs = _XLAC._get_tensors_xla_device_data_node(outputs)
         sources = zip(_XLAC._get_tensors_handle(inputs), inputs, strict=True)
         return Graph(graph_hash, [position_of.get(handle, tensor) for handle, tensor in sources], structure)
+
+
+def release_freed_memory() -> None:
+    """The compiler frees hundreds of megabytes in small pieces, which glibc would keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def materialize(tensors: list[Tensor]) -> None:
