@@ -118,10 +118,9 @@ class FiltersFoundBySorting(Faulty):
         learner.kept_log_mass = lambda logits, *rest: mass(logits.sort().values, *rest)
 
 
-class NormInComplexNumbers(Faulty):
+class NormBySortedSquares(Faulty):
     def plant(self, job):
-        norm = Placement.norm
-        Placement.norm = lambda self, gradients: norm(self, gradients).to(torch.complex64).abs()
+        Placement.norm = lambda self, gradients: torch.stack([(g * g).sum() for g in gradients]).sort()[0].sum().sqrt()
 
 
 class NeedsSixtyFourBits(Faulty):

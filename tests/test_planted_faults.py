@@ -132,7 +132,7 @@ ON_XLA = [
     ("trainium/rules", "rules", "TopKBySorting"),
     ("trainium/rules-whole-objective", "rules", "TokensCountedByAScatter"),
     ("trainium/rules-vllm", "rules", "FiltersFoundBySorting"),
-    ("trainium/rules-sharded", "rules", "NormInComplexNumbers"),
+    ("trainium/rules-sharded", "rules", "NormBySortedSquares"),
     ("trainium/parity", "log-probs", "NeedsSixtyFourBits"),
     ("trainium/sampling", "sampling", "NeedsSixtyFourBits"),
     ("trainium/ahead-of-time", "compiles", "WalksOneBucket"),
