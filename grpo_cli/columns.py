@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from .errors import BadInput
@@ -24,16 +25,29 @@ def column_for(name: str, row: dict[str, Any], where: str) -> str | None:
     return found[0] if found else None
 
 
-def give_rewards_their_columns(rows: list[dict[str, Any]], rewards: Sequence[Callable[..., Any]], source: str) -> None:
+def give_rewards_their_columns(rows: dict[str, dict[str, Any]], rewards: Sequence[Any], source: str) -> None:
+    """`rows` are under the names of their places."""
     for reward in filter(callable, rewards):
-        for name, parameter in inspect.signature(reward).parameters.items():
+        title, parameters = getattr(reward, "__name__", reward), inspect.signature(reward).parameters.values()
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            raise BadInput(f"The reward {title} must take **kwargs, as it is given every column and more.")
+        for parameter in parameters:
+            name = parameter.name
             if name in GIVEN_BY_THE_TRAINER or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 continue
-            for row in rows:
-                if column := column_for(name, row, source):
+            if name in ("prompt", "completion"):
+                raise BadInput(f"The reward {title} takes {name!r}, but is given lists, by the name '{name}s'.")
+            for place, row in rows.items():
+                if column := column_for(name, row, place):
                     row[name] = row[column]
-            if parameter.default is parameter.empty and not any(name in row for row in rows):
-                raise BadInput(
-                    f"The reward {getattr(reward, '__name__', reward)} takes {name!r}, but {source} has no such "
-                    f"column, only {list(rows[0])}."
+            if parameter.default is not parameter.empty:
+                continue
+            if not any(name in row for row in rows.values()):
+                columns = list(next(iter(rows.values())))
+                raise BadInput(f"The reward {title} takes {name!r}, but {source} has no such column, only {columns}.")
+            if blank := [place for place, row in rows.items() if row.get(name) in (None, "")]:
+                warnings.warn(
+                    f"{blank[0]}: there is no {name!r} for the reward {title}. That is so in {len(blank)} of "
+                    f"{len(rows)} rows.",
+                    stacklevel=1,
                 )

@@ -64,10 +64,13 @@ def read_rows(source: str, prompt_column: str, subset: str | None, split: str) -
         return read_json(path)
     if suffix in TABLES:
         return read_table(path, prompt_column)
-    from datasets import Dataset, load_dataset
+    from datasets import Dataset, load_dataset, load_from_disk
 
     try:
-        rows = Dataset.from_parquet(source) if path.is_file() else load_dataset(source, subset, split=split)
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            rows = load_from_disk(path / split if (path / "dataset_dict.json").exists() or split != "train" else path)
+        else:
+            rows = Dataset.from_parquet(source) if path.is_file() else load_dataset(source, subset, split=split)
     except Exception as error:
         what = "as Parquet" if path.is_file() else f"as a file, or as a dataset with the split {split!r}"
         raise BadInput(f"{source} could not be loaded {what}: {error}") from error

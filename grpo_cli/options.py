@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
+from datetime import date
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,11 @@ def read_config(path: Path) -> dict[str, Any]:
         return {}
     if not isinstance(options, dict):
         raise BadInput(f"{path} must map option names to values, as in `learning_rate: 1e-5`.")
-    names = [key.value for key, _ in node.value]
+    names = [str(key.value).replace("-", "_") for key, _ in node.value]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise BadInput(f"{path} sets {', '.join(repeated)} more than once.")
+    as_typed = {key.value: value.value for key, value in node.value if key.value in ("run_name", "output_dir")}
+    options |= {name: text for name, text in as_typed.items() if isinstance(options[name], int | float | date)}
     return {str(name).replace("-", "_"): value for name, value in options.items()}
 
 
@@ -75,10 +78,14 @@ def convert(name: str, value: Any, annotation: str) -> Any:
         except yaml.YAMLError as error:
             raise BadInput(f"The value of {name}, {value!r}, could not be read: {error}") from error
     if is_text:
-        return value
+        is_path = isinstance(value, str) and name in ("output_dir", "resume_from_checkpoint") and value.startswith("~")
+        return str(Path(value).expanduser()) if is_path else value
     if "list[" in annotation and value is not None:
         return [convert(name, item, "") for item in (value if isinstance(value, list) else [value])]
-    return with_numbers(value)
+    value = with_numbers(value)
+    return (
+        int(value) if isinstance(value, float) and value.is_integer() and re.search(r"\bint\b", annotation) else value
+    )
 
 
 def with_numbers(value: Any) -> Any:

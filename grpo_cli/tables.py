@@ -3,10 +3,13 @@
 Not through `datasets`, which would guess each column's type, and name no line in its errors.
 """
 
+import ast
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,13 +33,15 @@ def read_table(path: Path, prompt_column: str) -> dict[str, dict[str, Any]]:
         if line == first_line or not any(map(str.strip, cells)) or list(map(str.strip, cells)) == header:
             continue
         width = len(header) - next(n for n, name in enumerate(reversed(header)) if name)
-        if len(cells) < width or any(map(str.strip, cells[len(header) :])):
+        if len(cells) < width or any(map(str.strip, cells[width:])):
             raise BadInput(
                 f"{path}, line {line}: there are {len(cells)} cells for the {width} columns of line {first_line}. "
                 f"Put a cell that holds {delimiter!r} or a line break in double quotes, and remove any notes."
             )
+        if not rows and any(same_name(cell, prompt_column) for cell in cells):
+            raise BadInput(f"{path}: both line {first_line} and line {line} could be the header. Remove one.")
         rows[f"line {line}"] = {
-            name: as_prompt(cell) if same_name(name, prompt_column) else cell
+            name: as_prompt(cell, f"{path}, line {line}") if same_name(name, prompt_column) else cell
             for name, cell in zip(header, cells, strict=False)
             if name
         }
@@ -77,10 +82,11 @@ def records(text: str, delimiter: str, path: Path, first_line: int) -> Iterator[
         raise BadInput(f"{path}, line {line}: {error}.{hint}") from error
 
 
-def as_prompt(cell: str) -> Any:
-    """A chat is written in a cell as JSON."""
-    try:
-        value = json.loads(cell) if cell.lstrip().startswith("[") else None
-    except ValueError:
+def as_prompt(cell: str, place: str) -> Any:
+    """A chat is written in a cell as JSON, or as Python, which is how pandas writes it."""
+    if not re.match(r"""\s*\[\s*\{.*["']role["']""", cell, re.DOTALL):
         return cell
-    return value if value and all(isinstance(each, dict) and "role" in each for each in value) else cell
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError):
+            return parse(cell.strip())
+    raise BadInput(f"{place}: the prompt begins as a list of messages, but is not valid JSON.")

@@ -63,8 +63,16 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
+def own_spelling(flag: re.Match[str]) -> str:
+    return f"--{flag[0][2:].replace('-', '_')}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments, flags = parser().parse_known_args(argv)
+    words = [re.sub(r"^--(?!no-)[\w-]+", own_spelling, word) for word in (sys.argv[1:] if argv is None else argv)]
+    for index in reversed(range(1, len(words))):  # As a config's own flags may be given
+        if words[index - 1] == "--chat" and words[index].lower() in ("true", "false"):
+            words[index - 1 : index + 1] = ["--chat" if words[index].lower() == "true" else "--no-chat"]
+    arguments, flags = parser().parse_known_args(words)
     warnings.formatwarning = lambda message, *_, **__: f"grpo-train: warning: {message}\n"
     try:
         given = vars(arguments)
@@ -96,6 +104,15 @@ def build(run: dict[str, Any], options: dict[str, Any]) -> Any:
     sources = {"train": (run["data"], run["split"])}
     if run["eval_data"] or run["eval_split"]:
         sources["eval"] = run["eval_data"] or run["data"], run["eval_split"] or "test"
+    chosen = {"split": run["split"] != "train" and run["data"], "eval_split": run["eval_split"] and sources["eval"][0]}
+    chosen["data_config"] = (
+        run["data_config"] and all(Path(each).is_file() for each, _ in sources.values()) and run["data"]
+    )
+    for name, source in chosen.items():
+        if source and Path(source).is_file():
+            raise BadInput(
+                f"--{name} is for a dataset, and {source} is a file. Give held-out rows by --eval_data FILE."
+            )
     placed = {
         kind: placed_rows(source, run["prompt_column"], run["chat"], run["data_config"], split)
         for kind, (source, split) in sources.items()
@@ -104,7 +121,7 @@ def build(run: dict[str, Any], options: dict[str, Any]) -> Any:
     rewards = [load_reward(name, config.max_completion_length) for name in listed(run["reward"])]
     rows = {kind: list(each.values()) for kind, each in placed.items()}
     for kind, (source, _) in sources.items():
-        give_rewards_their_columns(rows[kind], rewards, source)
+        give_rewards_their_columns(placed[kind], rewards, source)
         check_lengths(placed[kind], run["model"], config)
     check_output_dir(config)
 

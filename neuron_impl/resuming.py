@@ -9,6 +9,7 @@ import torch
 from reference.keeping import Skips
 from reference.storage import (
     check_fits,
+    check_identity,
     load_moments,
     random_state,
     read_state,
@@ -40,6 +41,7 @@ def save_run(folder: Path, run: RunState, updater: Updater) -> None:
         "rollouts_taken": run.rollouts_taken,
         "rollout": [] if used_up else [saved_part(part, placement.backend.download) for part in run.parts],
         "parts_used": 0 if used_up else run.parts_used,
+        "identity": run.identity,
         "skips": asdict(run.skips),
         "random": placement.ranks.from_all(random_state()),
         "ahead": run.server and run.server.state_dict(),
@@ -52,6 +54,7 @@ def load_run(folder: Path, run: RunState, updater: Updater) -> None:
     state, weights = read_state(folder, writer(config), config), trainable(updater)
     shapes = {name: torch.empty(placement.whole_shape(weight), device="meta") for name, weight in weights.items()}
     check_fits(state, shapes, bool(run.reference_weights), folder)
+    check_identity(state["identity"], run.identity, folder)
     placement.store(placement.upload([state["weights"][name] for name in weights]))
     if state["ref_weights"]:
         run.reference_weights = placement.upload(state["ref_weights"])

@@ -29,6 +29,7 @@ class RunState:
     parts_used: int = 0
     unlogged: MetricMeans = field(default_factory=MetricMeans)
     skips: Skips = field(default_factory=Skips)
+    identity: dict[str, Any] = field(default_factory=dict)  # Of the base model and the data
     server: Any = None  # It may hold a rollout that was sampled ahead.
 
     def rewinder(self) -> Callable[[], None]:

@@ -29,6 +29,7 @@ from reference.keeping import Keeper, find_checkpoint
 from reference.launch import launched_in_bf16
 from reference.rewards import RewardFunc, RewardFunctions
 from reference.serving import FirstRank
+from reference.storage import identity_of
 
 from .backends import extracts_graphs_only, open_backend
 from .config import NeuronGRPOConfig, NeuronRLOOConfig
@@ -137,6 +138,7 @@ class NeuronGRPOTrainer(ScriptSupport):
         if self.eval_dataset is not None:
             self.evaluation_sets(self.eval_dataset, "eval")
 
+        self.identity = identity_of(self.model, dataset)
         self.placement = open_placement(self.ranks, self.backend, self.own_name)
         if isinstance(model, torch.nn.Module):  # One that the trainer has loaded is seeded, and need not be read.
             self.placement.agree_on(self.model)
@@ -172,6 +174,7 @@ class NeuronGRPOTrainer(ScriptSupport):
         )
         entropy = EntropyControl(args.entropy_coef)
         self.run = RunState(progress, self.optimizer, self.lr_scheduler, reference_weights, entropy, server=self.server)
+        self.run.identity = self.identity
         self.last_update: Update | None = None
         self.next_rollout, ranks = Drawer(args, self.order, self.roll_out, self.run), self.ranks
         self.keeper = Keeper(
@@ -251,7 +254,7 @@ class NeuronGRPOTrainer(ScriptSupport):
         self.ranks.wait("train")
         if resume_from_checkpoint:
             self.load_checkpoint(resume_from_checkpoint)
-        with self.keeper.running(self.save_checkpoint):
+        with self.keeper.running(self.save_checkpoint, self.run.skips):
             return self.take_steps()
 
     @on_every_rank

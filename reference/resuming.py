@@ -15,7 +15,16 @@ from .keeping import Skips
 from .rollouts import Batch
 from .serving import EngineError
 from .sharding import placed_like, whole
-from .storage import check_fits, load_moments, random_state, read_state, set_random_state, set_step, write_state
+from .storage import (
+    check_fits,
+    check_identity,
+    load_moments,
+    random_state,
+    read_state,
+    set_random_state,
+    set_step,
+    write_state,
+)
 
 PLAIN = ("rollouts_taken", "unused", "entropy_coef", "applied_entropy_coef")
 PROGRESS = ("global_step", "num_input_tokens_seen", "log_history")
@@ -32,7 +41,11 @@ def save_run(trainer: Any, folder: Path) -> None:
     state["moments"] = trainer.optimizer.state_dict()["state"]
     state["rollout"] = vars(trainer.rollout) if trainer.unused else None
     state = tree_map_only(Tensor, whole, state)
-    state |= {"skips": asdict(trainer.skips), "random": trainer.ranks.gather(random_state())}
+    state |= {
+        "identity": trainer.identity,
+        "skips": asdict(trainer.skips),
+        "random": trainer.ranks.gather(random_state()),
+    }
     if trainer.ranks.is_first:
         folder.mkdir(parents=True, exist_ok=True)
         write_state(folder, state, type(trainer.args).__name__, trainer.args)
@@ -69,6 +82,7 @@ def load_run(trainer: Any, folder: Path) -> None:
         raise ValueError("This trainer has trained already. Build a new one to resume with.")
     state, device = read_state(folder, type(trainer.args).__name__, trainer.args), trainer.model.device
     check_fits(state, by_own_name(trainer, "weights"), bool(trainer.ref_weights), folder)
+    check_identity(state["identity"], trainer.identity, folder)
     for kind in ("weights", "ref_weights"):
         for name, weight in by_own_name(trainer, kind).items():
             if name in state[kind]:

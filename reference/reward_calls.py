@@ -12,21 +12,21 @@ from typing import Any
 class Call:
     arguments: dict[str, Any]
     result: Any = None
-    error: Exception | None = None
+    error: BaseException | None = None
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
 
     def start(self, func: Callable[..., Any]) -> "Call":
         try:
             self.result = func(**self.arguments | {"log_metric": self.log_metric, "log_extra": self.log_extra})
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.error = error
         return self
 
     async def finish(self) -> None:
         try:
             self.result = await self.result
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.error = error
 
     def log_metric(self, name: str, value: float) -> None:

@@ -88,5 +88,5 @@ def serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> None
         argument = pipe.recv()
         try:
             pipe.send((function(argument), None))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             pipe.send((None, (f"{type(error).__name__}: {error}", traceback.format_exc())))

@@ -17,6 +17,7 @@ from .reward_model import RewardModel
 from .reward_worker import Worker, WorkerError
 
 RewardFunc = Callable[..., Any]
+MOST_FAILURES_IN_A_ROW = 10  # Even where a failure counts as None
 
 
 class RewardError(RuntimeError):
@@ -45,6 +46,7 @@ class RewardFunctions:
             for name, func in zip(self.names, self.funcs, strict=True)
             if config.reward_timeout and not isinstance(func, RewardModel)
         }
+        self.failures = dict.fromkeys(self.names, 0)
         self.scored: list[dict[str, Any]] = []  # The latest completions, for the log
 
     def __call__(
@@ -112,9 +114,13 @@ class RewardFunctions:
                     f"Reward function {name!r} {what}.{hint(call) * ('TypeError' in str(what))}"
                 ) from error
             rewards, failed = checked_rewards(name, call.result, texts), 0.0
+            self.failures[name] = 0
         except RewardError as error:
+            self.failures[name] += 1
             if not forgives:
                 raise
+            if self.failures[name] >= MOST_FAILURES_IN_A_ROW:
+                raise RewardError(f"{error} It has failed {self.failures[name]} times in a row.") from error.__cause__
             warnings.warn(f"{error} Its rewards for this rollout count as None.", stacklevel=1)
             rewards, failed = [math.nan] * len(texts), 1.0
         call.metrics += [(f"rewards/{name}/failed", failed)] * forgives

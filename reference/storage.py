@@ -36,14 +36,16 @@ def write_state(folder: Path, state: dict[str, Any], writer: str, config: Any) -
 
     saved = {"format": FORMAT, "writer": writer, "options": fixed_options(config), "state": encode(state)}
     save_file(tensors, folder / TENSORS)
+    saved["files"] = sorted(path.name for path in folder.glob("*.safetensors"))  # With the model's, if it is there
     (folder / STATE).write_text(json.dumps(saved | {"checksum": checksum(saved, folder)}))
 
 
 def checksum(saved: dict[str, Any], folder: Path) -> int:
     value = zlib.crc32(json.dumps([saved["options"], saved["state"]]).encode())
-    with (folder / TENSORS).open("rb") as file:
-        while block := file.read(1 << 24):
-            value = zlib.crc32(block, value)
+    for name in saved["files"]:
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 24):
+                value = zlib.crc32(block, value)
     return value
 
 
@@ -54,6 +56,8 @@ def damage_in(folder: Path) -> str | None:
         if saved["format"] == FORMAT and saved["checksum"] != checksum(saved, folder):
             return "its files do not match their checksum"
     except OSError as error:
+        if (folder / "trainer_state.json").exists() and not any((folder / name).exists() for name in (STATE, TENSORS)):
+            return "it holds no run state of this trainer's, as it was written with save_only_model or by another"
         return f"{Path(error.filename or folder).name} cannot be read ({error.strerror})"
     except (ValueError, KeyError, TypeError):
         return f"{STATE} is damaged"
@@ -83,6 +87,31 @@ def read_state(folder: Path, writer: str, config: Any) -> dict[str, Any]:
 def fixed_options(config: Any) -> dict[str, Any]:
     """The batch counts over all devices, so a run may go on with another number of them."""
     return {name: getattr(config, name) for name in FIXED_OPTIONS} | {BATCH: config.micro_batch_size}
+
+
+def identity_of(model: Any, dataset: Any) -> dict[str, Any]:
+    """What a run depends on, and its checkpoints leave out. The model must still be whole."""
+    frozen = [weight.detach() for weight in model.parameters() if not weight.requires_grad and weight.ndim == 2]
+    corners = [weight[0, :8].to("cpu", torch.bfloat16).float().numpy().tobytes() for weight in frozen]
+    adapters = getattr(model, "peft_config", {}).values()
+    data = None
+    for row in dataset if hasattr(dataset, "__len__") else ():
+        data = zlib.crc32(ascii(row["prompt"]).encode(), data or 0)
+    return {
+        "base": sum(map(zlib.crc32, corners)),
+        "scales": [[getattr(each, name, None) for name in ("lora_alpha", "use_rslora")] for each in adapters],
+        "data": data,
+    }
+
+
+def check_identity(saved: dict[str, Any], own: dict[str, Any], folder: Path) -> None:
+    for name, what in {"base": "on another base model", "scales": "with another lora_alpha or use_rslora"}.items():
+        if saved[name] != own[name]:
+            raise ValueError(f"The run cannot be resumed from {folder}: it was trained {what}.")
+    if saved["data"] != own["data"]:
+        warnings.warn(
+            f"{folder} was trained on other prompts. The run goes on at the same place in these.", stacklevel=1
+        )
 
 
 def check_fits(state: dict[str, Any], own: dict[str, Any], has_reference: bool, folder: Path) -> None:

@@ -42,6 +42,7 @@ from .scoring import score
 from .serving import FirstRank, VllmSampler, check_correction, warn_of_extremes
 from .settings import GRPOConfig
 from .sharding import Ranks, clip_gradients
+from .storage import identity_of
 from .truncation import truncated
 
 
@@ -76,6 +77,7 @@ class GRPOTrainer:
         self.ranks = Ranks(args)
         set_seed(args.seed)
         self.model = build_model(model, peft_config)
+        self.identity = identity_of(self.model, train_dataset)
         self.ranks.distribute(self.model, self.own_name)
         self.processing_class = processing_class or AutoTokenizer.from_pretrained(self.model.config.name_or_path)
         chat = not isinstance(first_row(train_dataset)["prompt"], str)
@@ -120,7 +122,7 @@ class GRPOTrainer:
         args, keeper = self.args, self.keeper
         if checkpoint := resume_from_checkpoint or (not self.state.global_step and args.resume_from_checkpoint):
             self.load_checkpoint(checkpoint)
-        with keeper.running(self.save_checkpoint), self.server.in_use() if self.server else nullcontext():
+        with keeper.running(self.save_checkpoint, self.skips), self.server.in_use() if self.server else nullcontext():
             while self.state.global_step < self.state.max_steps:
                 with saved_if_the_engine_fails(self), keeper.stepping(rewinder(self)):
                     metrics = self.step()

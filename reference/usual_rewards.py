@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 THINKS_THEN_ANSWERS = re.compile(r"\s*<think>(?:(?!</?think>).)*</think>(?:(?!</?think>).)*", re.DOTALL)
@@ -11,10 +12,17 @@ def text_of(completion: Any) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
+def answers_in(right: Any) -> list[str]:
+    """A list holds several that are right. A float is written out, so 7.0 is 7 and 1e-05 is 0.00001."""
+    several = right if isinstance(right, list | tuple) else [right]
+    texts = (format(Decimal(repr(each)).normalize(), "f") if isinstance(each, float) else each for each in several)
+    return [text for each in texts if each is not None and (text := str(each).strip())]
+
+
 def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
     """1 if the completion is the answer, but for the white space around them. None where there is no answer."""
-    pairs = zip(completions, answer, strict=True)
-    return [None if right in (None, "") else float(text_of(own).strip() == str(right).strip()) for own, right in pairs]
+    pairs = zip(completions, map(answers_in, answer), strict=True)
+    return [float(text_of(own).strip() in right) if right else None for own, right in pairs]
 
 
 def think_format(completions: list[Any], **_: Any) -> list[float]:
@@ -42,10 +50,16 @@ def math_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[flo
     """
     from math_verify import parse, verify
 
-    def read(right: Any) -> Any:
-        text = "" if right is None else str(right).rpartition("####")[2].strip()
-        return text and parse(text if "$" in text or "\\boxed" in text else f"${text}$")
+    def is_right(right: str, text: str) -> bool | None:
+        right, found = right.rpartition("####")[2].strip(), parse(text)
+        if re.fullmatch(r"[^\W\d_]{2,}( [^\W\d_]+)*", right):  # As maths, "no" would be n times o, and equal "on".
+            given = found[-1] if found and isinstance(found[-1], str) else text
+            return re.sub(r"\\text\w*|[{}.]", "", given).strip().casefold() == right.casefold()
+        expected = parse(right if "$" in right or "\\boxed" in right else f"${right}$")
+        return verify(expected, found) if expected else None
 
-    known = {str(right): read(right) for right in answer}
-    pairs = zip(completions, (known[str(right)] for right in answer), strict=True)
-    return [float(verify(right, parse(text_of(own)))) if right else None for own, right in pairs]
+    rewards: list[float | None] = []
+    for own, right in zip(completions, answer, strict=True):
+        verdicts = {is_right(each, text_of(own)) for each in answers_in(right)} - {None}
+        rewards.append(float(any(verdicts)) if verdicts else None)
+    return rewards

@@ -42,6 +42,9 @@ def test_a_table_is_read_as_it_was_typed(text, encoding, tmp_path):
         ("Prompt,PROMPT\na,b\n", "both 'Prompt' and 'PROMPT'"),
         ("prompt,a,a\n1,2,3\n", "line 1: the column 'a' is there twice"),
         ("prompt\n", "has no rows"),
+        ("prompt,answer,\nWhat is 1,000+1?,1001\n", "line 2: there are 3 cells for the 2 columns"),
+        ("Prompt,Notes\nprompt,answer\n", "both line 1 and line 2 could be the header"),
+        ("prompt\n[{'role': 'user'\n", "line 2: the prompt begins as a list of messages"),
         pytest.param("prompt\n" + "x" * 1_000_001, "line 2: field larger than field limit", id="long"),
     ],
 )
@@ -53,13 +56,16 @@ def test_what_is_broken_is_named_with_its_line(text, message, tmp_path):
 def test_a_cell_may_hold_a_chat_and_a_row_of_json_has_a_limit(tmp_path):
     chat = [{"role": "user", "content": "Hi"}]
     assert load(tmp_path, f"prompt\n{json.dumps(chat)}\n[1]\n", "a.tsv") == [{"prompt": chat}, {"prompt": "[1]"}]
+    assert load(tmp_path, f"prompt\n{chat}\n", "a.tsv") == [{"prompt": chat}]
     with pytest.raises(ValueError, match="line 1: the row has 1,000,002 characters"):
         load(tmp_path, json.dumps({"prompt": "x", "notes": "y" * 1_000_001}), "a.jsonl")
 
 
 def test_a_reward_finds_its_column_however_it_is_spelt(tmp_path):
-    rows = load(tmp_path, "Prompt,Right Answer\na,1\n")
-    give_rewards_their_columns(rows, [lambda completions, right_answer, scale=1, **_: 0], "a.csv")
-    assert rows[0]["right_answer"] == "1"
-    with pytest.raises(ValueError, match=r"takes 'solution', but a\.csv has no such column"):
-        give_rewards_their_columns(rows, [lambda solution, **_: 0], "a.csv")
+    rows = dict(zip(("line 2", "line 3"), load(tmp_path, "Prompt,Right Answer\na,1\nb,\n"), strict=True))
+    with pytest.warns(UserWarning, match=r"line 3: there is no 'right_answer'.* 1 of 2 rows"):
+        give_rewards_their_columns(rows, [lambda completions, right_answer, scale=1, **_: 0], "a.csv")
+    assert rows["line 2"]["right_answer"] == "1"
+    for reward, message in {(lambda solution, **_: 0): "has no such column", (lambda completions: 0): "kwargs"}.items():
+        with pytest.raises(ValueError, match=message):
+            give_rewards_their_columns(rows, [reward], "a.csv")

@@ -6,18 +6,23 @@ import os
 import random
 import resource
 import signal
+import subprocess
+import sys
 import time
-import warnings
 
+import psutil
 import pytest
 import torch
-from helpers import neuron_trainer, reference_trainer, varied, weights_of
+from helpers import ROWS, neuron_trainer, reference_trainer, varied, weights_of
+from peft import LoraConfig
 
 from conformance.apart import apart
+from conformance.models import build_model
 from conformance.results import Crash
 from reference import storage
 from reference.keeping import CheckpointError
 from reference.rewards import RewardError
+from scenarios.kinds import Model
 
 BOTH = pytest.mark.parametrize("build", [reference_trainer, neuron_trainer])
 # An odd step ends in the middle of a rollout.
@@ -76,7 +81,7 @@ def test_a_write_that_fails_names_the_last_good_checkpoint(build, tmp_path):
 
 
 @BOTH
-@pytest.mark.parametrize("file", ["run_state.json", "run_state.safetensors"])
+@pytest.mark.parametrize("file", ["run_state.json", "run_state.safetensors", "model.safetensors"])
 def test_one_flipped_bit_is_found_and_the_checkpoint_before_is_named(build, file, tmp_path):
     build(saving(tmp_path)).train()
     path = tmp_path / "checkpoint-5" / file
@@ -145,11 +150,56 @@ def test_a_reward_that_draws_random_numbers_goes_on_where_it_was(build, tmp_path
     def reward(completions, **_):
         return [random.random() + torch.rand(1).item() for _ in completions]
 
-    build(saving(tmp_path, save_steps=3), reward).train()
-    for later in tmp_path.glob("checkpoint-5/*"):
-        later.unlink()
-    with warnings.catch_warnings(action="ignore"):
-        assert_resumes_as_if_unbroken(build, tmp_path, reward)
+    def interrupted(trainer_state, **arguments):
+        values = reward(**arguments)
+        return values if trainer_state.global_step < 2 else signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        build(saving(tmp_path, save_steps=100), interrupted).train()
+    assert_resumes_as_if_unbroken(build, tmp_path, reward)
+
+
+@BOTH
+def test_a_run_that_goes_back_never_returns_to_the_way_that_it_left(build, tmp_path):
+    build(saving(tmp_path)).train()
+    with pytest.warns(UserWarning, match="after step 2 have been moved"):
+        build(saving(tmp_path, max_steps=3)).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+    assert names_in(tmp_path, "left-at-step-2-*/*") == ["checkpoint-3", "checkpoint-4", "checkpoint-5"]
+
+
+@BOTH
+def test_an_adapter_is_not_resumed_on_another_base_or_at_another_scale(build, tmp_path):
+    def resumed(model=None, rows=ROWS, **lora):
+        build(saving(tmp_path), rows=rows, model=model, peft_config=LoraConfig(**lora)).load_checkpoint(True)
+
+    build(saving(tmp_path, max_steps=1), peft_config=LoraConfig()).train()
+    other = build_model(Model())
+    other.lm_head.weight.data *= 1.1
+    with pytest.raises(ValueError, match="another base model"):
+        resumed(other)
+    with pytest.raises(ValueError, match="another lora_alpha"):
+        resumed(lora_alpha=64)
+    with pytest.warns(UserWarning, match="other prompts"):
+        resumed(rows=ROWS[::-1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_run_that_diverges_keeps_the_checkpoint_from_before(tmp_path):
+    trainer = neuron_trainer(saving(tmp_path, max_steps=9, save_total_limit=2))
+    trainer.optimizer.register_step_pre_hook(
+        lambda optimizer, *_: optimizer.param_groups[0].update(lr=1e30 if trainer.state.global_step else 0.01)
+    )
+    with pytest.raises(FloatingPointError) as caught:
+        trainer.train()
+    assert caught.value.__notes__[0].endswith(f"If step 2 has spoilt its weights, go on from {tmp_path}/checkpoint-1.")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_reward_that_exits_or_always_fails_does_not_end_in_success():
+    trainer = reference_trainer({"reward_failure": "none", "max_steps": 20}, lambda **_: sys.exit(0))
+    with pytest.raises(RewardError, match=r"raised SystemExit.*10 times in a row"):
+        trainer.train()
 
 
 @BOTH
@@ -167,8 +217,6 @@ def test_another_run_is_never_overwritten(build, tmp_path):
 
 
 def test_a_lora_checkpoint_leaves_out_the_base(tmp_path):
-    from peft import LoraConfig
-
     trainer = neuron_trainer(saving(tmp_path, max_steps=1), peft_config=LoraConfig(r=1))
     trainer.train()
     files = list((tmp_path / "checkpoint-1").iterdir())
@@ -202,10 +250,6 @@ def test_a_gradient_that_is_not_finite_is_skipped_until_it_persists(build):
 
 @BOTH
 def test_a_reward_that_hangs_is_ended_with_what_it_started(build, tmp_path):
-    import subprocess
-
-    import psutil
-
     def hangs_once(trainer_state, log_metric, **arguments):
         if trainer_state.global_step == 1:
             (tmp_path / "pids").write_text(json.dumps([os.getpid(), subprocess.Popen(["sleep", "600"]).pid]))

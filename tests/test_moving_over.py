@@ -76,3 +76,5 @@ def test_the_usual_rewards():
     assert usual_rewards.length_penalty(8, 4)([[0] * n for n in (1, 4, 6, 8, 9)]) == [0, 0, -0.5, -1, -1]
     given = [[{"role": "assistant", "content": "So it is 0.5"}], r"\boxed{1200}", "It is 13", "5", "7"]
     assert usual_rewards.math_answer(given, ["1/2", "6*200\n#### 1,200", 12, "", "007"]) == [1, 1, 0, None, 1]
+    assert usual_rewards.exact_match(["7", "b", "0.00001", "700"], [7.0, ["a", "b"], 1e-5, 700.0]) == [1, 1, 1, 1]
+    assert usual_rewards.math_answer([r"\boxed{on}", r"\boxed{\text{No}}", "0.00001"], ["no", "no", 1e-5]) == [0, 1, 1]

@@ -71,6 +71,8 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
         (["--data", "rewards.py"], "not in a format"),
         (["--reward", "rewards.py"], "FILE.py:FUNCTION"),
         (["--reward", "rewards.py:nope"], "It has: varied, preempted, breaks_later"),
+        (["--eval_split", "test"], "--eval_split is for a dataset"),
+        (["--chat", "false", "--max_steps", "2e0", "--lora-r", "0"], "at least 1, not 0"),
         (["--lora_r", "0"], "lora_r must be"),
         (["--output_dir", "data.jsonl"], "Nothing can be saved"),
         (["--model", "./no-such-model"], "There is no folder"),

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -63,6 +64,15 @@ def checkpoints_in(output_dir: str | Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
 
 
+def set_aside_after(step: int, output_dir: Path) -> None:
+    """A run that has gone back must not find the checkpoints of the way that it left, the next time it is resumed."""
+    if later := [path for own, path in checkpoints_in(output_dir).items() if own > step]:
+        aside = Path(tempfile.mkdtemp(prefix=f"left-at-step-{step}-", dir=output_dir))
+        for path in later:
+            path.rename(aside / path.name)
+        warnings.warn(f"The checkpoints after step {step} have been moved to {aside}.", stacklevel=1)
+
+
 def last_good(output_dir: Path) -> str:
     found = next((path for path in reversed(checkpoints_in(output_dir).values()) if not damage_in(path)), None)
     return f"The last good checkpoint is {found}." if found else "There is no good checkpoint beside it."
@@ -81,7 +91,9 @@ def find_checkpoint(given: str | Path | bool, output_dir: str | Path) -> Path:
                 warnings.warn(f"{' '.join(passed_over)} The run goes on from {path}.", stacklevel=2)
             return path
         passed_over.append(f"{path} cannot be used: {damage}.")
-    found = " ".join([f"there is no checkpoint in {output_dir} to go on from.", *passed_over])
+    found = " ".join(
+        [f"there is no checkpoint in {output_dir} to go on from. Leave that out to start anew.", *passed_over]
+    )
     raise ValueError(f"resume_from_checkpoint=True, but {found}")
 
 
@@ -89,7 +101,7 @@ def check_unused(output_dir: str | Path, checkpoint: str | Path | bool | None = 
     folder = Path(output_dir)
     goes_on_here = checkpoint is True or (checkpoint and Path(checkpoint).resolve().parent == folder.resolve())
     if not goes_on_here and any(next(folder.glob(sign), None) for sign in SIGNS_OF_A_RUN):
+        way_on = ", or go on with that run by resume_from_checkpoint" * bool(checkpoints_in(folder))
         raise FileExistsError(
-            f"{folder} already holds a model, which would be overwritten. "
-            "Give another output_dir, or go on with that run by resume_from_checkpoint."
+            f"{folder} already holds a model, which would be overwritten. Give another output_dir{way_on}."
         )

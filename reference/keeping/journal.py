@@ -24,6 +24,7 @@ class Journal:
 
     @contextmanager
     def open(self) -> Iterator[None]:
+        """It stays open afterwards, for an evaluation."""
         wanted = self.config.save_strategy != "no" if self.config.save_logs is None else self.config.save_logs
         self.is_open = self.is_first and wanted
         try:
@@ -35,13 +36,13 @@ class Journal:
             if self.is_open and self.state.log_history and find_spec("matplotlib"):
                 with self.forgiving():
                     plot(self.state.log_history, self.path(PLOT))
-            self.is_open = False
 
     def begin(self) -> None:
         """An earlier log may hold steps that were never saved. It is moved aside, unless it is this run's so far."""
         self.was_open, history = True, lines_of(self.state.log_history)
         self.path(LOG).parent.mkdir(parents=True, exist_ok=True)
-        if self.path(LOG).exists() and self.path(LOG).read_text(errors="replace") != history:
+        old = self.path(LOG).read_text(errors="replace") if self.path(LOG).exists() else history
+        if old != history and not (history and old.startswith(history) and '"loss"' not in old[len(history) :]):
             number = 1 + len(list(self.path(LOG).parent.glob("log.*.jsonl")))
             for path in filter(Path.exists, map(self.path, (LOG, COMPLETIONS))):
                 path.rename(path.with_suffix(f".{number}.jsonl"))
@@ -55,8 +56,9 @@ class Journal:
                 print(f"Prompt: {each['prompt']!r}\nCompletion: {each['completion']!r}\nRewards: {each['rewards']}\n")
         if self.is_open:
             kept = scored if self.config.log_completions else scored[: self.config.num_generations]
+            mark = {"step": entry["step"], "evaluation": "loss" not in entry}
             with self.forgiving():
-                for name, entries in {LOG: [entry], COMPLETIONS: [{"step": entry["step"]} | e for e in kept]}.items():
+                for name, entries in {LOG: [entry], COMPLETIONS: [mark | e for e in kept]}.items():
                     with self.path(name).open("a") as file:
                         file.write(lines_of(entries))
 

@@ -1,5 +1,6 @@
 """When a run is saved: by the clock, on a signal, and before an error ends it."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -12,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ..serving import EngineError
-from .checkpoints import CheckpointError, OnFirstRank, check_unused, checkpoints_in, write_checkpoint
+from ..storage import random_state, set_random_state
+from .checkpoints import CheckpointError, OnFirstRank, check_unused, checkpoints_in, set_aside_after, write_checkpoint
 from .journal import Journal
+from .symptoms import Skips
 
 # These are raised on every rank at the same point, so the ranks can still save together.
 SHARED_ERRORS = (EngineError, FloatingPointError, KeyboardInterrupt)
@@ -33,6 +36,8 @@ class Keeper:
     is_changing: bool = False  # From the optimizer's step until all that depends on it is counted
     is_saving: bool = False
     was_signalled: bool = False
+    has_failed: bool = False
+    skips: Skips = field(default_factory=Skips)
 
     def __post_init__(self) -> None:
         self.journal = Journal(self.config, self.state, self.is_first)
@@ -45,7 +50,8 @@ class Keeper:
         finally:
             self.is_saving = False
         self.written, self.saved_at = [*(each for each in self.written if each != folder), folder], time.monotonic()
-        while self.config.save_total_limit and len(self.written) > self.config.save_total_limit:
+        is_healthy = not self.has_failed and not self.skips.in_a_row  # Or the older ones may be the only good ones
+        while is_healthy and self.config.save_total_limit and len(self.written) > self.config.save_total_limit:
             oldest = self.written.pop(0)
             if self.is_first:
                 shutil.rmtree(oldest, ignore_errors=True)
@@ -67,23 +73,33 @@ class Keeper:
             self.owns_folder = True
 
     @contextmanager
-    def running(self, save: Callable[[], Path]) -> Iterator[None]:
+    def running(self, save: Callable[[], Path], skips: Skips) -> Iterator[None]:
         """Around a run. Whatever ends it early, it is saved by `save` if its state is whole."""
         with ExitStack() as stack:
             self.first(lambda: self.claim_folder(stack))
-            self.owns_folder, self.saved_at = True, time.monotonic()
+            self.owns_folder, self.has_failed, self.skips, self.saved_at = True, False, skips, time.monotonic()
             stack.enter_context(self.signals_caught())
             stack.enter_context(self.journal.open())
             try:
                 yield
             except BaseException as error:
+                self.has_failed = not isinstance(error, KeyboardInterrupt)
                 if self.can_save_after(error):
                     try:
-                        folder = self.folder() if self.folder() in self.written else save()
-                        error.add_note(f"The run is saved in {folder}.")
+                        error.add_note(self.note_on(self.folder() if self.folder() in self.written else save(), error))
                     except CheckpointError as failure:
                         error.add_note(str(failure))
                 raise
+
+    def note_on(self, folder: Path, error: BaseException) -> str:
+        if getattr(self.config, "save_only_model", False):
+            return f"The model is saved in {folder}, but with save_only_model the run cannot go on from there."
+        if not isinstance(error, FloatingPointError):
+            return f"The run is saved in {folder}."
+        last_taken = self.state.global_step - self.skips.in_a_row
+        earlier = [path for step, path in checkpoints_in(folder.parent).items() if step < last_taken]
+        advice = f"go on from {earlier[-1]}" if earlier else "start again"
+        return f"The run is saved in {folder}. If step {last_taken} has spoilt its weights, {advice}."
 
     def can_save_after(self, error: BaseException) -> bool:
         is_shared = self.is_alone or isinstance(error, SHARED_ERRORS) or getattr(error, "is_on_every_rank", False)
@@ -98,25 +114,27 @@ class Keeper:
             return
         folder.mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
         stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-        import fcntl
-
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(f"Another run is training in {folder} now. Give another output_dir.") from None
         except OSError:  # Some network file systems have no locks.
-            return
-        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked process may still have it open.
+            pass
+        else:
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked process may still have it open.
+        set_aside_after(self.state.global_step, folder)
 
     @contextmanager
     def stepping(self, rewind: Callable[[], None]) -> Iterator[None]:
         """A step that fails before it changes the weights is taken back, so that what it has used is used again."""
+        before = random_state()
         try:
             yield
         except BaseException as error:
             self.is_changing &= not isinstance(error, FloatingPointError)
             if not self.is_changing:
                 rewind()
+                set_random_state(before)
             raise
         self.is_changing = False
 
