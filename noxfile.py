@@ -80,14 +80,15 @@ def conformance_trainium(session: nox.Session) -> None:
         machine.find_devices()
         installation = machine.find_installation()
     except CannotRun as error:
-        session.error(str(error))
+        session.error(str(error).removesuffix("."))
     folder = session.cache_dir.resolve() / "trainium"
     for command in machine.setup_commands(installation, folder):
         session.run(*command, external=True)
     # The compiler is a program beside the SDK's Python.
     path = os.pathsep.join([str(folder / "bin"), str(Path(installation.python).parent), os.environ["PATH"]])
     command = [str(folder / "bin" / "grpo-check"), "trainium", "--full", *reports("trainium"), *session.posargs]
-    session.run(*command, env={"PATH": path}, external=True)
+    libraries = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), installation.libraries_folder]))
+    session.run(*command, env={"PATH": path, "LD_LIBRARY_PATH": libraries}, external=True)
 
 
 @nox.session

@@ -16,8 +16,8 @@ from typing import Any
 from .child import Environment, call
 from .models import new_folder, scratch
 from .results import Crash
-from .trainium.cores import CORES_VARIABLE, on_own_cores
-from .watchdog import SCRATCH_VARIABLE
+from .trainium.cores import on_own_cores
+from .variables import CORES_VARIABLE, SCRATCH_VARIABLE
 
 HEAVY = ("torch_xla", "peft", "transformers.modeling_utils", "transformers.trainer_callback", "trl.trainer.grpo_config")
 TIME_TO_FOLLOW = 5  # Seconds that the others get once one process has failed, as they may be waiting for it

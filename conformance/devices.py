@@ -30,12 +30,13 @@ def runs_apart(subject: Subject, run: Run) -> bool:
 
 def environments_for(run: Run, subject: Subject) -> list[Environment]:
     """What torchrun would set for each process."""
+    base = AS_NEURON if run.as_neuron else {}
     if run.devices == 1:
-        return [AS_NEURON if run.as_neuron else {}]
-    if getattr(subject, "spmd", False) and run.splits_weights:
+        return [base]
+    if getattr(subject, "spmd", False) and run.splits_weights and not run.as_neuron:
         return [{"CPU_NUM_DEVICES": str(run.devices)}]
     with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        shared = base | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     shared |= {"WORLD_SIZE": str(run.devices), "LOCAL_WORLD_SIZE": str(run.devices), "OMP_NUM_THREADS": "1"}
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     return [shared | {"RANK": str(n), "LOCAL_RANK": str(n), "GLOO_SOCKET_IFNAME": loopback} for n in range(run.devices)]

@@ -30,7 +30,7 @@ def judge_graphs(scenario: Graphs, subject: Subject, subject_name: str) -> Findi
     failure = first_excess(scenario, counts)
     finding = failure or Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")
     finding.message, finding.details = f"{finding.message} {describe(counts)}".strip(), counts
-    if scenario.contrast and not failure and device_of(subject).startswith("xla"):
+    if scenario.contrast and not failure and device_of(subject) == "xla:CPU":
         try:
             contrast = count_apart(CONTRAST, scenario.contrast)
         except (Crash, Mismatch) as error:

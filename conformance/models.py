@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from scenarios import vocabulary
 from scenarios.kinds import Model
 
-from .watchdog import SCRATCH_VARIABLE
+from .variables import SCRATCH_VARIABLE
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
 ROTARY_SIZES = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}

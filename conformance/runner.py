@@ -18,7 +18,8 @@ from scenarios import CATALOGUE
 from .plugin import scenario_id
 from .results import CannotRun, Result
 from .sync.remote import URL_VARIABLE
-from .watchdog import SCRATCH_VARIABLE, result_of_death
+from .variables import SCRATCH_VARIABLE
+from .watchdog import result_of_death
 
 ITEMS = Path(__file__).with_name("items.py")
 # A subject that hangs or dies this often with no other result between is not tried further.

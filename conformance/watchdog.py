@@ -13,8 +13,6 @@ from .results import Result
 
 TIMED_OUT = "Timeout"  # As faulthandler heads its own dump
 GRACE = 5
-# Names a folder that the command removes, as a worker that is stopped cannot remove its own.
-SCRATCH_VARIABLE = "GRPO_CHECK_SCRATCH"
 
 
 @contextmanager

@@ -16,11 +16,11 @@ from conformance.known import Known, known_path, read_known, with_known
 from conformance.page import html
 from conformance.report import Report
 from conformance.results import CannotRun, Result
-from conformance.subjects import BUILT_IN, COMPILER_VARIABLE
+from conformance.subjects import BUILT_IN
 from conformance.sync.remote import version_at
 from conformance.terminal import ID_WIDTH, change_row, heading, printable, rerun_command, table_row
 from conformance.trainium import machine
-from conformance.trainium.cores import CORES_VARIABLE
+from conformance.variables import COMPILER_VARIABLE, CORES_VARIABLE
 from scenarios import CATALOGUE
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
@@ -110,7 +110,9 @@ def prepare(arguments: argparse.Namespace) -> str:
         raise machine.refusal(problem)
     os.environ[CORES_VARIABLE] = str(len(devices.cores))
     arguments.n = min(arguments.n, len(devices.cores))
-    return f" ({devices.instance}, {len(devices.cores)} cores)"
+    if not devices.driver.startswith(f"{machine.DRIVER}."):
+        print(f"grpo-check: the driver is {devices.driver}, and SDK 2.29's is {machine.DRIVER}.", file=sys.stderr)
+    return f" (instance {devices.instance}, {len(devices.cores)} cores, driver {devices.driver})"
 
 
 def check(arguments: argparse.Namespace) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 from unittest.mock import patch
 
 ASSUMED_PROMPT_LENGTH = 512
+TRN1_SIZES = (1, 2, 8, 32)
 TARGETS = ("trn1", "trn2")
 
 
@@ -38,7 +39,7 @@ def graph_report(
     model: str, peft_config: Any, options: dict[str, Any], devices: int | None, target: str
 ) -> tuple[str, bool]:
     """The report, and whether every graph keeps to the compiler's rules and seems to fit a core."""
-    os.environ["PJRT_DEVICE"] = "CPU"
+    os.environ |= {"PJRT_DEVICE": "CPU", "XLA_DISABLE_FUNCTIONALIZATION": "1"}  # The second as on Neuron
     from conformance.trainium.compiler import compiler_violations, has_compiler
     from conformance.trainium.hlo import Graph
     from conformance.trainium.rules import violations
@@ -67,6 +68,8 @@ def graph_report(
         *(map(str, dict.fromkeys(found)) if found else ["No graph breaks a published rule of the compiler."]),
         *(f"{name} may not fit a core. Raise tensor_parallel_size, or lower max_row_tokens." for name in too_large),
     ]
+    if target == "trn1" and (layout.processes not in TRN1_SIZES or layout.tensor_size not in TRN1_SIZES):
+        lines.append("AWS documents groups of 1, 2, 8 and 32 cores on a trn1 host, and this layout has another.")
     return "\n".join(lines), not found and not too_large
 
 

@@ -7,7 +7,7 @@ from .kinds import AheadOfTime, Compilable, Distribution, Model, Parity
 from .recordings import Recording
 from .runs import ADAM, BASE, FAMILIES, LORA, SERVED
 
-SHORT = RUN.but(recording=Recording(ONE_BUCKET), max_steps=1, max_completion_length=4)
+SHORT = RUN.but(recording=Recording(ONE_BUCKET), max_steps=1, max_completion_length=4, as_neuron=True)
 VLLM = SHORT.but(model=replace(SERVED, lora=True), use_vllm=True)
 TWO_BUCKETS = Recording((10, 11, 28, 30))
 AS_NEURON = ADAM.but(model=FAMILIES["qwen3"], beta=0.5, max_steps=2, as_neuron=True, tuning={"logit_chunk_tokens": 16})
@@ -40,7 +40,7 @@ SCENARIOS = [
     Compilable(
         "trainium/rules-sharded",
         "Nor do FSDP and tensor parallelism on 2 x 2 devices, with their collectives.",
-        SHORT.but(devices=4, fsdp=True, tensor_parallel_size=2, per_device_train_batch_size=4),
+        SHORT.but(as_neuron=False, devices=4, fsdp=True, tensor_parallel_size=2, per_device_train_batch_size=4),
         full_only=True,
     ),
     Parity(
@@ -49,9 +49,23 @@ SCENARIOS = [
         AS_NEURON,
         {"no KL": AS_NEURON.but(beta=0.0)},
     ),
+    Parity(
+        "trainium/zero1-resume",
+        "Two such replicas with ZeRO-1 that are resumed go on as if unbroken.",
+        AS_NEURON.but(devices=2, per_device_train_batch_size=4, zero1=True, interrupted_after=1),
+        {"no momentum": AS_NEURON.but(adam_beta1=0.0)},
+        full_only=True,
+    ),
+    Parity(
+        "trainium/tensor-parallel",
+        "Two such processes that split each layer, with the collectives written out, give the update of one.",
+        AS_NEURON.but(model=LORA, devices=2, tensor_parallel_size=2, max_steps=1, beta=0.0, tuning={}),
+        {"half the step": AS_NEURON.but(model=LORA, max_steps=1, beta=0.0, learning_rate=0.025)},
+        full_only=True,
+    ),
     Distribution(
         "trainium/sampling",
-        "And so are the samples, under top-k and top-p.",
+        "Samples drawn as on Neuron follow the policy, under top-k and top-p.",
         BASE.but(
             live=True,
             as_neuron=True,

@@ -9,6 +9,7 @@ from neuron_impl import decoding, learner, optimizer, policy, sampler, updates
 from neuron_impl.rehearsal import Rehearsal
 from neuron_impl.sharding.collectives import Collectives
 from neuron_impl.sharding.placement import Placement
+from neuron_impl.sharding.replicas import ReplicaPlacement
 from neuron_impl.sharding.zero1 import Zero1Optimizer
 
 
@@ -145,3 +146,15 @@ class WalksWithoutTheSamplersLogProbs(Faulty):
     def plant(self, job):
         samples = Rehearsal.samples
         Rehearsal.samples = lambda *args: [replace(each, sampler_log_probs=None) for each in samples(*args)]
+
+
+class InputGradientNotSummed(Faulty):
+    def plant(self, job):
+        ReplicaPlacement.by_column = lambda self, layer, style, whole: torch.nn.functional.linear(whole, layer.weight)
+
+
+class MomentsOfTheFirstRankLoaded(Faulty):
+    def plant(self, job):
+        Zero1Optimizer.from_host = lambda self, wholes: self.backend.upload(
+            [self.slice_of(whole, torch.tensor([0])) for whole in wholes]
+        )

@@ -5,8 +5,8 @@ import torch
 from helpers import neuron_trainer
 
 from conformance.judging import judge
-from conformance.subjects import COMPILER_VARIABLE
 from conformance.subjects.neuron import NeuronSubject
+from conformance.variables import COMPILER_VARIABLE
 from neuron_impl.backends import NotStaticError, open_backend
 from scenarios import CATALOGUE
 

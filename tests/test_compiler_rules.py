@@ -54,6 +54,8 @@ PROGRAMS = {
     "EMOD025": lambda wrong: edited(on_xla(7).exp(), "f32[7]", "f32[<=7]" if wrong else "f32[7]"),
     "EVRF004": lambda wrong: hlo(on_xla(dtype=torch.complex64 if wrong else F32).exp()),
     "EVRF005": lambda wrong: edited(on_xla().to(torch.float8_e4m3fn), "e4m3fn[", "e4m3fnuz[" if wrong else "e5m2["),
+    "EVRF051": lambda wrong: hlo(on_xla().to(torch.float8_e4m3fn if wrong else torch.float8_e5m2)),
+    "EVRF011": lambda wrong: transposed_convolution(2).replace(" pad=", " stride=2x2 pad=" if wrong else " pad="),
     "ESPP004": lambda wrong: edited(on_xla().bfloat16(), "bf16[", "f4e2m1fn[" if wrong else "f16["),
     "EVRF006": lambda wrong: edited(
         torch.rand(4, device="xla"), "rng_default", "rng_philox" if wrong else "rng_default"

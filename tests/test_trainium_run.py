@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from helpers import neuron_trainer
@@ -135,7 +137,7 @@ def launched(monkeypatch):
 
 
 def test_a_run_across_cores_gets_its_cores_and_its_flags_and_is_right(launched):
-    result = judge(CATALOGUE["sharding/tensor-parallel"], OnTheCpu(), f"{__file__}:OnTheCpu")
+    result = judge(CATALOGUE["sharding/replicas-lora"], OnTheCpu(), f"{__file__}:OnTheCpu")
     assert result.status == "pass", result.message
     assert result.details["compile_seconds"]
     ((method, (first, second)),) = launched
@@ -151,23 +153,39 @@ def test_a_run_that_lands_on_the_cpu_does_not_pass(launched):
     assert "not on a Neuron core" in result.message
 
 
-@pytest.mark.parametrize(("has_device", "expected"), [(True, "NEURON"), (False, "CPU")])
-def test_auto_takes_neuron_only_where_there_is_a_device(has_device, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(backends, "DEVICE_FOLDER", tmp_path)
-    (tmp_path / ("neuron0" if has_device else "null")).touch()
-    monkeypatch.setattr(backends, "find_spec", lambda name: True)
-    monkeypatch.delenv("PJRT_DEVICE")
-    assert backends.best_backend(False, Topology(processes=2, tensor_size=2)) == ("xla" if has_device else "eager")
-    backends.choose_xla_device(use_cpu=False)
+@pytest.fixture
+def after_the_import(tmp_path, monkeypatch):
+    """As torch-xla leaves the environment: it sets the device by the libraries alone."""
+
+    def arrange(has_device, has_libraries, asked=None):
+        (tmp_path / ("neuron0" if has_device else "null")).touch()
+        monkeypatch.setattr(backends, "DEVICE_FOLDER", tmp_path)
+        monkeypatch.setattr(backends, "find_spec", lambda name: has_libraries or name == "torch_xla")
+        monkeypatch.setattr(backends, "device_at_launch", lambda: asked)
+        monkeypatch.setenv("PJRT_DEVICE", asked or ("NEURON" if has_libraries else "CPU"))
+
+    return arrange
+
+
+@pytest.mark.parametrize(("has_device", "use_cpu", "expected"), [(1, 0, "NEURON"), (0, 0, "CPU"), (1, 1, "CPU")])
+def test_auto_takes_neuron_only_where_there_is_a_device(has_device, use_cpu, expected, after_the_import):
+    after_the_import(has_device, has_libraries=True)
+    assert (backends.best_backend(use_cpu, Topology(processes=2, tensor_size=2)) == "xla") == (expected == "NEURON")
+    backends.choose_xla_device(use_cpu)
     assert os.environ["PJRT_DEVICE"] == expected
 
 
-def test_a_device_without_its_libraries_or_the_reverse_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(backends, "DEVICE_FOLDER", tmp_path)
-    monkeypatch.setenv("PJRT_DEVICE", "NEURON")
+def test_a_device_without_its_libraries_or_the_reverse_is_refused(after_the_import):
+    after_the_import(has_device=False, has_libraries=True, asked="NEURON")
     with pytest.raises(ValueError, match="there is no /dev/neuron device"):
         neuron_trainer({"backend": "xla"})
-    (tmp_path / "neuron0").touch()
-    monkeypatch.delenv("PJRT_DEVICE")
+    after_the_import(has_device=True, has_libraries=False)
     with pytest.raises(ValueError, match="libneuronxla is not installed"):
         neuron_trainer({"backend": "auto", "use_cpu": False})
+
+
+def test_what_nox_imports_needs_only_the_standard_library():
+    root = Path(__file__).parent.parent
+    imports = re.findall(r"^from (?:conformance|proofs).*", (root / "noxfile.py").read_text(), re.MULTILINE)
+    assert imports
+    subprocess.run([sys.executable, "-S", "-c", "\n".join(imports)], cwd=root, check=True)

@@ -138,10 +138,10 @@ def wide_model(tmp_path):
 
 def test_a_model_too_large_for_a_core_is_told_from_one_that_is_split(wide_model, capsys):
     flags = ["--model", wide_model, "--dry_run", "--target", "trn1", "--lora_r", "8", "--top_p", "0.9", "--beta", "0.1"]
-    assert main(flags) == 1
+    assert alone(main, flags) == 1
     assert "The gradient may not fit a core" in capsys.readouterr().out
     split = ["--devices", "8", "--tensor_parallel_size", "8", "--model_init_kwargs", '{"dtype": "bfloat16"}']
-    assert main([*flags, *split]) == 0
+    assert alone(main, [*flags, *split]) == 0
     assert "No graph breaks a published rule" in capsys.readouterr().out
 
 

@@ -13,8 +13,8 @@ from typing import Any
 from ..interface import Subject
 from ..modules import import_file
 from ..results import CannotRun
-from ..trainium.cores import CORES_VARIABLE
 from ..trainium.machine import find_devices
+from ..variables import CORES_VARIABLE
 from ..versions import installed_version
 
 BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla")
@@ -23,7 +23,6 @@ QUICK_CODE = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
-COMPILER_VARIABLE = "GRPO_CHECK_COMPILER"
 # Our own subjects may leave out these scenarios, and no others.
 NOT_APPLICABLE = {
     "reference": ["graphs/*", "trainium/*", "sharding/zero1", "sync/overlap*"],

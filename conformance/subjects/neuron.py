@@ -11,7 +11,7 @@ import neuron_impl
 
 from ..declaration import EXTRAS, merged
 from ..interface import Job, TrainedSample
-from . import COMPILER_VARIABLE
+from ..variables import COMPILER_VARIABLE
 from .callback import QUIET, Reporter
 from .configs import config_class_of
 from .reference import STRICT

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-CORES_VARIABLE = "GRPO_CHECK_NEURON_CORES"
+from ..variables import CORES_VARIABLE
+
 CASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 

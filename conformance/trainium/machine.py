@@ -12,20 +12,23 @@ from ..results import CannotRun
 
 # SDK 2.29.1 is the last that trains on PyTorch/XLA.
 SDK = {"torch-neuronx": "2.9.0.2.13.26312", "neuronx-cc": "2.24.8799.0", "libneuronxla": "2.2.16408.0"}
+DRIVER = "2.27"
 INDEX = "https://pip.repos.neuron.amazonaws.com"
 PYTHONS = ("3.11", "3.12")
 DEVICE_FOLDER, AWS_ENVIRONMENTS = Path("/dev"), Path("/opt")
 NEURON_LS = ("neuron-ls", "/opt/aws/neuron/bin/neuron-ls")
-INSTEAD = "Without Trainium, `nox -s conformance-cpu` checks the same graphs against the compiler's published rules."
+INSTEAD = "Without Trainium, `nox -s conformance-cpu` checks the same graphs against the compiler's published rules"
 ASK = """import importlib.metadata as m, json, platform, sys, sysconfig
 found = {each.name.replace("_", "-").lower(): each.version for each in m.distributions()}
-print(json.dumps([sys.version_info[:2], sysconfig.get_path("purelib"), platform.libc_ver()[1], found]))"""
+print(json.dumps([sys.version_info[:2], sysconfig.get_path("purelib"), platform.libc_ver()[1], found,
+    sysconfig.get_config_var("LIBDIR")]))"""
 
 
 @dataclass(frozen=True)
 class Devices:
     instance: str
     cores: list[int]
+    driver: str
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,11 @@ class Installation:
     packages_folder: str
     glibc: str
     versions: dict[str, str]  # Of those packages of the SDK that it has
+    libraries_folder: str = ""  # With the libpython that torch-xla links against
 
 
 def refusal(cause: str) -> CannotRun:
-    return CannotRun(f"{cause} {INSTEAD}")
+    return CannotRun(f"{cause} {INSTEAD}.")
 
 
 def find_devices() -> Devices:
@@ -55,8 +59,11 @@ def find_devices() -> Devices:
         raise refusal("neuron-ls lists no cores.")
     if users := [process["pid"] for device in listed for process in device.get("neuron_processes") or ()]:
         raise refusal(f"Process {users[0]} is using a Neuron device. Stop it first.")
-    name = Path("/sys/devices/virtual/dmi/id/product_name")
-    return Devices(name.read_text().strip() if name.exists() else "an unknown instance", list(range(count)))
+    instance, driver = (
+        path.read_text().strip() if path.exists() else "unknown"
+        for path in (Path("/sys/devices/virtual/dmi/id/product_name"), Path("/sys/module/neuron/version"))
+    )
+    return Devices(instance, list(range(count)), driver)
 
 
 def neuron_ls() -> Any:
@@ -65,11 +72,11 @@ def neuron_ls() -> Any:
 
 
 def installation_of(python: str) -> Installation:
-    version, folder, glibc, found = json.loads(
+    version, folder, glibc, found, libraries = json.loads(
         subprocess.run([python, "-c", ASK], capture_output=True, check=True).stdout
     )
     own = {name: found[name] for name in SDK if name in found}
-    return Installation(python, ".".join(map(str, version)), folder, glibc, own)
+    return Installation(python, ".".join(map(str, version)), folder, glibc, own, libraries or "")
 
 
 def problem_with(installation: Installation) -> str | None:

@@ -110,6 +110,13 @@ RULES = [
         "This 8-bit float type is not supported.",
         typed("f8e4m3fnuz", "f8e4m3b11fnuz", "f8e5m2fnuz"),
     ),
+    Rule("EVRF051", "error", "trn1 and trn2 lack this 8-bit float type.", typed("f8e4m3fn")),
+    Rule(
+        "EVRF011",
+        "error",
+        "A convolution may not both stride and dilate its input.",
+        on("convolution", lambda op: dilates(op, "lhs") and set(op.attribute("stride").split("x")) - {"", "1"}),
+    ),
     Rule("ESPP004", "error", "4-bit floats are not supported. Use bf16.", typed("f4e2m1fn")),
     Rule(
         "EVRF006",

@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import torch
 
 from ..topology import Topology
@@ -45,7 +46,7 @@ def best_backend(use_cpu: bool, topology: Topology) -> str:
     # torch-xla has no CUDA device, and would leave a GPU idle.
     if use_cpu or torch.cuda.is_available() or not find_spec("torch_xla"):
         return "eager"
-    has_accelerator = os.environ.get("PJRT_DEVICE", "NEURON" if has_neuron_device() else "CPU") != "CPU"
+    has_accelerator = has_neuron_device() or os.environ.get("PJRT_DEVICE", "CPU") not in ("CPU", "NEURON")
     return "xla" if has_accelerator or not (topology.splits_weights and topology.processes > 1) else "eager"
 
 
@@ -53,18 +54,23 @@ def has_neuron_device() -> bool:
     return any(DEVICE_FOLDER.glob("neuron[0-9]*"))
 
 
+def device_at_launch() -> str | None:
+    """Importing torch-xla sets the variable, so only the process's first environment shows what the user asked for."""
+    return psutil.Process().environ().get("PJRT_DEVICE")
+
+
 def choose_xla_device(use_cpu: bool) -> None:
-    """torch-xla would take Neuron wherever its libraries are installed, and the CPU wherever they are not."""
-    asked, has_libraries = os.environ.get("PJRT_DEVICE"), find_spec("libneuronxla")
-    if asked == "NEURON" and not has_neuron_device() and not extracts_graphs_only():
+    """torch-xla takes Neuron wherever its libraries are installed, and the CPU wherever they are not."""
+    asked, lacks_device = device_at_launch(), not has_neuron_device() and not extracts_graphs_only()
+    if asked == "NEURON" == os.environ.get("PJRT_DEVICE") and lacks_device:
         raise ValueError("PJRT_DEVICE=NEURON, but there is no /dev/neuron device. Unset it to train on the CPU.")
-    if asked is None and not use_cpu and has_neuron_device() and not has_libraries:
+    if asked != "CPU" and not use_cpu and has_neuron_device() and not find_spec("libneuronxla"):
         raise ValueError(
             "This machine has a Neuron device, but libneuronxla is not installed, so training would run on the CPU. "
             "Install torch-neuronx from AWS's index, or set use_cpu=True."
         )
-    if asked is None and has_libraries:
-        os.environ["PJRT_DEVICE"] = "NEURON" if has_neuron_device() and not use_cpu else "CPU"
+    if asked != "NEURON" and os.environ.get("PJRT_DEVICE", "NEURON") == "NEURON" and (use_cpu or lacks_device):
+        os.environ["PJRT_DEVICE"] = "CPU"
 
 
 def extracts_graphs_only() -> bool:

@@ -85,6 +85,8 @@ def probed(reply: Any, tokens: list[int]) -> tuple[list[float], bool]:
     """The log-probs of the tokens after the first, and whether the server's sampled log-probs are processed."""
     with reading("reply with prompt_logprobs"):
         choice = reply["choices"][0]
+        if not choice.get("prompt_logprobs"):
+            raise EngineError("The vLLM server gives no prompt_logprobs, and each sync is checked by those.")
         pairs = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
         log_probs = [float(place[str(token)]["logprob"]) for token, place in pairs]
         return log_probs, abs(choice["logprobs"]["token_logprobs"][0]) < 1e-6  # top_k=1 leaves a certain token.

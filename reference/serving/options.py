@@ -89,6 +89,7 @@ def warn_of_extremes(metrics: Mapping[str, float]) -> None:
     for sign in (sign for sign, is_seen in signs.items() if is_seen):
         warnings.warn(
             f"The sampler and the trainer are far apart: {sign}. See sampling/* in the log. A token_* "
-            "vllm_importance_sampling_mode, or a finer dtype on both sides, loses less of a long completion.",
+            "vllm_importance_sampling_mode, or a finer dtype on both sides, loses less of a long completion. "
+            "If the gap is large on single tokens, the server may apply a top_k of its own.",
             stacklevel=2,
         )
