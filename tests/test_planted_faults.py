@@ -135,7 +135,7 @@ ON_XLA = [
     ("trainium/rules-sharded", "rules", "NormBySortedSquares"),
     ("trainium/parity", "log-probs", "NeedsSixtyFourBits"),
     ("trainium/zero1-resume", "update", "MomentsOfTheFirstRankLoaded"),
-    ("trainium/tensor-parallel", "gradient", "InputGradientNotSummed"),
+    ("trainium/tensor-parallel", "update", "InputGradientNotSummed"),
     ("trainium/sampling", "sampling", "NeedsSixtyFourBits"),
     ("trainium/ahead-of-time", "compiles", "WalksOneBucket"),
     ("trainium/ahead-of-time-vllm", "compiles", "WalksWithoutTheSamplersLogProbs"),
