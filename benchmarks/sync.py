@@ -15,6 +15,7 @@ from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 from proofs.vllm_server import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KINDS = ("adapter", "merged")
 PROMPT_WORDS, WARM_STEPS = 220, 1
 
 
@@ -58,6 +59,7 @@ def main() -> None:
     parser.add_argument("python", help="of an environment that has vLLM")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--dtype", default="float32", help="of the server")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--steps", type=int, default=6)
     options = parser.parse_args()
     AutoTokenizer.from_pretrained(MODEL)
@@ -65,7 +67,7 @@ def main() -> None:
     flags = (f"--dtype={options.dtype}", "--max-model-len=1024")
     with Server(options.python, str(folder), Path("reports/vllm-sync.log"), flags, threads=2) as server:
         server.wait_until_up()
-        for kind in ("adapter", "merged"):  # In this order, since merged weights replace the server's base
+        for kind in sorted(options.kinds):  # In this order, since merged weights replace the server's base
             measure(server.url, kind, options)
 
 

@@ -1,7 +1,6 @@
 """The device's side of sampling: programs that add one token to each completion of a wave."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from .backends import Program
 from .buckets import power_of_two
 from .cache import DecodeLayout, LayerCache, PrefillLayout
 from .draw import Filters, draw, token_odds
-from .few_rows import WeightsFirst
+from .few_rows import for_few_rows
 from .ops import pad_to
 from .packing import Tokens
 from .policy import Policy
@@ -115,7 +114,7 @@ class Decoder:
         wave: Wave,
     ) -> tuple[list[LayerCache], Progress]:
         layout = DecodeLayout(prompt_caches, own_caches, wave.cached_P, progress.step_1)
-        with self.policy.running(), WeightsFirst() if self.backend.hardware == "CPU" else nullcontext():
+        with self.policy.running(), for_few_rows(self.backend.hardware, len(progress.latest_B)):
             hidden_B1D = self.policy.hidden(progress.latest_B[:, None], positions(progress, wave), layout)
             return self.spread(layout.stored), advance(progress, self.policy.logits(hidden_B1D[:, 0]), wave, filters)
 

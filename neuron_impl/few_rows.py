@@ -1,13 +1,19 @@
-"""Linear layers for the few rows of a decoding step, on a CPU."""
+"""Linear layers for the few rows of a decoding step or a short text, on a CPU."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+MOST_ROWS = 128
 LEAST_SIDE = 128  # Smaller matrices, such as an adapter's, stay in the processor's cache either way.
+
+
+def for_few_rows(hardware: str, rows: int) -> AbstractContextManager[Any]:
+    return WeightsFirst() if hardware == "CPU" and rows <= MOST_ROWS else nullcontext()
 
 
 class WeightsFirst(TorchFunctionMode):

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 from .backends.base import Program
 from .batches import DeviceRow
 from .draw import Filters, kept_log_mass
+from .few_rows import for_few_rows
 from .losses import loss_of
 from .objective import Credit, Form, TokenValues, form_of, numbers_of, token_values
 from .packing import Row
@@ -86,7 +87,7 @@ class Learner:
         return self.backend.upload(torch.tensor([float(number) for number in numbers]))
 
     def scored(self, row: Row, temperature_1: Tensor) -> tuple[Tensor, Tensor]:
-        with self.policy.running():
+        with self.policy.running(), for_few_rows(self.backend.hardware, len(row.ids_N)):
             return self.policy(row, temperature_1)
 
     def kept(self, filters: Filters, row: Row, temperature_1: Tensor) -> Tensor:
