@@ -101,7 +101,7 @@ def survey(model_type: str, backend: str) -> tuple[str, str]:
     reference.GRPOTrainer(
         twin,
         reward,
-        reference.GRPOConfig(use_cpu=True, **OPTIONS),
+        reference.GRPOConfig(use_cpu=True, save_strategy="no", **OPTIONS),
         ROWS,
         processing_class=tokenizer,
         sampler=lambda *_: completions,

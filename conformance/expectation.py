@@ -16,7 +16,7 @@ from .interface import Job
 from .replay import replayed_batches, replayed_rows
 from .results import Crash, Mismatch, ScenarioError
 from .running import Observation, observe, pristine_model
-from .subjects.reference import ReferenceSubject
+from .subjects.reference import STRICT, ReferenceSubject
 
 # A step that takes a weight this far from its start has failed already, and could make the oracle overflow.
 WILD = 30
@@ -38,7 +38,9 @@ class Oracle(ReferenceSubject):
         if job.options.get("loss_type") not in oracle.module("losses").LOSS_TYPES:
             known.discard("loss_type")
         options = {name: value for name, value in job.options.items() if name in known}
-        config = trainer_class.config_class(use_cpu=True, **options, **declared.conventions)
+        config = trainer_class.config_class(
+            output_dir=job.output_dir, use_cpu=True, **STRICT | options, **declared.conventions
+        )
         vars(config).update({name: value for name, value in job.options.items() if name not in known})
         if 0 < getattr(config, "top_entropy_quantile", 1) < 1:
             config.top_entropy_quantile += self.nudge

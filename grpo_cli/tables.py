@@ -28,7 +28,7 @@ def read_table(path: Path, prompt_column: str) -> dict[str, dict[str, Any]]:
     first_line, delimiter, header = find_header(text, path, prompt_column)
     if repeated := sorted({name for name in header if name and header.count(name) > 1}):
         raise BadInput(f"{path}, line {first_line}: the column {repeated[0]!r} is there twice.")
-    rows = {}
+    rows: dict[str, dict[str, Any]] = {}
     for line, cells in records(text, delimiter, path, first_line):
         if line == first_line or not any(map(str.strip, cells)) or list(map(str.strip, cells)) == header:
             continue

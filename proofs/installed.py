@@ -36,6 +36,8 @@ def main() -> None:
             [train, "--model=model", "--data=sums.csv", *flags],
         ):
             subprocess.run(command, cwd=folder, check=True)
+        if (folder / "trainer_output").exists():
+            raise SystemExit("The check left files in the user's folder.")
         steps = [json.loads(line)["step"] for line in (folder / "run/log.jsonl").read_text().splitlines()]
         if steps[-1] != 2 or not all((folder / each).exists() for each in ("report.html", "run/model.safetensors")):
             raise SystemExit("A command ended without writing its results.")

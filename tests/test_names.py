@@ -99,7 +99,9 @@ def trainer_with(kind, rename, lora):
     layer.mlp = Traced(layer.mlp)
     if kind is NeuronGRPOTrainer:
         return neuron_trainer(model=model, cls=cls)
-    return cls(model, varied, reference.GRPOConfig(**SMALL), ROWS, processing_class=build_tokenizer())
+    return cls(
+        model, varied, reference.GRPOConfig(**SMALL, save_strategy="no"), ROWS, processing_class=build_tokenizer()
+    )
 
 
 TRAINERS = pytest.mark.parametrize("kind", [reference.GRPOTrainer, NeuronGRPOTrainer])

@@ -16,7 +16,8 @@ class Link:
     """Over torch.distributed, by the operators that torch.compile takes. Pieces lie along the first axis."""
 
     def __init__(self, groups: list[list[int]]) -> None:
-        self.size, self.group = len(groups[0]), dist.new_subgroups_by_enumeration(groups)[0].group_name
+        own: Any = dist.new_subgroups_by_enumeration(groups)[0]
+        self.size, self.group = len(groups[0]), own.group_name
 
     def sum(self, tensor: Tensor) -> Tensor:
         return self.call("all_reduce", tensor, "sum")
