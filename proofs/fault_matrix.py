@@ -1,8 +1,9 @@
 """Run each fault that is planted in the reference against each scenario, and draw which catch which.
 
-python -m proofs.fault_matrix docs/fault-matrix.svg [--by-topic]
+python -m proofs.fault_matrix docs/fault-matrix.svg [--by-topic] [--quick]
 
 With --by-topic, a fault meets the scenarios of its own topic and the first of every other.
+With --quick, the faults whose own scenario is slow are left out.
 """
 
 import sys
@@ -40,7 +41,8 @@ def row_of(by_topic: bool, name: str) -> dict[str, bool]:
 
 
 def drawing(rows: dict[str, dict[str, bool]]) -> str:
-    width, height = LEFT + CELL * len(COLUMNS) + 10, TOP + CELL * len(rows) + 10
+    columns = [name for name in COLUMNS if any(name in row for row in rows.values())]
+    width, height = LEFT + CELL * len(columns) + 10, TOP + CELL * len(rows) + 10
     parts = [f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif">']
     parts.append("<style>text { font-size: 9.5px }</style>")
     parts.append(f'<rect width="{width}" height="{height}" fill="white"/>')
@@ -48,14 +50,14 @@ def drawing(rows: dict[str, dict[str, bool]]) -> str:
         parts.append(f'<rect x="20" y="{150 + 16 * index}" width="10" height="10" fill="{COLOURS[kind]}"/>')
         parts.append(f'<text x="36" y="{159 + 16 * index}">{text}</text>')
     parts.append('<text x="36" y="207">Blank: not run</text>')
-    for column, name in enumerate(COLUMNS):
+    for column, name in enumerate(columns):
         parts.append(f'<text transform="translate({LEFT + CELL * column + 9} {TOP - 4}) rotate(-90)">{name}</text>')
     for index, (name, row) in enumerate(rows.items()):
         y, x = TOP + CELL * index, LEFT
         parts.append(f'<text x="{LEFT - 4}" y="{y + 9}" text-anchor="end">{escape(name)}</text>')
         own = FAULTS[name].scenario
         kinds = [
-            each in row and ("missed" if not row[each] else "own" if each == own else "caught") for each in COLUMNS
+            each in row and ("missed" if not row[each] else "own" if each == own else "caught") for each in columns
         ]
         for colour, run in groupby(kinds):
             length = CELL * len(list(run))
@@ -67,6 +69,7 @@ def drawing(rows: dict[str, dict[str, bool]]) -> str:
 
 def main() -> int:
     names = sorted(FAULTS, key=lambda name: COLUMNS.index(FAULTS[name].scenario))
+    names = [name for name in names if FAULTS[name].scenario in QUICK or "--quick" not in sys.argv]
     rows = dict(zip(names, on_every_core(partial(row_of, "--by-topic" in sys.argv), names), strict=True))
     Path(sys.argv[1]).write_text(drawing(rows))
     counts = [sum(row.values()) for row in rows.values()]

@@ -28,7 +28,7 @@ SLOW = ("logprobs/long-completions", "logprobs/large-vocabulary", "logprobs/long
 
 def is_quick(scenario: Scenario) -> TypeGuard[Parity]:
     """Whether it takes one process, and asks for no more than a right update."""
-    return type(scenario) is Parity and not scenario.run.saves
+    return type(scenario) is Parity and not scenario.run.saves and not scenario.run.as_neuron
 
 
 QUICK = [name for name, each in CATALOGUE.items() if is_quick(each) and name not in SLOW]
