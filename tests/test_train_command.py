@@ -148,7 +148,7 @@ def test_the_gsm8k_example_runs_on_data_of_its_form(train, tmp_path, capsys):
 
 
 def test_a_prompt_beyond_the_context_is_refused_before_the_weights_load(train, tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr("neuron_impl.trainer.load_model")
+    monkeypatch.delattr("neuron_impl.assembly.load_model")
     (tmp_path / "data.jsonl").write_text(LINES + json.dumps({"question": "w9 " * 300, "answer": 1}))
     assert train() == 2
     assert "data.jsonl, line 7: the prompt has 300 tokens" in capsys.readouterr().err
