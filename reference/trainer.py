@@ -198,7 +198,8 @@ class GRPOTrainer:
 
     def draw(self, prompt_rows: list[dict[str, Any]]) -> Draw:
         """Sample and reward a group for each prompt."""
-        group_size = self.args.num_generations
+        args = self.args
+        group_size = args.num_generations
         with nullcontext() if self.server else self.ranks.gathered(self.model):
             rows, *own = self.generate([row for row in prompt_rows for _ in range(group_size)])
         texts = self.processing_class.batch_decode(own[1], skip_special_tokens=True)

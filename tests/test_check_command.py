@@ -209,7 +209,7 @@ def test_a_hang_a_death_and_a_crash_leave_the_other_scenarios_to_run(check, tmp_
 
 def test_a_subject_that_always_dies_is_given_up(check, tmp_path):
     (tmp_path / "dies.py").write_text("import os\nos._exit(3)\n")
-    process = check("dies.py:Dies", "-k", "objective")
+    process = check("dies.py:Dies", "-n", "1", "-k", "objective")
     assert process.returncode == 2
     assert process.stdout.count("The process ended") == 3
     assert "The check stopped before this ran." in process.stdout

@@ -97,6 +97,8 @@ def test_one_flipped_bit_is_found_and_the_checkpoint_before_is_named(build, file
 @BOTH
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_stops(build, number, tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
+
     def reward(trainer_state, **arguments):
         if trainer_state.global_step == 2:
             signal.raise_signal(number)

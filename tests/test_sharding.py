@@ -212,6 +212,6 @@ def test_batch_sizes_count_shares_and_not_processes(monkeypatch):
     assert (config.generation_batch_size, config.fsdp, torch.distributed.is_initialized()) == (8, True, False)
 
 
-def test_xla_with_a_process_for_each_device_refuses_fsdp():
-    with pytest.raises(ValueError, match="set spmd_devices"):
-        open_backend("xla", True, Topology(processes=2, fsdp=True))
+def test_spmd_needs_xla():
+    with pytest.raises(ValueError, match="spmd_devices needs backend='xla'"):
+        open_backend("compile", True, Topology(spmd_devices=2))
