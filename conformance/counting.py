@@ -8,6 +8,7 @@ from scenarios.kinds import Run
 from .declaration import declaration_of
 from .running import make_job, train
 from .subjects import device_of, load_subject
+from .trainium.watching import count_of, fallbacks
 
 
 def dynamo_counters() -> dict[str, Any]:
@@ -19,13 +20,10 @@ def dynamo_counters() -> dict[str, Any]:
 
 def xla_counters() -> dict[str, Any]:
     import torch_xla
-    from torch_xla.debug import metrics
 
     torch_xla._XLAC._xla_wait_device_ops([])
-    compiles, reads = ((metrics.metric_data(name) or [0])[0] for name in ("CompileTime", "TransferFromDeviceTime"))
-    # Each `.item()` is counted as an operator too, and is already among the reads.
-    fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::") and "_local_scalar" not in name]
-    return {"compiles": compiles, "reads": reads, "fallbacks": sorted(fallbacks)}
+    compiles, reads = count_of("CompileTime"), count_of("TransferFromDeviceTime")
+    return {"compiles": compiles, "reads": reads, "fallbacks": sorted(fallbacks())}
 
 
 def count(subject_name: str, run: Run) -> dict[str, Any]:

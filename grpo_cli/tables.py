@@ -28,11 +28,12 @@ def read_table(path: Path, prompt_column: str) -> dict[str, dict[str, Any]]:
     first_line, delimiter, header = find_header(text, path, prompt_column)
     if repeated := sorted({name for name in header if name and header.count(name) > 1}):
         raise BadInput(f"{path}, line {first_line}: the column {repeated[0]!r} is there twice.")
+    width = len(header) - next(n for n, name in enumerate(reversed(header)) if name)
+    prompt_names = {name for name in header if same_name(name, prompt_column)}
     rows: dict[str, dict[str, Any]] = {}
     for line, cells in records(text, delimiter, path, first_line):
         if line == first_line or not any(map(str.strip, cells)) or list(map(str.strip, cells)) == header:
             continue
-        width = len(header) - next(n for n, name in enumerate(reversed(header)) if name)
         if len(cells) < width or any(map(str.strip, cells[width:])):
             raise BadInput(
                 f"{path}, line {line}: there are {len(cells)} cells for the {width} columns of line {first_line}. "
@@ -41,7 +42,7 @@ def read_table(path: Path, prompt_column: str) -> dict[str, dict[str, Any]]:
         if not rows and any(same_name(cell, prompt_column) for cell in cells):
             raise BadInput(f"{path}: both line {first_line} and line {line} could be the header. Remove one.")
         rows[f"line {line}"] = {
-            name: as_prompt(cell, f"{path}, line {line}") if same_name(name, prompt_column) else cell
+            name: as_prompt(cell, f"{path}, line {line}") if name in prompt_names else cell
             for name, cell in zip(header, cells, strict=False)
             if name
         }
