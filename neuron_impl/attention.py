@@ -9,6 +9,8 @@ Axes: B batch, h query heads, g key heads, Q queries, S keys, d head size.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from operator import itemgetter
 from typing import Any, Protocol
 
 import torch
@@ -39,18 +41,18 @@ class LayerRule:
             scores = (scores / self.softcap).tanh() * self.softcap
         return torch.where(visible, scores, torch.finfo(torch.float32).min)
 
-    def weights(self, scores_BghQS: Tensor) -> Tensor:
-        if self.sinks_h is None:
-            return scores_BghQS.softmax(-1)
-        sinks = self.sinks_h.float().view(1, *scores_BghQS.shape[1:3], 1, 1).expand(*scores_BghQS.shape[:-1], 1)
-        return torch.cat([scores_BghQS, sinks], -1).softmax(-1)[..., :-1]
+    def odds(self, *scores_BghQS: Tensor) -> tuple[list[Tensor], Tensor]:
+        """A softmax over several stretches of keys, undivided, and the total to divide the far smaller output by."""
+        sinks = [] if self.sinks_h is None else [self.sinks_h.float().view(1, *scores_BghQS[0].shape[1:3], 1, 1)]
+        parts = [*scores_BghQS, *sinks]
+        most_BghQ1 = reduce(torch.maximum, (part.detach().amax(-1, keepdim=True) for part in parts))
+        odds = [(part - most_BghQ1).exp() for part in parts]
+        return odds[: len(scores_BghQS)], reduce(torch.add, (part.sum(-1, keepdim=True) for part in odds))
 
     def attend(self, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor, visible_BQS: Tensor) -> Tensor:
-        batch, heads, queries, _ = query_BhQd.shape
-        query_BghQd = query_BhQd.unflatten(1, (key_BgSd.shape[1], -1))
-        products = shared_matmul(query_BghQd, key_BgSd.mT)
-        weights = self.weights(self.scores(products, visible_BQS[:, None, None]))
-        return shared_matmul(weights.to(value_BgSd.dtype), value_BgSd).reshape(batch, heads, queries, -1)
+        products = shared_matmul(query_BhQd.unflatten(1, (key_BgSd.shape[1], -1)), key_BgSd.mT)
+        (odds,), total = self.odds(self.scores(products, visible_BQS[:, None, None]))
+        return (shared_matmul(odds.to(value_BgSd.dtype), value_BgSd) / total).to(value_BgSd.dtype).flatten(1, 2)
 
 
 def shared_matmul(left_BghQx: Tensor, right_Bgxy: Tensor) -> Tensor:
@@ -64,33 +66,50 @@ class Layout(Protocol):
 
 @dataclass
 class PackedLayout:
-    """Each block of queries attends to itself and to its history, so the cost is linear in the length of the row."""
+    """Each block of queries attends to itself and to its history, so the cost is linear in the length of the row.
+
+    A short row has no histories, and each block attends to the row as far as its own end.
+    """
 
     row: Row
 
     def attend(self, rule: LayerRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
         row = self.row
         blocks, history = row.history_KH.shape
+        if not history:
+            return self.attend_to_all_before(rule, query_BhQd, key_BgSd, value_BgSd)
 
         def in_blocks(values: Tensor) -> Tensor:
             return values.unflatten(0, (blocks, -1))
 
         def with_history(values: Tensor) -> Tensor:
-            if not history:
-                return in_blocks(values)
             return torch.cat([in_blocks(values.index_select(0, row.history_KH.flatten())), in_blocks(values)], 1)
 
-        segments_KQ = in_blocks(row.segments_N)
-        segments_KS = torch.cat([row.history_segments_KH, segments_KQ], 1) if history else segments_KQ
-        related_KQS = (segments_KS[:, None] == segments_KQ[..., None]) | (
-            segments_KS[:, None] == in_blocks(row.parents_N)[..., None]
-        )
-        visible_KQS = related_KQS & rule.sees(
-            in_blocks(row.positions_N)[..., None], with_history(row.positions_N)[:, None]
-        )
+        segments_KS = torch.cat([row.history_segments_KH, in_blocks(row.segments_N)], 1)
+        visible_KQS = self.visible(rule, in_blocks, segments_KS, with_history(row.positions_N))
         query = in_blocks(query_BhQd[0].transpose(0, 1)).transpose(1, 2)
         key, value = (with_history(states[0].transpose(0, 1)).transpose(1, 2) for states in (key_BgSd, value_BgSd))
         return rule.attend(query, key, value, visible_KQS).transpose(0, 1).flatten(1, 2)[None]
+
+    def attend_to_all_before(self, rule: LayerRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
+        row, outputs = self.row, []
+        block = len(row.ids_N) // len(row.history_KH)
+        for index, query in enumerate(query_BhQd.split(block, 2)):
+            end = (index + 1) * block
+            own = itemgetter((None, slice(end - block, end)))
+            visible_1QS = self.visible(rule, own, row.segments_N[None, :end], row.positions_N[None, :end])
+            outputs.append(rule.attend(query, key_BgSd[:, :, :end], value_BgSd[:, :, :end], visible_1QS))
+        return torch.cat(outputs, 2)
+
+    def visible(
+        self, rule: LayerRule, of_queries: Callable[[Tensor], Tensor], segments_KS: Tensor, positions_KS: Tensor
+    ) -> Tensor:
+        row, segments_K1S = self.row, segments_KS[:, None]
+        own_KQ1, parent_KQ1, position_KQ1 = (
+            of_queries(values_N)[..., None] for values_N in (row.segments_N, row.parents_N, row.positions_N)
+        )
+        related_KQS = (segments_K1S == own_KQ1) | (segments_K1S == parent_KQ1)
+        return related_KQS & rule.sees(position_KQ1, positions_KS[:, None])
 
 
 @dataclass

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 SMALLEST = 16
 QUERY_BLOCK = 256
+MOST_BLOCKS_WITHOUT_HISTORY = 4  # Each has operators of its own, which must be compiled.
 
 
 class RowShape(NamedTuple):
@@ -13,7 +14,11 @@ class RowShape(NamedTuple):
     tokens: int
     slots: int  # Completion tokens, which alone get logits
     block: int  # Queries that attend together
-    history: int  # Keys that a block can see before its own
+    history: int  # Keys that a block can see before its own. With 0 it sees all of them.
+
+    @property
+    def mean_keys(self) -> int:
+        return self.block + (self.history or (self.tokens - self.block) // 2)
 
 
 def round_up(length: int, sizes: Sequence[int] | None = None) -> int:
@@ -31,13 +36,16 @@ def power_of_two(at_least: int) -> int:
 
 def row_size(at_least: int) -> int:
     """Finer than the prompt buckets, since each of those takes only one row size."""
-    step = 32 if at_least <= 512 else 128
+    step = 32 if at_least <= 768 else 128
     return -(-at_least // step) * step
 
 
 def row_shape(tokens: int, slots: int, longest_sequence: int) -> RowShape:
     """A query sees its prompt and its own completion, so no block needs more history than one sequence."""
     block = max(size for size in range(1, QUERY_BLOCK + 1) if tokens % size == 0)
+    is_few = tokens <= MOST_BLOCKS_WITHOUT_HISTORY * block
+    if is_few and tokens <= 2 * longest_sequence + block:  # The mean block then has fewer keys than with a history.
+        return RowShape(tokens, slots, block, history=0)
     if block < SMALLEST or tokens <= longest_sequence + QUERY_BLOCK:
         return RowShape(tokens, slots, block=tokens, history=0)
     return RowShape(tokens, slots, block, history=longest_sequence)

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from .attention import LayerRule, shared_matmul
+from .few_rows import times_transposed
 
 PREFILL_BLOCK = 512
 
 
 class LayerCache(NamedTuple):
+    """A completions' cache has B and g as one axis, unless SPMD is to split them. Else XLA copies it for each token."""
+
     keys: Tensor
     values: Tensor
 
@@ -52,7 +55,15 @@ class DecodeLayout:
         prompt, own = self.prompt_caches[len(self.stored)], self.own_caches[len(self.stored)]
         # A step uses up its cache. XLA then writes in place by itself, and the others must be told.
         write = Tensor.index_copy if key_BgSd.device.type == "xla" else Tensor.index_copy_
-        own = LayerCache(write(own.keys, 2, self.step_1, key_BgSd), write(own.values, 2, self.step_1, value_BgSd))
+        leading = own.keys.shape[:-2]
+
+        def like_own(rows: Tensor) -> Tensor:
+            return rows.reshape(*leading, -1, rows.shape[-1])
+
+        own = LayerCache(
+            write(own.keys, len(leading), self.step_1, like_own(key_BgSd)),
+            write(own.values, len(leading), self.step_1, like_own(value_BgSd)),
+        )
         self.stored.append(own)
         prompts, key_heads, width, _ = prompt.keys.shape
 
@@ -65,14 +76,20 @@ class DecodeLayout:
 
         cached_P1 = self.cached_P[:, None]
         prompt_positions_1W = torch.arange(width, device=cached_P1.device)[None]
-        own_positions_PC = cached_P1 + torch.arange(own.keys.shape[2], device=cached_P1.device)
+        own_positions_PC = cached_P1 + torch.arange(own.keys.shape[-2], device=cached_P1.device)
         position_P1 = cached_P1 + self.step_1
         in_prompt_PW = rule.sees(position_P1, prompt_positions_1W) & (prompt_positions_1W < cached_P1)
-        visible_PS = torch.cat([in_prompt_PW, rule.sees(position_P1, own_positions_PC)], 1)
+        in_own_PC = rule.sees(position_P1, own_positions_PC)
 
         query = query_BhQd.unflatten(1, (key_heads, -1))
-        products = [shared_matmul(by_prompt(query), prompt.keys.mT), by_prompt(shared_matmul(query, own.keys.mT))]
-        scores = rule.scores(torch.cat(products, -1), visible_PS[:, None, None, None])
-        weights = rule.weights(scores).to(value_BgSd.dtype)
-        from_prompt = by_completion(shared_matmul(weights[..., :width], prompt.values))
-        return (from_prompt + shared_matmul(by_completion(weights[..., width:]), own.values)).flatten(1, 2)
+        grouped_PghGd, rows_Bgh1 = by_prompt(query), query.shape[:-1]
+        with_prompt = times_transposed(grouped_PghGd.flatten(2, 3), prompt.keys).unflatten(2, grouped_PghGd.shape[2:4])
+        with_own = by_prompt(times_transposed(like_own(query), own.keys).view(*rows_Bgh1, -1))
+        (prompt_odds, own_odds), total = rule.odds(
+            rule.scores(with_prompt, in_prompt_PW[:, None, None, None]),
+            rule.scores(with_own, in_own_PC[:, None, None, None]),
+        )
+        dtype = value_BgSd.dtype
+        from_prompt = by_completion(shared_matmul(prompt_odds.to(dtype), prompt.values))
+        from_own = (like_own(by_completion(own_odds).to(dtype)) @ own.values).view(*rows_Bgh1, -1)
+        return ((from_prompt.float() + from_own) / by_completion(total)).to(dtype).flatten(1, 2)

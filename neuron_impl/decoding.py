@@ -1,5 +1,6 @@
 """The device's side of sampling: programs that add one token to each completion of a wave."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 from .backends import Program
 from .buckets import power_of_two
 from .cache import DecodeLayout, LayerCache, PrefillLayout
-from .draw import Filters, draw, token_odds
+from .draw import Filters, draw, side_of, token_odds
 from .few_rows import for_few_rows
 from .ops import pad_to
 from .packing import Tokens
@@ -39,6 +40,8 @@ def cache_width(prompt_width: int) -> int:
 
 
 def advance(progress: Progress, logits_BV: Tensor, wave: Wave, filters: Filters) -> Progress:
+    # Padded now and not in the draw, or XLA keeps the head's transposed layout, and reads it three times.
+    logits_BV = pad_to(logits_BV, side_of(logits_BV) ** 2, value=-math.inf)
     odds_BV = token_odds(logits_BV, wave.temperature_1, filters)
     latest_B = draw(odds_BV, wave.uniforms_BC2.index_select(1, progress.step_1)[:, 0])
     return Progress(progress.step_1 + 1, latest_B, progress.tokens_BC.index_copy(1, progress.step_1, latest_B[:, None]))
@@ -47,6 +50,7 @@ def advance(progress: Progress, logits_BV: Tensor, wave: Wave, filters: Filters)
 class Decoder:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.backend = policy, policy.backend
+        self.is_spmd = policy.placement.ranks.topology.spmd_devices > 1
         self.prefill_program = self.backend.program(self.prefill)
         self.step_programs: dict[Filters, Program] = {}
 
@@ -93,7 +97,8 @@ class Decoder:
         width = cache_width(ids_PW.shape[1])
 
         def empty(like: Tensor) -> Tensor:
-            return like.new_zeros(completions, like.shape[1], length, like.shape[3])
+            zeros = like.new_zeros(completions, like.shape[1], length, like.shape[3])
+            return zeros if self.is_spmd else zeros.flatten(0, 1)
 
         return (
             self.spread([LayerCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in layout.stored]),

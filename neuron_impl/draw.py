@@ -68,9 +68,14 @@ def fewest_likeliest(log_odds_BV: Tensor, enough: Callable[[Tensor], Tensor]) ->
     return log_odds_BV >= low_B1
 
 
+def side_of(values_BV: Tensor) -> int:
+    """Of the smallest square that holds the vocabulary."""
+    return math.isqrt(values_BV.shape[1] - 1) + 1
+
+
 def draw(odds_BV: Tensor, uniforms_B2: Tensor) -> Tensor:
     """Pick a stretch of the vocabulary, then a token in it: one running sum in fp32 would lose the rare tokens."""
-    side = math.isqrt(odds_BV.shape[1] - 1) + 1
+    side = side_of(odds_BV)
     odds_Bss = pad_to(odds_BV, side * side).unflatten(1, (side, side))
     stretch_B = invert(odds_Bss.sum(-1), uniforms_B2[:, :1])
     in_stretch_Bs1 = (torch.arange(side, device=odds_BV.device) == stretch_B[:, None])[..., None]

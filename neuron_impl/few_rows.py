@@ -1,4 +1,4 @@
-"""Linear layers for the few rows of a decoding step or a short text, on a CPU."""
+"""Products for the few rows of a decoding step or a short text."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -33,7 +33,12 @@ def are_plain(args: tuple[Any, ...]) -> bool:
 
 
 def weights_first(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = weight @ inputs.reshape(-1, inputs.shape[-1]).T
-    # The clamp changes no finite value. Without it, XLA would fold the transpose back into the product.
-    outputs = product.clamp(min=torch.finfo(product.dtype).min).T.contiguous().view(*inputs.shape[:-1], -1)
+    outputs = times_transposed(inputs.reshape(-1, inputs.shape[-1]), weight).view(*inputs.shape[:-1], -1)
     return outputs if bias is None else outputs + bias.to(outputs.dtype)
+
+
+def times_transposed(few_xMK: Tensor, many_xNK: Tensor) -> Tensor:
+    """`few @ many.mT`, without the large matrix being transposed."""
+    product = many_xNK @ few_xMK.mT
+    # The clamp changes no finite value. Without it, XLA would fold the transpose back into the product.
+    return product.clamp(min=torch.finfo(product.dtype).min).mT.contiguous()

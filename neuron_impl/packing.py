@@ -98,6 +98,9 @@ def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[To
 
 def block_histories(segments_N: Tensor, parents_N: Tensor, shape: RowShape) -> tuple[Tensor, Tensor]:
     """The earlier tokens that each block sees. Only the group of its first token can have begun before it."""
+    if not shape.history:
+        none_KH = segments_N.new_zeros(shape.tokens // shape.block, 0)
+        return none_KH, none_KH.clone()
     indices, segments = [], []
     for start in range(0, shape.tokens, shape.block):
         earlier = segments_N[:start]

@@ -114,7 +114,7 @@ def compare_packed(
         own_caches = layout.stored
         if differ(logits_GV, expected_GTV[:, step], tolerance, scale):
             raise ValueError("its logits from the static cache differ from its own")
-    return sum(states[0, :, 0].numel() for layer in own_caches for states in layer)
+    return sum(states.numel() for layer in own_caches for states in layer) // (len(completions) * COMPLETION_LENGTH)
 
 
 def probe_row(prompts: list[list[int]], completions: list[list[int]]) -> Row:

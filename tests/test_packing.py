@@ -56,10 +56,10 @@ def test_a_long_prompt_is_computed_once_for_its_group():
     assert (shape.tokens, shape.slots, len(plans)) == (1280, 256, 1)
 
 
-@given(rollouts(12, 9), st.sampled_from([2, 4, 8]))
-def test_attention_in_blocks_equals_attention_over_the_row(rollout, block):
+@given(rollouts(12, 9), st.sampled_from([2, 4, 8]), st.sampled_from([0, 11 + 9]))
+def test_attention_in_blocks_equals_attention_over_the_row(rollout, block, history):
     rule = LayerRule(lambda batch, head, query, key: (key <= query) & (key > query - 7), 0.5, None, None)
-    dense, in_blocks = RowShape(64, 64, 64, 0), RowShape(64, 64, block, history=11 + 9)
+    dense, in_blocks = RowShape(64, 64, 64, 0), RowShape(64, 64, block, history)
     generator = torch.Generator().manual_seed(0)
     states = [torch.randn(1, heads, 64, 3, generator=generator) for heads in (4, 2, 2)]
     for plan in plan_rows(*rollout, dense):

@@ -91,7 +91,7 @@ def estimate(model: Any, config: Any, prompt_length: int, bf16: bool) -> Estimat
     intermediate = getattr(sizes, "intermediate_size", None) or 4 * hidden
     layer = row.tokens * (
         (HIDDEN_COPIES * hidden + INTERMEDIATE_COPIES * intermediate // tensor) * value
-        + SCORE_COPIES * heads // tensor * (row.block + row.history) * FP32
+        + SCORE_COPIES * heads // tensor * row.mean_keys * FP32
     )
     between = row.tokens * hidden * model.dtype.itemsize if config.activation_checkpointing else layer
     outside = whole - sum(layers)
