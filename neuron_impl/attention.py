@@ -41,18 +41,24 @@ class LayerRule:
             scores = (scores / self.softcap).tanh() * self.softcap
         return torch.where(visible, scores, torch.finfo(torch.float32).min)
 
-    def odds(self, *scores_BghQS: Tensor) -> tuple[list[Tensor], Tensor]:
-        """A softmax over several stretches of keys, undivided, and the total to divide the far smaller output by."""
-        sinks = [] if self.sinks_h is None else [self.sinks_h.float().view(1, *scores_BghQS[0].shape[1:3], 1, 1)]
-        parts = [*scores_BghQS, *sinks]
-        most_BghQ1 = reduce(torch.maximum, (part.detach().amax(-1, keepdim=True) for part in parts))
-        odds = [(part - most_BghQ1).exp() for part in parts]
-        return odds[: len(scores_BghQS)], reduce(torch.add, (part.sum(-1, keepdim=True) for part in odds))
+    def mix(self, scores: list[Tensor], weigh: Callable[..., Tensor], dtype: torch.dtype) -> Tensor:
+        """A softmax over several stretches of keys. `weigh` takes the weights of each, and sums the values."""
+        sinks = [] if self.sinks_h is None else [self.sinks_h.float().view(1, *scores[0].shape[1:3], 1, 1)]
+        parts = [*scores, *(sink.expand(*scores[0].shape[:-1], 1) for sink in sinks)]
+        if scores[0].device.type != "xla":
+            weights = (torch.cat(parts, -1) if parts[1:] else parts[0]).softmax(-1).to(dtype)
+            pieces = weights.split([part.shape[-1] for part in parts], -1) if parts[1:] else [weights]
+            return weigh(*pieces[: len(scores)])
+        # XLA has no kernel for it, and would take each exp twice. So the far smaller output is divided.
+        most = reduce(torch.maximum, (part.detach().amax(-1, keepdim=True) for part in parts))
+        odds = [(part - most).exp() for part in parts]
+        total = reduce(torch.add, (part.sum(-1, keepdim=True) for part in odds))
+        return (weigh(*(part.to(dtype) for part in odds[: len(scores)])) / total).to(dtype)
 
     def attend(self, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor, visible_BQS: Tensor) -> Tensor:
         products = shared_matmul(query_BhQd.unflatten(1, (key_BgSd.shape[1], -1)), key_BgSd.mT)
-        (odds,), total = self.odds(self.scores(products, visible_BQS[:, None, None]))
-        return (shared_matmul(odds.to(value_BgSd.dtype), value_BgSd) / total).to(value_BgSd.dtype).flatten(1, 2)
+        scores = self.scores(products, visible_BQS[:, None, None])
+        return self.mix([scores], lambda weights: shared_matmul(weights, value_BgSd), value_BgSd.dtype).flatten(1, 2)
 
 
 def shared_matmul(left_BghQx: Tensor, right_Bgxy: Tensor) -> Tensor:

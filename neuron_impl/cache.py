@@ -85,11 +85,13 @@ class DecodeLayout:
         grouped_PghGd, rows_Bgh1 = by_prompt(query), query.shape[:-1]
         with_prompt = times_transposed(grouped_PghGd.flatten(2, 3), prompt.keys).unflatten(2, grouped_PghGd.shape[2:4])
         with_own = by_prompt(times_transposed(like_own(query), own.keys).view(*rows_Bgh1, -1))
-        (prompt_odds, own_odds), total = rule.odds(
+        scores = [
             rule.scores(with_prompt, in_prompt_PW[:, None, None, None]),
             rule.scores(with_own, in_own_PC[:, None, None, None]),
-        )
-        dtype = value_BgSd.dtype
-        from_prompt = by_completion(shared_matmul(prompt_odds.to(dtype), prompt.values))
-        from_own = (like_own(by_completion(own_odds).to(dtype)) @ own.values).view(*rows_Bgh1, -1)
-        return ((from_prompt.float() + from_own) / by_completion(total)).to(dtype).flatten(1, 2)
+        ]
+
+        def weigh(on_prompt: Tensor, on_own: Tensor) -> Tensor:
+            from_own = (like_own(by_completion(on_own)) @ own.values).view(*rows_Bgh1, -1)
+            return shared_matmul(on_prompt, prompt.values) + by_prompt(from_own)
+
+        return by_completion(rule.mix(scores, weigh, value_BgSd.dtype)).flatten(1, 2)

@@ -49,7 +49,7 @@ def test_a_model_with_no_head_for_rewards_is_refused():
 def test_a_script_with_a_name_trls_own_rewards_and_no_config_trains(reward_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rewards = [accuracy_reward, think_format_reward, get_soft_overlong_punishment(6, 3), reward_model]
-    config = NeuronGRPOConfig(use_cpu=True, remove_unused_columns=False, reward_weights=[1, 1, 1, 2], **SMALL)
+    config = NeuronGRPOConfig(backend="eager", remove_unused_columns=False, reward_weights=[1, 1, 1, 2], **SMALL)
     trainer = NeuronGRPOTrainer(
         model=saved_model(Model())[0], reward_funcs=rewards, args=config, train_dataset=Dataset.from_list(CHATS)
     )

@@ -44,10 +44,11 @@ def best_backend(use_cpu: bool, topology: Topology) -> str:
     if topology.spmd_devices > 1:
         return "xla"
     # torch-xla has no CUDA device, and would leave a GPU idle.
-    if use_cpu or torch.cuda.is_available() or not find_spec("torch_xla"):
+    if (torch.cuda.is_available() and not use_cpu) or not find_spec("torch_xla"):
         return "eager"
     has_accelerator = has_neuron_device() or os.environ.get("PJRT_DEVICE", "CPU") not in ("CPU", "NEURON")
-    return "xla" if has_accelerator or not (topology.splits_weights and topology.processes > 1) else "eager"
+    splits_across_processes = topology.splits_weights and topology.processes > 1
+    return "eager" if splits_across_processes and (use_cpu or not has_accelerator) else "xla"
 
 
 def has_neuron_device() -> bool:
