@@ -1,13 +1,16 @@
 """Whether a scenario catches a fork, decided faster than by a whole judgement, for thousands of pairs."""
 
+import gc
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from functools import cache
 from multiprocessing import get_context
 from typing import Any, TypeGuard
+
+from tqdm import tqdm
 
 from conformance import oracle
 from conformance.declaration import Declaration
@@ -16,7 +19,7 @@ from conformance.judging import judge
 from conformance.models import wrapped
 from conformance.results import Crash, Mismatch, ScenarioError
 from conformance.running import Observation, observe, pristine_model
-from conformance.stages import comparison_for
+from conformance.stages import Comparison, comparison_for
 from conformance.subjects.reference import ReferenceSubject
 from scenarios import CATALOGUE
 from scenarios.kinds import Parity, Scenario
@@ -46,27 +49,44 @@ def catches(scenario_id: str, fork: Fork) -> bool:
         return result.status == "fail" or result.stage == "run"
     try:
         found = observe(fork, scenario.run)
-        if summary(found) == summary_without_fault(scenario_id):
+        summaries, sound, comparison = summaries_of(found), *without_fault(scenario_id)
+        if summaries == sound:
             return False
+        # Up to the first step that differs, the oracle has followed the same weights as it did without the fault.
+        step = next(index for index, own in enumerate(summaries) if own != sound[index])
+        if not scenario.run.options["shuffle_dataset"] and fails_at(step, found, comparison):
+            return True
         return any(finding.excess > 1 for finding in comparison_for(scenario, Declaration(), found).findings(found))
     except (Crash, Mismatch, ScenarioError):  # The last, if the fork's weights make the oracle overflow
         return True
 
 
-def summary(found: Observation) -> str:
-    """Equal for two runs that are the same bit for bit."""
-    weights = [hash(value.numpy().tobytes()) for step in found.steps for value in step.weights.values()]
-    return repr((weights, found.rewarded, [(step.log, step.samples) for step in found.steps]))
+def fails_at(step: int, found: Observation, comparison: Comparison) -> bool:
+    return any(finding.stage == "update" and finding.excess > 1 for finding in comparison.of_step(found, step))
+
+
+def summaries_of(found: Observation) -> list[str]:
+    """Equal for two steps that are the same bit for bit."""
+    return [
+        repr(([hash(value.numpy().tobytes()) for value in step.weights.values()], rewarded, step.log, step.samples))
+        for step, rewarded in zip(found.steps, found.rewarded, strict=False)
+    ]
 
 
 @cache
-def summary_without_fault(scenario_id: str) -> str:
-    return summary(observe(Fork(oracle.package().GRPOTrainer), CATALOGUE[scenario_id].run))
+def without_fault(scenario_id: str) -> tuple[list[str], Comparison]:
+    scenario = CATALOGUE[scenario_id]
+    assert is_quick(scenario)
+    found = observe(Fork(oracle.package().GRPOTrainer), scenario.run)
+    return summaries_of(found), comparison_for(scenario, Declaration(), found)
 
 
-def on_every_core(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+def on_every_core(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     os.environ.update(OMP_NUM_THREADS="1", USE_TORCH_XLA="0", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    with ProcessPoolExecutor(
-        mp_context=get_context("spawn"), initializer=warnings.simplefilter, initargs=("ignore",)
-    ) as pool:
-        return list(pool.map(function, items))
+    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=start_worker) as pool:
+        return list(tqdm(pool.map(function, items), total=len(items)))
+
+
+def start_worker() -> None:
+    warnings.simplefilter("ignore")
+    gc.freeze()  # The libraries' million objects, which each full collection would walk
