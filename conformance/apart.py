@@ -19,7 +19,14 @@ from .results import Crash
 from .trainium.cores import on_own_cores
 from .variables import CORES_VARIABLE, SCRATCH_VARIABLE
 
-HEAVY = ("torch_xla", "peft", "transformers.modeling_utils", "transformers.trainer_callback", "trl.trainer.grpo_config")
+HEAVY = (
+    "torch_xla",
+    "peft",
+    "datasets",
+    "transformers.modeling_utils",
+    "transformers.trainer_callback",
+    "trl.trainer.grpo_config",
+)
 TIME_TO_FOLLOW = 5  # Seconds that the others get once one process has failed, as they may be waiting for it
 
 

@@ -1,5 +1,6 @@
 """The start of a process that `apart` launches. It sets the environment before any library can read it."""
 
+import gc
 import os
 import pickle
 import sys
@@ -14,6 +15,7 @@ Environment = Mapping[str, str | None]  # None removes a variable.
 
 
 def call(environment: Environment, output: Path) -> None:
+    gc.freeze()  # A collection would walk the server's million objects, and so copy every page that holds one.
     os.environ.clear()
     os.environ.update({name: value for name, value in environment.items() if value is not None})
     with output.with_suffix(".log").open("w") as log:
