@@ -1,6 +1,5 @@
 """Judging a graphs scenario."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from scenarios.kinds import Graphs, Run
@@ -11,7 +10,7 @@ from .devices import environments_for
 from .interface import Subject, Unsupported
 from .results import Crash, Finding, Mismatch, ScenarioError
 from .subjects import device_of
-from .sync.relay import served
+from .sync.relay import served_if_needed
 
 CONTRAST = "reference-xla"
 NO_COMPILE_CACHE = dict.fromkeys(("XLA_PERSISTENT_CACHE_PATH", "XLA_PERSISTENT_CACHE_READ_ONLY"))
@@ -25,7 +24,7 @@ def judge_graphs(scenario: Graphs, subject: Subject, subject_name: str) -> Findi
 
     if not device_of(subject).startswith(("xla", "compile")):
         raise Unsupported("Graphs are counted on XLA devices and under torch.compile only.")
-    with served(scenario.run) if "vllm" in scenario.run.needs else nullcontext((scenario.run, None)) as (run, _):
+    with served_if_needed(scenario.run) as (run, _):
         counts = count_apart(subject_name, run)
     failure = first_excess(scenario, counts)
     finding = failure or Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")

@@ -13,15 +13,8 @@ TABLES, JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
 FORMATS = (*JSON, *TABLES, ".parquet")
 
 
-def load_rows(
-    source: str, prompt_column: str, chat: bool, subset: str | None = None, split: str = "train"
-) -> list[dict[str, Any]]:
-    """The rows, each with its prompt under "prompt". Every other column is kept for the reward functions."""
-    return list(placed_rows(source, prompt_column, chat, subset, split).values())
-
-
 def placed_rows(source: str, prompt_column: str, chat: bool, subset: str | None, split: str) -> dict[str, Any]:
-    """Each row under the name of its place, for error messages."""
+    """Each row under the name of its place, for error messages. Its prompt is under "prompt", and no column is lost."""
     rows = {f"{source}, {place}": row for place, row in read_rows(source, prompt_column, subset, split).items()}
     if not rows:
         raise BadInput(f"{source} has no rows.")

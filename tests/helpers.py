@@ -2,6 +2,7 @@ import torch
 
 import reference
 from conformance.models import build_model, build_tokenizer
+from grpo_cli.data import placed_rows
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 from scenarios.kinds import Model
 
@@ -33,3 +34,7 @@ def reference_trainer(options=None, reward=varied, rows=ROWS, model=None, **argu
 
 def weights_of(model):
     return torch.cat([weight.detach().cpu().flatten() for weight in model.parameters()])
+
+
+def load_rows(source, prompt_column, chat):
+    return list(placed_rows(source, prompt_column, chat, None, "train").values())

@@ -1,9 +1,9 @@
 import json
 
 import pytest
+from helpers import load_rows
 
 from grpo_cli.columns import give_rewards_their_columns
-from grpo_cli.data import load_rows
 
 CLEAN = 'prompt,answer\n"Bond, James?",007\n"Half;\nof ""one""?",1/2\n'
 ROWS = [{"prompt": "Bond, James?", "answer": "007"}, {"prompt": 'Half;\nof "one"?', "answer": "1/2"}]

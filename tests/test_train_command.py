@@ -3,11 +3,10 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
-from helpers import ROWS
+from helpers import ROWS, load_rows
 from peft import AutoPeftModelForCausalLM
 
 from conformance.models import saved_model
-from grpo_cli.data import load_rows
 from grpo_cli.options import read_flags, typed
 from grpo_cli.train import main
 from neuron_impl import NeuronGRPOConfig

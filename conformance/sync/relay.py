@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -127,3 +127,7 @@ def served(run: Run, trouble: Trouble | None = None) -> Iterator[tuple[Run, Trou
             yield run.but(vllm_server_base_url=url), troubles
         finally:
             troubles.is_over.set()
+
+
+def served_if_needed(run: Run) -> AbstractContextManager[tuple[Run, Troubles | None]]:
+    return served(run) if "vllm" in run.needs else nullcontext((run, None))

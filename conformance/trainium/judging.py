@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from ..interface import Subject, Unsupported
 from ..results import Finding, Mismatch
 from ..running import make_job, train
 from ..subjects import device_of, load_subject
-from ..sync.relay import served
+from ..sync.relay import served_if_needed
 from .compiler import has_compiler
 from .hlo import Graph
 from .sizes import described, size_of
@@ -25,7 +24,7 @@ from .watching import Watch, dumps_in, enable, watch_xla
 
 
 def judge_compilable(scenario: Compilable, subject: Subject, subject_name: str) -> Finding:
-    with with_a_server(scenario.run) as (run, _):
+    with served_if_needed(scenario.run) as (run, _):
         watch: Watch = in_new_process(watched, run, subject, subject_name)
     if not watch.graphs:
         return Finding("compiles", None, None, "Nothing was compiled, so the run was not on XLA.")
@@ -42,17 +41,13 @@ def judge_compilable(scenario: Compilable, subject: Subject, subject_name: str) 
 
 
 def judge_ahead_of_time(scenario: AheadOfTime, subject: Subject, subject_name: str) -> Finding:
-    with with_a_server(scenario.run) as (run, _):
+    with served_if_needed(scenario.run) as (run, _):
         real = in_new_process(graphs_met, run, subject, subject_name)
     offline = run.but(vllm_server_timeout=0) if "vllm" in run.needs else run  # The server has stopped.
     walked = in_new_process(graphs_walked, offline, subject, subject_name)
     missed, spare = len(real - walked), len(walked - real)
     text = f"Of the real run's {len(real)} graphs {missed} were missed, and {spare} others were met."
     return Finding("compiles", missed + spare if real else None, 0, text)
-
-
-def with_a_server(run: Run) -> Any:
-    return served(run) if "vllm" in run.needs else nullcontext((run, None))
 
 
 def in_new_process(function: Any, run: Run, subject: Subject, subject_name: str) -> Any:
