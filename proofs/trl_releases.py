@@ -40,8 +40,7 @@ def table() -> str:
         failures = sum(status not in ("pass", "unsupported") for status in statuses)
         if failures > 1 or any(fix["scenario"] == scenario for fix in PLAN["fixes"]):
             rows.append([f"`{scenario}`", *map(MARKS.__getitem__, statuses)])
-    passes = [sum(result["status"] == "pass" for result in each.values()) for each in results.values()]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [*rows, ["Scenarios passed", *map(str, passes)]])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 if __name__ == "__main__":

@@ -142,6 +142,13 @@ def gathers_in_graphs(folder):
     return sum(weight.nbytes for weight in trainer.model.parameters())
 
 
+def sample_into_a_wide_cache():
+    model = build_model(Model().but(head_dim=256, max_position_embeddings=256))
+    trainer = neuron_trainer({"backend": "xla", "max_completion_length": 128}, model=model)
+    trainer.roll_out.sampler.rehearse(4)
+    return 4 * 8 * model.config.num_key_value_heads * 128 * 256
+
+
 def run_script(folder):
     os.chdir(folder)
     datasets.config.HF_DATASETS_CACHE = folder / "cache"

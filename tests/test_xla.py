@@ -1,5 +1,7 @@
 """The XLA back end and the masked statistics, on the real device."""
 
+import os
+import re
 import subprocess
 import sys
 from math import nan, sqrt
@@ -8,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROWS, neuron_trainer, weights_of
+from on_ranks import sample_into_a_wide_cache
 from peft import LoraConfig, PeftModel
 from torch_xla import _XLAC
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+from conformance.apart import apart
 from conformance.models import build_model
 from neuron_impl import ops
 from neuron_impl.backends import NotStaticError, open_backend
@@ -107,6 +111,14 @@ def test_the_compiled_graph_holds_a_chunk_of_logits_and_not_all():
         return int(subprocess.run(command, capture_output=True, check=True).stdout)
 
     assert peak("256") < peak("4096") / 2
+
+
+def test_decoding_copies_no_cache(tmp_path):
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
+    (bytes_of_one_layers_keys,) = apart(sample_into_a_wide_cache, (), [{"XLA_FLAGS": flags}])
+    report = max(tmp_path.glob("*buffer-assignment.txt")).read_text()
+    (working,) = re.findall(r"size (\d+), [^\n]*preallocated-temp", report)
+    assert int(working) < bytes_of_one_layers_keys / 2
 
 
 def test_switching_the_adapter_or_a_filter_reaches_the_graphs():

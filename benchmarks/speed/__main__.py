@@ -51,17 +51,18 @@ def main() -> None:
 
     if options.sides is None:
         options.sides = [side for side in SIDES if side != "xla" or not torch.cuda.is_available()]
-    rate = machine.matmul_rate(options.bf16)
     report: dict[str, Any] = json.loads(options.json.read_text()) if options.add else {"works": {}}
-    report |= {"machine": machine.description(), "threads": torch.get_num_threads(), "matmul_rate": rate}
+    report |= {"machine": machine.description(), "threads": torch.get_num_threads()}
     report |= {"model": options.model, "bf16": options.bf16, "versions": installed_versions()}
     works = {name: WORKS[name] for name in options.works}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name, work in works.items() if options.sides else ():
+        rate = machine.matmul_rate(options.bf16)  # For each work, as a shared machine's speed drifts
         rounds = measure(work, options)
         check_same_work(name, work, rounds)
         report["works"][name] = {
             "title": work.title,
+            "matmul_rate": rate,
             "sides": figures(rounds, machine.least_operations(work, options.model) / rate),
             "rounds": {side: list(map(asdict, own)) for side, own in rounds.items()},
         }
@@ -74,7 +75,7 @@ def main() -> None:
             report["works"][name]["vllm_sampling"] = spread(seconds)
         options.json.write_text(json.dumps(report, indent=1))
     chart(report, options.json.with_suffix(".png"))
-    print(f"\n{report['machine']}, at {rate / 1e9:,.0f} GFLOP/s\n{table(report)}")
+    print(f"\n{report['machine']}\n{table(report)}")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def table(report: dict[str, Any]) -> str:
             step = own["step"]
             cells = [
                 *(
-                    "" if index else work["title"],
+                    "" if index else f"{work['title']}, at {work['matmul_rate'] / 1e9:,.0f} GFLOP/s",
                     side,
                     f"{step['median']:.1f} ({step['least']:.1f} to {step['most']:.1f})",
                 ),
