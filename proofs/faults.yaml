@@ -166,6 +166,14 @@ The bonus over all tokens' count:
   at: [objective/entropy-bonus-quantile, loss, objective.py]
   old: chosen_BT.sum().clamp
   new: batch.mask_BT.sum().clamp
+The bonus of one token halved:
+  at: [masks/one-token-alone, loss, objective.py]
+  old: chosen_BT.sum().clamp(min=1)
+  new: chosen_BT.sum().clamp(min=2)
+The loss of one token halved:
+  at: [masks/one-token-alone, gradient, losses.py]
+  old: batch.sum_B1(losses_BT).sum() / batch.mask_BT.sum().clamp(min=1)
+  new: batch.sum_B1(losses_BT).sum() / batch.mask_BT.sum().clamp(min=2)
 An update scaled by accumulation over generation steps:
   at: [objective/rollout-over-two-steps, loss, trainer.py]
   old: max(int(self.rollout.mask_BT.sum()), 1) / self.args.micro_batches_per_rollout

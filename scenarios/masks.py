@@ -37,6 +37,9 @@ MASKED_TOOLS = TWICE.but(
     off_policy_mask_threshold=0.4,
     per_device_train_batch_size=16,
 )
+ALONE = BASE.but(
+    max_completion_length=1, per_device_train_batch_size=1, gradient_accumulation_steps=4, loss_type="bnpo"
+)
 
 SCENARIOS = [
     Parity(
@@ -112,6 +115,12 @@ SCENARIOS = [
         "Completions of a single token are trained on.",
         TWICE.but(max_completion_length=1, beta=0.5),
         {"no KL": TWICE.but(max_completion_length=1)},
+    ),
+    Parity(
+        "masks/one-token-alone",
+        "A micro-batch of a single token is divided by 1, in the loss and in the entropy bonus.",
+        ALONE.but(entropy_coef=0.3),
+        {"no bonus": ALONE},
     ),
     Parity(
         "masks/overflow-in-padding",
