@@ -46,9 +46,10 @@ class LayerRule:
         sinks = [] if self.sinks_h is None else [self.sinks_h.float().view(1, *scores[0].shape[1:3], 1, 1)]
         parts = [*scores, *(sink.expand(*scores[0].shape[:-1], 1) for sink in sinks)]
         if scores[0].device.type != "xla":
-            weights = (torch.cat(parts, -1) if parts[1:] else parts[0]).softmax(-1).to(dtype)
-            pieces = weights.split([part.shape[-1] for part in parts], -1) if parts[1:] else [weights]
-            return weigh(*pieces[: len(scores)])
+            if len(parts) == 1:
+                return weigh(parts[0].softmax(-1).to(dtype))
+            weights = torch.cat(parts, -1).softmax(-1).to(dtype).split([part.shape[-1] for part in parts], -1)
+            return weigh(*weights[: len(scores)])
         # XLA has no kernel for it, and would take each exp twice. So the far smaller output is divided.
         most = reduce(torch.maximum, (part.detach().amax(-1, keepdim=True) for part in parts))
         odds = [(part - most).exp() for part in parts]
