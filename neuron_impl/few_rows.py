@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 MOST_ROWS = 128
@@ -29,7 +30,7 @@ class WeightsFirst(TorchFunctionMode):
 
 
 def are_plain(args: tuple[Any, ...]) -> bool:
-    return all(type(each) in (Tensor, torch.nn.Parameter) for each in args[:2])
+    return all(type(each) in (Tensor, torch.nn.Parameter, FakeTensor) for each in args[:2])
 
 
 def weights_first(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,21 +5,20 @@ Dynamo never sees the model's Python or the autograd call, so there is nothing f
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from .base import NotStaticError, Program
 from .eager import EagerBackend
-from .traced import Signature, Tracing
+from .traced import Signature, Tracing, as_if_compiling
 
 # By the compiler and the text of the graph, so that a second trainer in one process compiles nothing anew
 COMPILED: dict[tuple[Any, ...], Callable[..., Any]] = {}
-SHAPED_BY_DATA = torch.Tag.dynamic_output_shape
 
 
 class CompileBackend(Tracing, EagerBackend):
@@ -78,24 +77,20 @@ class CompiledProgram:
 
 
 def traced(function: Callable[..., Any], *tensors: Tensor) -> GraphModule:
-    def refusal(cause: str) -> NotStaticError:
-        return NotStaticError(f"It has no static graph ({cause}). Set backend='eager' to train it.")
-
+    """Nothing is computed: every result is a fake tensor, which has a shape and takes no memory."""
     try:
-        # Told that it is being traced, as torch.export tells it, transformers skips shortcuts that read a tensor.
-        with patch.object(torch.compiler, "_is_compiling_flag", True):
-            graph = make_fx(function)(*tensors)
+        with as_if_compiling(), FakeTensorMode(allow_non_fake_inputs=True):
+            return make_fx(function)(*tensors)
+    except DynamicOutputShapeException as error:
+        raise refusal(f"{error.func} takes its shape from the data") from error
     except RuntimeError as error:
-        if "get value out of a tracing tensor" not in str(error):
-            raise
-        raise refusal("it reads a tensor on the host") from error
-    for node in graph.graph.nodes:
-        if node.target is torch.ops.aten.index.Tensor:
-            if any(index is not None and index.meta["val"].dtype == torch.bool for index in node.args[1]):
-                raise refusal("it selects by a mask")
-        elif SHAPED_BY_DATA in getattr(node.target, "tags", ()):
-            raise refusal(f"{node.target} takes its shape from the data")
-    return graph
+        if isinstance(error, DataDependentOutputException) or "get value out of a tracing tensor" in str(error):
+            raise refusal("it reads a tensor on the host") from error
+        raise
+
+
+def refusal(cause: str) -> NotStaticError:
+    return NotStaticError(f"It has no static graph ({cause}). Set backend='eager' to train it.")
 
 
 def lift_constants(module: GraphModule) -> list[Tensor]:

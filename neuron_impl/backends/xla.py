@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch_xla
@@ -24,7 +23,7 @@ from torch_xla.distributed.spmd import ShardingType
 
 from ..topology import Topology
 from .base import NotStaticError, Program
-from .traced import Signature, Tracing
+from .traced import Signature, Tracing, as_if_compiling
 
 
 class XlaBackend(Tracing):
@@ -205,8 +204,7 @@ def donating(tensors: list[Tensor]) -> Iterator[None]:
 def tracing() -> Iterator[None]:
     """A value read here would be frozen into the graph, and be silently wrong at every replay."""
     before = host_accesses()
-    # Told that it is being traced, as torch.export tells it, transformers skips shortcuts that read a tensor.
-    with patch.object(torch.compiler, "_is_compiling_flag", True):
+    with as_if_compiling():
         yield
     found = [name for name, count in host_accesses().items() if count > before.get(name, 0)]
     if found:
