@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.profiler import profile
 
 from scenarios.kinds import Offload, Run
 
@@ -69,19 +72,35 @@ class SavedTensors:
         return Finding("memory", share, scenario.most_left, text)
 
 
-def xla_saving(scenario: Offload, run: Run, subject_name: str) -> Finding:
-    with_it, without = (working_bytes(run.but(activation_offloading=flag), subject_name) for flag in (True, False))
-    text = f"By XLA's own figures the largest graph works in {with_it:,} bytes, and in {without:,} without offloading."
+def compiled_saving(scenario: Offload, run: Run, subject_name: str, on_xla: bool) -> Finding:
+    """A compiler decides for itself what is kept, so what counts is the memory that its work takes."""
+    measure = xla_working_bytes if on_xla else allocated_bytes
+    with_it, without = (measure(run.but(activation_offloading=flag), subject_name) for flag in (True, False))
+    source = "By XLA's own figures the largest graph" if on_xla else "By PyTorch's allocator a compiled step"
+    text = f"{source} works in {with_it:,} bytes, and in {without:,} without offloading."
     return Finding("memory", with_it / without if without else None, scenario.most_left_on_xla, text)
 
 
-def working_bytes(run: Run, subject_name: str) -> int:
+def allocated_bytes(run: Run, subject_name: str) -> int:
+    """The most that the second step holds beyond what it began with. The first one compiles."""
+    job, profiler = make_job(run.but(max_steps=2), inspecting=False)[0], profile(profile_memory=True)
+    switches = iter((profiler.start, profiler.stop))
+    job.after_step = lambda: next(switches)()
+    train(load_subject(subject_name), job)
+    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())), default=0)
+
+
+def xla_working_bytes(run: Run, subject_name: str) -> int:
     """The most that a graph of the run needs beyond its inputs and outputs."""
     folder = new_folder()
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={folder} --xla_dump_hlo_as_text"
     apart(train_only, (subject_name, run), [{**NO_COMPILE_CACHE, "XLA_FLAGS": flags}])
-    reports = [path.read_text() for path in folder.glob("*buffer-assignment.txt")]
-    return max((sum(map(int, re.findall(r"size (\d+), [^\n]*preallocated-temp", text))) for text in reports), default=0)
+    return max(map(temporary_bytes, folder.glob("*buffer-assignment.txt")), default=0)
+
+
+def temporary_bytes(buffer_assignment: Path) -> int:
+    return sum(map(int, re.findall(r"size (\d+), [^\n]*preallocated-temp", buffer_assignment.read_text())))
 
 
 def train_only(subject_name: str, run: Run) -> None:

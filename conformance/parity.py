@@ -8,7 +8,7 @@ from typing import Any
 
 from scenarios.kinds import Offload, Parity, Sharded
 
-from .activations import SavedTensors, xla_saving
+from .activations import SavedTensors, compiled_saving
 from .declaration import Declaration
 from .devices import observe_on_devices
 from .diagnosis import diagnose
@@ -25,7 +25,8 @@ from .subjects import device_of
 def judge_parity(scenario: Parity, subject: Subject, declaration: Declaration, subject_name: str = "") -> Finding:
     run = declaration.applied_to(scenario.run)
     saved, on_xla = SavedTensors(), device_of(subject).startswith("xla")
-    with saved.watching() if isinstance(scenario, Offload) and not on_xla else nullcontext():
+    is_compiled = on_xla or device_of(subject).startswith("compile")
+    with saved.watching() if isinstance(scenario, Offload) and not is_compiled else nullcontext():
         found = observe_on_devices(subject, subject_name, run)
 
     def beyond_the_update() -> list[Finding]:
@@ -34,7 +35,9 @@ def judge_parity(scenario: Parity, subject: Subject, declaration: Declaration, s
             findings += shares_held(scenario, found)
         # Only XLA's CPU device tells how much memory a graph works in.
         if isinstance(scenario, Offload) and device_of(subject) != "xla:NEURON":
-            findings.append(xla_saving(scenario, run, subject_name) if on_xla else saved.finding(scenario))
+            findings.append(
+                compiled_saving(scenario, run, subject_name, on_xla) if is_compiled else saved.finding(scenario)
+            )
         return findings
 
     return judge_observation(scenario, declaration, found, beyond_the_update)

@@ -118,7 +118,7 @@ class Offload(Parity):
     """And no more than this share of what the forward pass saves may stay on the device."""
 
     most_left: float = 0.3
-    most_left_on_xla: float = 0.5  # Of the working memory of the largest graph, where a recomputed layer counts too
+    most_left_on_xla: float = 0.5  # Or under any compiler: of the working memory, where a recomputed layer counts too
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The XLA back end and the masked statistics, on the real device."""
 
 import os
-import re
 import subprocess
 import sys
 from math import nan, sqrt
@@ -15,6 +14,7 @@ from peft import LoraConfig, PeftModel
 from torch_xla import _XLAC
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+from conformance.activations import temporary_bytes
 from conformance.apart import apart
 from conformance.models import build_model
 from neuron_impl import ops
@@ -116,9 +116,7 @@ def test_the_compiled_graph_holds_a_chunk_of_logits_and_not_all():
 def test_decoding_copies_no_cache(tmp_path):
     flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
     (bytes_of_one_layers_keys,) = apart(sample_into_a_wide_cache, (), [{"XLA_FLAGS": flags}])
-    report = max(tmp_path.glob("*buffer-assignment.txt")).read_text()
-    (working,) = re.findall(r"size (\d+), [^\n]*preallocated-temp", report)
-    assert int(working) < bytes_of_one_layers_keys / 2
+    assert 0 < temporary_bytes(max(tmp_path.glob("*buffer-assignment.txt"))) < bytes_of_one_layers_keys / 2
 
 
 def test_switching_the_adapter_or_a_filter_reaches_the_graphs():
