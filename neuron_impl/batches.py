@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from .backends import Backend
 from .objective import Credit, TokenValues
 from .ops import pad_to
-from .packing import Row, RowPlan, build_row, plan_rows
+from .packing import Row, RowPlan, build_row, plan_fewest_rows
 from .planner import RowPlanner
 from .rollout import Sample
 from .sharding.ranks import Ranks
@@ -21,6 +21,7 @@ from .sharding.ranks import Ranks
 @dataclass
 class DeviceRow:
     samples: list[Sample]
+    places: list[int]  # Of those, in the rank's share of the part
     temperature: float
     most_completions: int  # That a row of this shape can hold
     knows_sampler: bool
@@ -65,10 +66,14 @@ class Part:
 
     def joined(self, nests: Sequence[Any]) -> Any:
         """From a nest of values on the host for the slots of each row, to one for the tokens of all samples."""
-        counts = [sum(len(sample.counted) for sample in row.samples) for row in self.rows]
-        own = tree_map(
-            lambda *each: torch.cat([values_T[:n] for values_T, n in zip(each, counts, strict=True)]), *nests
-        )
+
+        def in_order(*by_row: Tensor) -> Tensor:
+            found: dict[int, Tensor] = {}
+            for row, values_T in zip(self.rows, by_row, strict=True):
+                found.update(zip(row.places, split(values_T, row.samples), strict=True))
+            return torch.cat([by_row[0][:0], *(found[place] for place in sorted(found))])
+
+        own = tree_map(in_order, *nests)
         return tree_map(lambda *each: torch.cat(each).double(), *self.ranks.from_shares(own))
 
     def by_sample(self, values: Sequence[Tensor]) -> list[Tensor]:
@@ -78,22 +83,24 @@ class Part:
 def pack(samples: list[Sample], planner: RowPlanner, backend: Backend, ranks: Ranks) -> Part:
     prompts, completions = [sample.prompt_ids for sample in samples], [sample.completion_ids for sample in samples]
     shape, shares = planner.shape_for(prompts, completions), ranks.bounds(len(samples))
-    plans = [plan_rows(prompts[share], completions[share], shape, planner.one_each) for share in shares]
+    plans = [plan_fewest_rows(prompts[share], completions[share], shape, planner.one_each) for share in shares]
     # FSDP needs every rank to make the same calls, so one with fewer rows adds empty ones.
     count, share = max(map(len, plans)), shares[ranks.share]
     most = min(shape.slots, max(planner.batch_size, -(-len(samples) // len(shares))))
-    rows = []
+    rows, knows_sampler = [], bool(samples[0].sampler_log_probs)
     for plan in plans[ranks.share] + [RowPlan()] * (count - len(plans[ranks.share])):
         row = build_row(plan, prompts[share], completions[share], shape)
         own = [samples[share][index] for index in plan.completions]
         on_device = backend.upload((row, torch.zeros(shape.slots), torch.zeros(shape.slots)))
-        rows.append(DeviceRow(own, samples[0].temperature, most, bool(samples[0].sampler_log_probs), *on_device))
+        rows.append(DeviceRow(own, plan.completions, samples[0].temperature, most, knows_sampler, *on_device))
     used = sum(plan.tokens for each in plans for plan in each)
     return Part(samples, rows, used, shape.tokens * count * len(shares), ranks)
 
 
 def split(values: Tensor, samples: list[Sample]) -> list[Tensor]:
-    return list(values.split([len(sample.counted) for sample in samples]))
+    """Without the padding at the end."""
+    lengths = [len(sample.counted) for sample in samples]
+    return list(values[: sum(lengths)].split(lengths))
 
 
 def unpack(parts: list[Part], values: list[list[TokenValues]]) -> TokenValues:

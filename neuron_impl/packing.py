@@ -11,6 +11,7 @@ Each completion starts from the last token of the prompt, so every token that it
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from .ops import pad_to
 
 PADDING = -1  # The segment of padding, which sees only itself
 NOWHERE = -2  # The segment of unused history, which nothing sees
+
+GROUPS_IN_VIEW = 16  # That a row is filled from, so that planning takes linear time
 
 Tokens = Sequence[int]
 
@@ -68,6 +71,45 @@ def plan_rows(
         row.runs[-1].append(index)
         row.tokens += needed
         row.slots += len(completion)
+    return rows
+
+
+def plan_fewest_rows(
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_each: bool = False
+) -> list[RowPlan]:
+    in_order = plan_rows(prompts, completions, shape, one_each)
+    return in_order if one_each else min(in_order, plan_by_size(prompts, completions, shape), key=len)
+
+
+def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> list[RowPlan]:
+    """Fill each row with the largest groups that fit whole, and then with the most that fits of another."""
+
+    def length(index: int) -> int:
+        return len(completions[index])
+
+    def fitting(group: list[int], row: RowPlan) -> list[int]:
+        run, room = [], min(shape.tokens - row.tokens - len(prompts[group[0]]) + 1, shape.slots - row.slots)
+        for index in group:
+            if length(index) <= room:
+                run.append(index)
+                room -= length(index)
+        return run if run or row.runs else group[:1]
+
+    groups = [sorted(run, key=length, reverse=True) for _, run in groupby(range(len(prompts)), prompts.__getitem__)]
+    rows = [RowPlan()]
+    while groups:
+        row = rows[-1]
+        offers = [(fitting(group, row), place) for place, group in enumerate(groups[:GROUPS_IN_VIEW])]
+        run, place = max(offers, key=lambda offer: (offer[0] == groups[offer[1]], sum(map(length, offer[0]))))
+        if not run:
+            rows.append(RowPlan())
+            continue
+        row.runs.append(run)
+        row.slots += sum(map(length, run))
+        row.tokens += sum(map(length, run)) + len(prompts[run[0]]) - 1
+        groups[place] = [index for index in groups[place] if index not in run]
+        if not groups[place]:
+            del groups[place]
     return rows
 
 

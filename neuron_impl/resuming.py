@@ -89,8 +89,8 @@ def saved_part(part: Part, download: Any) -> dict[str, Any]:
 
 def loaded_part(saved: dict[str, Any], updater: Updater) -> Part:
     part = updater.pack([Sample(**sample) for sample in saved["samples"]])
-    old, ref = iter(part.ranks.own(saved["old"])), iter(part.ranks.own(saved["ref"]))
+    old, ref = part.ranks.own(saved["old"]), part.ranks.own(saved["ref"])
     for row in part.rows:
-        on_host = [row.slot_values(next(kind).tolist() for _ in row.samples) for kind in (old, ref)]
+        on_host = [row.slot_values(kind[place].tolist() for place in row.places) for kind in (old, ref)]
         (row.old_log_probs_T, row.ref_log_probs_T), row.has_old = updater.learner.backend.upload(on_host), True
     return part

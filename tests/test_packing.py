@@ -1,10 +1,13 @@
+import pytest
 import torch
+from helpers import ROWS, neuron_trainer, reference_trainer, weights_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+from conformance.models import build_tokenizer
 from neuron_impl.attention import LayerRule, PackedLayout
 from neuron_impl.buckets import RowShape, round_up
-from neuron_impl.packing import build_row, plan_rows
+from neuron_impl.packing import build_row, plan_by_size, plan_fewest_rows, plan_rows
 from neuron_impl.planner import RowPlanner
 
 
@@ -38,6 +41,9 @@ def test_every_completion_lands_once_in_a_row_that_holds_it(batches, options, mi
         shape = planner.shape_for(prompts, completions)
         plans = plan_rows(prompts, completions, shape, planner.one_each)
         assert [index for plan in plans for index in plan.completions] == list(range(len(prompts)))
+        plans += plan_by_size(prompts, completions, shape)
+        assert sorted(index for plan in plans for index in plan.completions) == sorted(2 * list(range(len(prompts))))
+        assert all(prompts[index] == prompts[run[0]] for plan in plans for run in plan.runs for index in run)
         assert shape.tokens <= options.get("max_row_tokens", shape.tokens)
         for plan in plans:
             row = build_row(plan, prompts, completions, shape)
@@ -54,6 +60,35 @@ def test_a_long_prompt_is_computed_once_for_its_group():
     shape = RowPlanner(32, 8, 8, 8).shape_for(*batch)
     plans = plan_rows(*batch, shape)
     assert (shape.tokens, shape.slots, len(plans)) == (1280, 256, 1)
+
+
+def test_completions_change_their_order_only_to_save_a_row():
+    def rows(*lengths):
+        plans = plan_fewest_rows([[1]] * len(lengths), [[2] * length for length in lengths], RowShape(10, 10, 10, 0))
+        return [plan.completions for plan in plans]
+
+    assert rows(6, 6, 4, 4) == [[0, 2], [1, 3]]
+    assert rows(4, 6, 4, 6) == [[0, 1], [2, 3]]
+
+
+def test_a_rollout_that_is_packed_out_of_order_trains_and_resumes_as_the_reference_does(tmp_path):
+    def sampler(prompts, seeds):
+        return [[10 + index] * length + [stop] for index, length in enumerate((13, 14, 12, 2, 1, 3, 11, 4))]
+
+    stop, options = build_tokenizer().eos_token_id, {"max_completion_length": 16, "num_iterations": 2, "beta": 0.1}
+    options |= {"num_generations": 8, "shuffle_dataset": False}
+    own = options | {"row_buckets": [20], "output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1}
+    reference = reference_trainer(options, rows=ROWS[:1], sampler=sampler)
+    whole, resumed = (neuron_trainer(own, rows=ROWS[:1], sampler=sampler) for _ in range(2))
+    reference.train()
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    places = [place for row in whole.run.parts[0].rows for place in row.places]
+    assert places != sorted(places)
+    assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
+    assert [sample.completion_ids for sample in whole.last_update.samples] == sampler(None, None)
+    for name in ("loss", "kl", "entropy", "grad_norm"):
+        assert whole.last_update.metrics[name] == pytest.approx(reference.state.log_history[-1][name], rel=1e-3)
 
 
 @given(rollouts(12, 9), st.sampled_from([2, 4, 8]), st.sampled_from([0, 11 + 9]))
