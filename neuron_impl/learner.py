@@ -112,7 +112,7 @@ class Learner:
     ) -> tuple[list[Tensor], TokenValues]:
         numbers = dict(zip(form.number_names, vector.unbind(), strict=True))
         with self.policy.running(gradients=True, checkpointing=form.checkpointing, offload=form.offload):
-            log_probs_T, entropy_T = self.policy(row, numbers["temperature"], form.entropy_bonus)
+            log_probs_T, entropy_T = self.policy(row, numbers["temperature"], form.entropy_bonus, form.offload)
             values = token_values(log_probs_T, entropy_T, old_T, ref_T, credit, completions, form, numbers)
             found = self.placement.gradient_of(values.loss.sum())
         sums = [total + gradient for total, gradient in zip(gradients, found, strict=True)]

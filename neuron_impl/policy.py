@@ -37,7 +37,7 @@ class Policy(torch.nn.Module):
         self.wrappers = Wrappers(model)  # Left out of every pass: the policy checkpoints and compiles by itself.
         self.model, self.backend, self.packed, self.bf16 = model, backend, packed, bf16
         self.logit_chunk_tokens = logit_chunk_tokens
-        self.recompute, self.is_offloading = Recompute(self.precision), False
+        self.recompute = Recompute(self.precision)
         if packed:
             with self.wrappers.left_out():
                 causal_lm = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -57,7 +57,6 @@ class Policy(torch.nn.Module):
         """Wraps every use of the policy, with its backward pass."""
         if self.model.training:
             self.model.eval()  # A callback may have turned dropout on.
-        self.is_offloading = offload
         with ExitStack() as stack:
             stack.enter_context(self.wrappers.left_out())
             stack.enter_context(torch.set_grad_enabled(gradients))
@@ -68,14 +67,16 @@ class Policy(torch.nn.Module):
                 stack.enter_context(self.recompute.layers_of(self.model))
             yield
 
-    def forward(self, row: Row, temperature: Tensor, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, row: Row, temperature: Tensor, entropy_gradient: bool = False, offload: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at each slot. A packed policy holds one chunk of logits at a time."""
 
         def score(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
             return score_tokens(logits_TV / temperature, targets_T, entropy_gradient)
 
         # With the weights of the head frozen, a token's log-prob depends on nothing else that has a gradient.
-        at_once = self.packed and not (entropy_gradient or self.is_offloading) and self.head.is_frozen()
+        at_once = self.packed and not (entropy_gradient or offload) and self.head.is_frozen()
         scores_2T = self.by_slot(row, score, at_once and torch.is_grad_enabled())
         return scores_2T[0], scores_2T[1] if entropy_gradient else scores_2T[1].detach()
 

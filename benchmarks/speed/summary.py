@@ -53,6 +53,11 @@ def figures(rounds: dict[str, list[Round]], least_seconds: float) -> dict[str, d
     return found
 
 
+def shown(own: dict[str, Any], name: str, form: str) -> str:
+    """A figure against TRL, if that was among the sides."""
+    return form.format(own[name]) if name in own else ""
+
+
 def table(report: dict[str, Any]) -> str:
     lines = [
         "| Work | Side | Step, s | Sampling | Update | Against TRL | First step | Ahead from step | Peak, GiB "
@@ -69,8 +74,8 @@ def table(report: dict[str, Any]) -> str:
                     f"{step['median']:.1f} ({step['least']:.1f} to {step['most']:.1f})",
                 ),
                 *(f"{own[part]['median']:.1f}" for part in ("sampling", "update")),
-                *(f"{own.get('speedup', math.nan):.1f}x", f"{own['first_step']:.0f}", own.get("ahead_from_step") or ""),
-                *(f"{own['peak_bytes'] / 2**30:.1f}", f"{own.get('memory_share', math.nan):.2f}"),
+                *(shown(own, "speedup", "{:.1f}x"), f"{own['first_step']:.0f}", own.get("ahead_from_step") or ""),
+                *(f"{own['peak_bytes'] / 2**30:.1f}", shown(own, "memory_share", "{:.2f}")),
                 *(
                     f"{own['compiles']} + {own['later_compiles']}" if own["compiles"] else "",
                     f"{own['share_of_matmul_rate']:.0%}",
@@ -95,7 +100,7 @@ def chart(report: dict[str, Any], path: Path) -> None:
         bars = axes.barh(list(sides), update, left=sampling, color="#1f5fa8", label="Update")
         axes.bar_label(
             bars,
-            [f"{own['step']['median']:.1f} s, {own.get('speedup', math.nan):.1f}x" for own in sides.values()],
+            [f"{own['step']['median']:.1f} s{shown(own, 'speedup', ', {:.1f}x')}" for own in sides.values()],
             padding=4,
         )
         axes.set_title(work["title"], loc="left", fontsize=10)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-NOT_STATE = ("training", "is_offloading", "_parameters", "_buffers", "_modules")
+NOT_STATE = ("training", "_parameters", "_buffers", "_modules")
 
 
 def fingerprint(model: torch.nn.Module) -> Hashable:
