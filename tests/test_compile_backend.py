@@ -5,10 +5,12 @@ import torch
 from helpers import neuron_trainer
 
 from conformance.judging import judge
+from conformance.models import build_model
 from conformance.subjects.neuron import NeuronSubject
 from conformance.variables import COMPILER_VARIABLE
 from neuron_impl.backends import NotStaticError, open_backend
 from scenarios import CATALOGUE
+from scenarios.kinds import Model
 
 
 @pytest.mark.parametrize("scenario", ["objective/dapo", "graphs/one-bucket"])
@@ -38,6 +40,41 @@ def test_a_program_compiles_once_for_each_shape_and_reads_the_weights_as_they_ar
 def test_a_program_that_depends_on_its_data_is_refused(function):
     with pytest.raises(NotStaticError):
         open_backend("compile", use_cpu=True).program(function)(torch.ones(3))
+
+
+def test_a_tensor_that_was_first_given_twice_is_still_two_inputs():
+    program = open_backend("compile", use_cpu=True, compiler="eager").program(lambda x, y: x - 2 * y)
+    ones = torch.ones(1)
+    assert [program(ones, other).item() for other in (ones, 5 * ones)] == [-1, -9]
+
+
+def test_a_change_to_the_models_config_reaches_the_graphs_and_saving_does_not(tmp_path):
+    model, backend = build_model(Model()), open_backend("compile", use_cpu=True, compiler="eager")
+    program, found = backend.program(lambda x: x * model.config.rms_norm_eps), []
+    for change in (
+        lambda: None,
+        lambda: model.save_pretrained(tmp_path),
+        lambda: model.config.update({"rms_norm_eps": 2.0}),
+    ):
+        change()
+        backend.follow(model)
+        found.append((backend.model_version, program(torch.ones(1)).item() == 2))
+    assert found == [(0, False), (0, False), (1, True)]
+
+
+def test_inductor_sums_a_transposed_tensor_whose_rows_do_not_fill_a_vector():
+    def chosen_stretches(values, chosen):
+        is_chosen = torch.arange(30) == chosen[:, None]
+        return torch.where(is_chosen[..., None], values.T.unflatten(1, (30, 30)), 0).sum(1)
+
+    inputs = torch.arange(900.0 * 19).view(900, 19), torch.arange(19)
+    found = open_backend("compile", use_cpu=True).program(chosen_stretches)(*inputs)
+    assert torch.equal(found, chosen_stretches(*inputs))
+
+
+def test_a_missing_cpp_compiler_is_named_at_once():
+    with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)}), pytest.raises(ValueError, match=r"g\+\+"):
+        open_backend("compile", use_cpu=True)
 
 
 def test_an_unknown_compiler_is_named():

@@ -4,6 +4,7 @@ Dynamo never sees the model's Python or the autograd call, so there is nothing f
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -27,18 +28,28 @@ class CompileBackend(Tracing, EagerBackend):
     def __init__(self, use_cpu: bool, compiler: str) -> None:
         Tracing.__init__(self)
         EagerBackend.__init__(self, use_cpu)
-        try:
-            torch._dynamo.lookup_backend(compiler)
-        except torch._dynamo.exc.InvalidBackend:
-            known = ", ".join(["aot_eager", *torch.compiler.list_backends()])
-            raise ValueError(f"compiler={compiler!r} is not known to torch.compile. It has {known}.") from None
+        check_compiler(compiler)
         self.compiler = compiler
+        self.compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if (compiler, self.hardware) == ("inductor", "CPU"):
+            from .inductor import check_cpp_compiler, safe_vectors
+
+            check_cpp_compiler()
+            self.compiling = safe_vectors
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return CompiledProgram(function, self)
 
     def check_static(self, function: Callable[[], Any]) -> None:
         traced(function)
+
+
+def check_compiler(name: str) -> None:
+    try:
+        torch._dynamo.lookup_backend(name)
+    except torch._dynamo.exc.InvalidBackend:
+        known = ", ".join(["aot_eager", *torch.compiler.list_backends()])
+        raise ValueError(f"compiler={name!r} is not known to torch.compile. It has {known}.") from None
 
 
 class CompiledProgram:
@@ -54,7 +65,7 @@ class CompiledProgram:
             self.backend.announce(signature)
             self.graphs[signature] = self.compile(tensors, structure)
         compiled, constants, outputs = self.graphs[signature]
-        with torch.no_grad():
+        with torch.no_grad(), self.backend.compiling():
             return tree_unflatten(compiled(*constants, *tensors, *self.backend.weights), outputs)
 
     def compile(self, tensors: list[Tensor], structure: TreeSpec) -> tuple[Callable[..., Any], list[Tensor], TreeSpec]:
@@ -66,7 +77,7 @@ class CompiledProgram:
             structures.append(found)
             return [output.contiguous() for output in outputs]
 
-        live = [*tensors, *self.backend.weights]
+        live = [*map(Tensor.detach, tensors), *self.backend.weights]  # A tensor that is given twice stays two inputs.
         graph = traced(flat, *live)
         constants = lift_constants(graph)
         kinds = tuple((type(each), each.shape, each.dtype, each.requires_grad) for each in (*constants, *live))

@@ -4,12 +4,13 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 NOT_STATE = ("training", "_parameters", "_buffers", "_modules")
 
 
 def fingerprint(model: torch.nn.Module) -> Hashable:
-    """Changes when an adapter is switched, merged or rescaled, or a module, a hook or a weight is added."""
+    """Changes when an adapter is switched, merged or rescaled, a module, hook or weight added, or a config edited."""
     modules: tuple[Any, ...] = tuple(
         (name, type(module), *((key, plain(value)) for key, value in vars(module).items() if key not in NOT_STATE))
         for name, module in model.named_modules()
@@ -25,4 +26,7 @@ def plain(value: Any) -> Hashable:
         return tuple((key, plain(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(plain, value))
+    if isinstance(value, PretrainedConfig):  # Its numbers alone, since saving rewrites the rest
+        numbers = {key: item for key, item in vars(value).items() if isinstance(item, int | float)}
+        return plain(numbers | {"use_cache": False})
     return None
