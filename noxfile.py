@@ -105,7 +105,9 @@ def wheel(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Time TRL, the reference and each back end on the same work, and vLLM's sampling."""
     install(session, extra="neuron" if shutil.which("nvidia-smi") else "xla")
-    session.run("python", "-m", "benchmarks.speed", "--vllm", vllm_python(session), *session.posargs)
+    wants_vllm = "vllm" in session.posargs or "--sides" not in session.posargs
+    vllm = ["--vllm", vllm_python(session)] if wants_vllm else []
+    session.run("python", "-m", "benchmarks.speed", *vllm, *session.posargs)
 
 
 def vllm_python(session: nox.Session) -> str:
@@ -164,6 +166,8 @@ def conformance_trl(session: nox.Session, release: str) -> None:
         check(session, "trl", "--known", "trl", name=f"trl-{release}")
         if not session.posargs:
             check(session, "examples/gmpo.py:GMPO", "--known", "trl", "-k", "objective or masks", name="gmpo")
+            # This is the one job that has the newest torch.
+            check(session, "compile", "--compiler=aot_eager", "-k", "objective/one-step", name="compile-newest")
     else:
         check(session, "trl", name=f"trl-{release}", statuses=(0, 1))
     session.run("python", "-m", "proofs.trl_releases", release)

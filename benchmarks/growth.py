@@ -1,6 +1,7 @@
 """How a step's time and memory grow with ten times each size, and whether memory stays flat over a long run.
 
 On a narrow 4-layer Llama with LoRA, each case in a process of its own. Completions always run to their full length.
+It runs on the CPU, since it reads the process's memory.
 """
 
 import argparse
@@ -36,6 +37,7 @@ def run(sizes: dict[str, int], steps: int, backend: str) -> list[tuple[float, in
     rows = [{"prompt": " ".join(random.Random(row).choices(words, k=sizes["prompt"] - 1))} for row in range(steps)]
     config = NeuronGRPOConfig(
         backend=backend,
+        use_cpu=True,
         num_generations=sizes["group"],
         per_device_train_batch_size=sizes["group"],
         max_completion_length=sizes["completion"],

@@ -100,6 +100,8 @@ def prepare(arguments: argparse.Namespace) -> str:
     if arguments.compiler and arguments.subject != "compile":
         raise CannotRun("--compiler is for the subject compile.")
     os.environ[COMPILER_VARIABLE] = arguments.compiler or os.environ.get(COMPILER_VARIABLE, "inductor")
+    if arguments.subject == "compile":
+        check_compiler_here(os.environ[COMPILER_VARIABLE])
     if arguments.timeout is None:
         arguments.timeout = {"trainium": 7200, "compile": 1800}.get(arguments.subject, 300)
     if arguments.subject != "trainium":
@@ -113,6 +115,15 @@ def prepare(arguments: argparse.Namespace) -> str:
     if not devices.driver.startswith(f"{machine.DRIVER}."):
         print(f"grpo-check: the driver is {devices.driver}, and SDK 2.29's is {machine.DRIVER}.", file=sys.stderr)
     return f" (instance {devices.instance}, {len(devices.cores)} cores, driver {devices.driver})"
+
+
+def check_compiler_here(name: str) -> None:
+    try:
+        from neuron_impl.backends import open_backend
+
+        open_backend("compile", use_cpu=True, compiler=name)
+    except (ImportError, ValueError) as error:
+        raise CannotRun(str(error)) from error
 
 
 def check(arguments: argparse.Namespace) -> int:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 NEEDED = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+SMALL = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 # Even with --enforce-eager the sampler is compiled at the first request, which takes longer than the scenarios do.
-SMALL = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
-FLAGS = ("--host=127.0.0.1", "--enable-lora", "--logprobs-mode=processed_logprobs", "--enforce-eager")
+UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
+FLAGS = ("--enable-lora", "--logprobs-mode=processed_logprobs", "--enforce-eager")
 START_SECONDS = 600
 
 
@@ -31,6 +32,7 @@ class Server:
     flags: tuple[str, ...] = ("--dtype=float32",)
     threads: int = 1
     port: int = field(default_factory=free_port)
+    for_speed: bool = False  # With vLLM's own defaults, and not the settings that a trainer and a quick start need
 
     @property
     def url(self) -> str:
@@ -53,12 +55,14 @@ class Server:
             "vllm.entrypoints.openai.api_server",
             "--model",
             self.model,
+            "--host=127.0.0.1",
             f"--port={self.port}",
         ]
+        flags, defaults = ((), SMALL) if self.for_speed else (FLAGS, SMALL | UNCOMPILED)
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*command, *FLAGS, *self.flags],
-                env=SMALL | {"OMP_NUM_THREADS": str(self.threads)} | dict(os.environ) | LOCAL | NEEDED,
+                [*command, *flags, *self.flags],
+                env=defaults | {"OMP_NUM_THREADS": str(self.threads)} | dict(os.environ) | LOCAL | NEEDED,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,  # So that its engine's processes can be killed with it

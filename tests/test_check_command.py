@@ -92,6 +92,7 @@ def test_a_worker_that_dies_is_not_a_pass(check, tmp_path):
         (["refrence"], "There is no subject 'refrence'"),
         (["reference", "-k", "items"], "No scenario matches"),
         (["reference", "-k", "a and"], "Wrong expression"),
+        (["compile", "--compiler", "nope"], "compiler='nope' is not known"),
         (["missing.py:X"], "There is no file missing.py"),
         (["json:JSONDecoder"], "An adapter is built with no arguments"),
         (["nowhere:X"], "No module named 'nowhere'"),

@@ -14,7 +14,8 @@ from .processes import Round, SideProcess
 from .summary import chart, check_same_work, figures, spread, table
 from .works import MODEL, WORKS, Work
 
-SIDES = ("trl", "reference", "eager", "compile", "xla")
+SIDES = ("trl", "trl-compact", "reference", "eager", "compile", "xla")
+CPU_ONLY = ("trl-compact", "xla")
 
 
 def measure(work: Work, options: argparse.Namespace) -> dict[str, list[Round]]:
@@ -31,51 +32,75 @@ def measure(work: Work, options: argparse.Namespace) -> dict[str, list[Round]]:
     return rounds
 
 
-def main() -> None:
-    os.environ["USE_TORCH_XLA"] = "0"
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--works", nargs="*", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--sides", nargs="*", choices=SIDES, help="default: all, but for xla where there is a GPU")
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="after the warm-up")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--sides", nargs="+", choices=(*SIDES, "vllm"), help="default: all that suit the machine")
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="after the warm-up")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--compiler", default="inductor")
     parser.add_argument("--bf16", action="store_true")
-    parser.add_argument("--vllm", metavar="PYTHON", help="of an environment that has vLLM, to time its sampling too")
+    parser.add_argument("--vllm", metavar="PYTHON", help="of an environment that has vLLM, for the side vllm")
     parser.add_argument("--json", type=Path, default=Path("reports/bench.json"), help="the chart is written beside it")
     parser.add_argument("--add", action="store_true", help="keep the other works of the report that is there")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1.")
+    if "vllm" in (options.sides or ()) and not options.vllm:
+        parser.error("The side vllm needs --vllm.")
+    return options
+
+
+def open_report(options: argparse.Namespace, setting: dict[str, Any]) -> dict[str, Any]:
+    if not (options.add and options.json.exists()):
+        return setting | {"works": {}}
+    report = json.loads(options.json.read_text())
+    if changed := [name for name, value in setting.items() if report.get(name) != value]:
+        raise SystemExit(f"{options.json} differs in {', '.join(changed)}. Give another --json, or leave out --add.")
+    return report
+
+
+def main() -> None:
+    os.environ["USE_TORCH_XLA"] = "0"
+    options = parse_options()
 
     import torch
 
     from . import machine, served
 
-    if options.sides is None:
-        options.sides = [side for side in SIDES if side != "xla" or not torch.cuda.is_available()]
-    report: dict[str, Any] = json.loads(options.json.read_text()) if options.add else {"works": {}}
-    report |= {"machine": machine.description(), "threads": torch.get_num_threads()}
-    report |= {"model": options.model, "bf16": options.bf16, "versions": installed_versions()}
+    suited = [side for side in SIDES if side not in CPU_ONLY or not torch.cuda.is_available()]
+    asked = options.sides or [*suited, *(["vllm"] if options.vllm else [])]
+    options.sides = [side for side in asked if side != "vllm"]
+    if set(options.sides) - set(suited):
+        raise SystemExit(
+            f"{' and '.join(CPU_ONLY)} are for a CPU. Hide the GPU with CUDA_VISIBLE_DEVICES= to time them."
+        )
+    setting = {"machine": machine.description(), "threads": torch.get_num_threads(), "versions": installed_versions()}
+    report = open_report(options, setting | {name: getattr(options, name) for name in ("model", "bf16", "compiler")})
     works = {name: WORKS[name] for name in options.works}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name, work in works.items() if options.sides else ():
         rate = machine.matmul_rate(options.bf16)  # For each work, as a shared machine's speed drifts
+        least_seconds = machine.least_operations(work, options.model) / rate
         rounds = measure(work, options)
         check_same_work(name, work, rounds)
         report["works"][name] = {
             "title": work.title,
             "matmul_rate": rate,
-            "sides": figures(rounds, machine.least_operations(work, options.model) / rate),
+            "sides": figures(rounds, least_seconds),
             "rounds": {side: list(map(asdict, own)) for side, own in rounds.items()},
         }
         options.json.write_text(json.dumps(report, indent=1))
-    if options.vllm:
-        plain = {name: work for name, work in works.items() if not work.options and name in report["works"]}
-        for name, seconds in served.sampling_seconds(
-            options.vllm, options.model, plain, options.rounds, options.bf16
-        ).items():
+    if not report["works"]:
+        raise SystemExit("vLLM's sampling is set beside a trainer's. Name another side too, or --add to a report.")
+    plain = {name: work for name, work in works.items() if not work.options and name in report["works"]}
+    if "vllm" in asked and plain:
+        found = served.sampling_seconds(options.vllm, options.model, plain, options.rounds, options.bf16)
+        for name, seconds in found.items():
             report["works"][name]["vllm_sampling"] = spread(seconds)
         options.json.write_text(json.dumps(report, indent=1))
     chart(report, options.json.with_suffix(".png"))
-    print(f"\n{report['machine']}\n{table(report)}")
+    print(f"\n{report['machine']}; compile by {report['compiler']}\n{table(report)}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .works import Work
 
@@ -35,7 +36,8 @@ def least_operations(work: Work, model: str) -> float:
     """In the frozen matrices, with each prompt computed once and logits for completion tokens alone."""
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    body = sum(weight.numel() for weight in empty.get_decoder().layers.parameters())
+    layers = [module for module in empty.modules() if isinstance(module, GradientCheckpointingLayer)]
+    body = sum(weight.numel() for layer in layers for weight in layer.parameters())
     head, completions = empty.get_output_embeddings().weight.numel(), sum(work.completion_lengths)
     one_pass = 2 * (body * (sum(work.prompt_lengths) + completions) + head * completions)
     # Sampling, the reference policy, and for each update a forward pass and the gradient of the activations

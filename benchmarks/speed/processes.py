@@ -56,10 +56,11 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf
     warnings.simplefilter("ignore")
     import torch
 
-    import_module({"trl": "trl.trainer.grpo_trainer", "reference": "reference"}.get(name, "neuron_impl.trainer"))
+    kind = name.removesuffix("-compact")
+    import_module({"trl": "trl.trainer.grpo_trainer", "reference": "reference"}.get(kind, "neuron_impl.trainer"))
     from .sides import Side, compiles_so_far
 
-    steps, tokens, started, on_gpu = 0, 0, 0.0, torch.cuda.is_available() and name != "xla"
+    steps, tokens, started, on_gpu = 0, 0, 0.0, torch.cuda.is_available()
 
     def after_step(log: dict[str, float]) -> None:
         nonlocal steps, tokens, started
@@ -71,7 +72,7 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf
             torch.cuda.synchronize()
         seconds, total = time.perf_counter() - started, int(log.get("num_tokens") or tokens_by_step[-1])
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        if name == "reference":  # Or it and TRL would not fit one machine.
+        if name in ("reference", "trl-compact"):  # Or they and TRL would not fit one machine.
             ctypes.CDLL(None).malloc_trim(0)
         pipe.send(Round(seconds, side.sampling_seconds, side.lengths, total - tokens, peak, compiles_so_far(name)))
         pipe.recv()
@@ -84,4 +85,4 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf
         pipe.recv()
         started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
         side = Side(work, model, options, rollouts, after_step)
-        getattr(side, name)() if name in ("trl", "reference") else side.static(name, **own)
+        getattr(side, name.replace("-", "_"))() if kind in ("trl", "reference") else side.static(name, **own)

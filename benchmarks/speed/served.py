@@ -21,7 +21,7 @@ def sampling_seconds(
     python: str, model: str, works: dict[str, Work], rounds: int, bf16: bool
 ) -> dict[str, list[float]]:
     """Of the base model with no adapter, after one rollout to warm up."""
-    tokenizer, folder = AutoTokenizer.from_pretrained(model), Path(cached_file(model, "model.safetensors")).parent
+    tokenizer, folder = AutoTokenizer.from_pretrained(model), Path(cached_file(model, "config.json")).parent
     flags = (f"--dtype={'bfloat16' if bf16 else 'float32'}", "--max-model-len=1024")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     threads = torch.get_num_threads() if not torch.cuda.is_available() else os.cpu_count() or 1
@@ -42,7 +42,7 @@ def sampling_seconds(
         return time.perf_counter() - started
 
     found = {}
-    with Server(python, str(folder), Path("reports/vllm-bench.log"), flags, threads) as server:
+    with Server(python, str(folder), Path("reports/vllm-bench.log"), flags, threads, for_speed=True) as server:
         server.wait_until_up()
         for name, work in works.items():
             rows, size = work.rows(tokenizer, rounds + 1), len(work.prompt_lengths)

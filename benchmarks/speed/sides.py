@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig
@@ -77,6 +78,11 @@ class Side:
 
         trainer.model.generate, trainer._generate = on_time, self.timed(trainer._generate)
         trainer.train()
+
+    def trl_compact(self) -> None:
+        """With logits for completion tokens alone, as TRL has them on a GPU. No option of its gives that on a CPU."""
+        with patch("trl.trainer.utils._use_triton", return_value=True):
+            self.trl()
 
     def reference(self) -> None:
         from reference import GRPOConfig, GRPOTrainer

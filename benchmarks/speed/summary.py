@@ -60,8 +60,8 @@ def shown(own: dict[str, Any], name: str, form: str) -> str:
 
 def table(report: dict[str, Any]) -> str:
     lines = [
-        "| Work | Side | Step, s | Sampling | Update | Against TRL | First step | Ahead from step | Peak, GiB "
-        "| Against TRL | Compiles | Of matmul rate |",
+        "| Work | Side | Step, s | Sampling | Update | Speed-up | First step | Ahead from step | Peak, GiB "
+        "| Of TRL's peak | Compiles | Of matmul rate |",
         "|" + " --- |" * 12,
     ]
     for work in report["works"].values():
@@ -71,9 +71,9 @@ def table(report: dict[str, Any]) -> str:
                 *(
                     "" if index else f"{work['title']}, at {work['matmul_rate'] / 1e9:,.0f} GFLOP/s",
                     side,
-                    f"{step['median']:.1f} ({step['least']:.1f} to {step['most']:.1f})",
+                    f"{step['median']:.3g} ({step['least']:.3g} to {step['most']:.3g})",
                 ),
-                *(f"{own[part]['median']:.1f}" for part in ("sampling", "update")),
+                *(f"{own[part]['median']:.3g}" for part in ("sampling", "update")),
                 *(shown(own, "speedup", "{:.1f}x"), f"{own['first_step']:.0f}", own.get("ahead_from_step") or ""),
                 *(f"{own['peak_bytes'] / 2**30:.1f}", shown(own, "memory_share", "{:.2f}")),
                 *(
@@ -83,7 +83,7 @@ def table(report: dict[str, Any]) -> str:
             ]
             lines.append(f"| {' | '.join(map(str, cells))} |")
         if "vllm_sampling" in work:
-            lines.append(f"| | vLLM | | {work['vllm_sampling']['median']:.1f} |" + " |" * 8)
+            lines.append(f"| | vLLM | | {work['vllm_sampling']['median']:.3g} |" + " |" * 8)
     return "\n".join(lines)
 
 
@@ -100,7 +100,7 @@ def chart(report: dict[str, Any], path: Path) -> None:
         bars = axes.barh(list(sides), update, left=sampling, color="#1f5fa8", label="Update")
         axes.bar_label(
             bars,
-            [f"{own['step']['median']:.1f} s{shown(own, 'speedup', ', {:.1f}x')}" for own in sides.values()],
+            [f"{own['step']['median']:.3g} s{shown(own, 'speedup', ', {:.1f}x')}" for own in sides.values()],
             padding=4,
         )
         axes.set_title(work["title"], loc="left", fontsize=10)

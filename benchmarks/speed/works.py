@@ -30,6 +30,8 @@ class Work:
     def rows(self, tokenizer: Any, rollouts: int) -> list[dict[str, str]]:
         words = [tokenizer.decode([index]) for index in range(300, 3000)]
         words = [word for word in words if word.startswith(" ") and word[1:].isalpha()]
+        if not words:
+            raise SystemExit("Prompts of exact lengths need a tokenizer whose tokens are words with a leading space.")
         lengths = enumerate(self.prompt_lengths * rollouts)
         return [{"prompt": "".join(random.Random(row).choices(words, k=length))} for row, length in lengths]
 
