@@ -83,7 +83,8 @@ def compiled_saving(scenario: Offload, run: Run, subject_name: str, on_xla: bool
 
 def allocated_bytes(run: Run, subject_name: str) -> int:
     """The most that the second step holds beyond what it began with. The first one compiles."""
-    job, profiler = make_job(run.but(max_steps=2), inspecting=False)[0], profile(profile_memory=True)
+    job, _ = make_job(run.but(max_steps=2), inspecting=False)
+    profiler: Any = profile(profile_memory=True)
     switches = iter((profiler.start, profiler.stop))
     job.after_step = lambda: next(switches)()
     train(load_subject(subject_name), job)

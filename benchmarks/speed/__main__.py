@@ -35,7 +35,9 @@ def measure(work: Work, options: argparse.Namespace) -> dict[str, list[Round]]:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--sides", nargs="+", choices=(*SIDES, "vllm"), help="default: all that suit the machine")
+    parser.add_argument(
+        "--sides", nargs="+", choices=(*SIDES, "vllm"), help="default: all that suit, but for trl-compact"
+    )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="after the warm-up")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--compiler", default="inductor")
@@ -69,7 +71,7 @@ def main() -> None:
     from . import machine, served
 
     suited = [side for side in SIDES if side not in CPU_ONLY or not torch.cuda.is_available()]
-    asked = options.sides or [*suited, *(["vllm"] if options.vllm else [])]
+    asked = options.sides or [*(side for side in suited if side != "trl-compact"), *(["vllm"] if options.vllm else [])]
     options.sides = [side for side in asked if side != "vllm"]
     if set(options.sides) - set(suited):
         raise SystemExit(

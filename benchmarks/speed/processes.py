@@ -72,7 +72,7 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf
             torch.cuda.synchronize()
         seconds, total = time.perf_counter() - started, int(log.get("num_tokens") or tokens_by_step[-1])
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        if name in ("reference", "trl-compact"):  # Or they and TRL would not fit one machine.
+        if name == "reference":  # Or it and TRL would not fit one machine.
             ctypes.CDLL(None).malloc_trim(0)
         pipe.send(Round(seconds, side.sampling_seconds, side.lengths, total - tokens, peak, compiles_so_far(name)))
         pipe.recv()
