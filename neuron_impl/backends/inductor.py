@@ -28,9 +28,10 @@ def safe_vectors() -> AbstractContextManager[Any]:
         return nullcontext()
     select = TilingSelect.select_tiling
 
-    def select_safely(self: Any, functions: Any, sizes: Any) -> tuple[list[int], list[int]]:
-        factors, levels = select(self, functions, sizes)
+    def select_safely(self: Any, functions: Any, sizes: Any) -> tuple[Any, ...]:
+        factors, levels, *statistics = select(self, functions, sizes)  # Only newer releases return the last.
         kept, reduced = max(sizes, key=lambda each: len(each[1]))
-        return ([], []) if reduced and levels and levels[0] < len(kept) - 1 else (factors, levels)
+        is_unsafe = reduced and levels and levels[0] < len(kept) - 1
+        return ([], [], *statistics) if is_unsafe else (factors, levels, *statistics)
 
     return patch.object(TilingSelect, "select_tiling", select_safely)
