@@ -81,6 +81,8 @@ class StaticOptions(TrlConfig):
     def validate(self) -> None:
         self.check_values()
         check_supported(self)
+        if self.backend == "auto" and self.compiler != "inductor":
+            raise ValueError(f"compiler={self.compiler!r} needs backend='compile', which 'auto' never picks.")
         if self.row_buckets and self.max_row_tokens and max(self.row_buckets) > self.max_row_tokens:
             raise ValueError(f"row_buckets={self.row_buckets} goes over max_row_tokens={self.max_row_tokens}.")
 

@@ -62,6 +62,26 @@ def test_a_change_to_the_models_config_reaches_the_graphs_and_saving_does_not(tm
     assert found == [(0, False), (0, False), (1, True)]
 
 
+@pytest.mark.parametrize("name", ["compile", "xla"])
+def test_a_function_that_is_replaced_on_a_module_reaches_the_graphs(name):
+    model, backend = torch.nn.Module(), open_backend(name, use_cpu=True, compiler="eager")
+    program, found = backend.program(lambda x: model.activation(x)), []
+    for make in (lambda: torch.neg, lambda: lambda x: 2 * x, lambda: lambda x: 3 * x, lambda: torch.neg):
+        model.activation = None  # Frees the last, whose address the next may then get
+        model.activation = make()
+        backend.follow(model)
+        found.append((backend.model_version, backend.download([program(backend.upload(torch.ones(1)))])[0].item()))
+    assert found == [(0, -1), (1, 2), (2, 3), (0, -1)]
+
+
+def test_a_method_that_is_set_again_needs_no_new_graph():
+    model, backend = torch.nn.Identity(), open_backend("compile", use_cpu=True, compiler="eager")
+    for _ in range(2):
+        model.alias = model.forward
+        backend.follow(model)
+    assert backend.model_version == 0
+
+
 def test_inductor_sums_a_transposed_tensor_whose_rows_do_not_fill_a_vector():
     def chosen_stretches(values, chosen):
         is_chosen = torch.arange(30) == chosen[:, None]
@@ -80,3 +100,8 @@ def test_a_missing_cpp_compiler_is_named_at_once():
 def test_an_unknown_compiler_is_named():
     with pytest.raises(ValueError, match=r"compiler='neuron' is not known.*inductor"):
         neuron_trainer({"backend": "compile", "compiler": "neuron"})
+
+
+def test_a_compiler_that_auto_would_ignore_is_refused():
+    with pytest.raises(ValueError, match="needs backend='compile'"):
+        neuron_trainer({"backend": "auto", "compiler": "aot_eager"})

@@ -29,6 +29,7 @@ def safe_vectors() -> AbstractContextManager[Any]:
     select = TilingSelect.select_tiling
 
     def select_safely(self: Any, functions: Any, sizes: Any) -> tuple[Any, ...]:
+        statistics: list[Any]
         factors, levels, *statistics = select(self, functions, sizes)  # Only newer releases return the last.
         kept, reduced = max(sizes, key=lambda each: len(each[1]))
         is_unsafe = reduced and levels and levels[0] < len(kept) - 1
