@@ -20,10 +20,12 @@ from conformance.sync.standin import StandIn
 from neuron_impl import EngineError
 from reference.serving import warn_of_extremes
 from reference.serving.files import write_weights
+from reference.serving.options import url_from_host
 from scenarios.runs import SERVED
 
 both = pytest.mark.parametrize("make", [neuron_trainer, reference_trainer])
 LORA = replace(SERVED, lora=True)
+BY_HOST = {"use_vllm": True, "vllm_mode": "server"}
 
 
 @contextmanager
@@ -194,6 +196,11 @@ def test_a_run_that_the_server_stopped_resumes_as_if_unbroken(make, tmp_path):
         ({"vllm_server_base_url": "http://127.0.0.1:9"}, "use_vllm=True"),
         ({"use_vllm": True, "vllm_server_base_url": "127.0.0.1:9"}, "such as"),
         ({"use_vllm": True, "vllm_server_base_url": "http://me:secret@127.0.0.1:9"}, "VLLM_API_KEY"),
+        (BY_HOST | {"vllm_server_host": "http://127.0.0.1"}, "vllm_server_host"),
+        (BY_HOST | {"vllm_server_host": "me:secret@127.0.0.1"}, "vllm_server_host"),
+        (BY_HOST | {"vllm_server_port": 70000}, "vllm_server_port"),
+        (BY_HOST | {"vllm_importance_sampling_clip_max": 0.5}, "put 1 between them"),
+        (BY_HOST | {"vllm_importance_sampling_clip_min": 1.5}, "put 1 between them"),
     ],
 )
 def test_options_that_cannot_work_are_refused(make, options, names):
@@ -215,3 +222,8 @@ def test_extremes_are_warned_of(name, well, extreme):
         warn_of_extremes({f"sampling/{name}": well})
     with pytest.warns(UserWarning, match="far apart"):
         warn_of_extremes({f"sampling/{name}": extreme})
+
+
+@pytest.mark.parametrize(("host", "written"), [("::1", "[::1]"), ("[::1]", "[::1]"), ("localhost", "localhost")])
+def test_a_host_becomes_a_url(host, written):
+    assert url_from_host(host, 9) == f"http://{written}:9"

@@ -76,8 +76,8 @@ class Engine:
         """Gives the gap on the probe."""
         if version.is_adapter and (self.label or "").startswith(PREFIX):
             raise EngineError(
-                f"{self.client.name} holds weights that an earlier run loaded, so an adapter would sit on the wrong "
-                "base. Restart it, or set vllm_sync='merged'."
+                f"{self.client.name} was told by an earlier run to reload its weights, so an adapter may sit on the "
+                "wrong base. Restart it, or set vllm_sync='merged'."
             )
         self.version, self.is_loaded = version, False
         self.retrying(self.check_label)

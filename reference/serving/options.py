@@ -1,7 +1,10 @@
 """The options of a run with vLLM: which go together, and when they no longer suit the run."""
 
+import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from ipaddress import IPv6Address
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -50,15 +53,20 @@ def check_correction(config: Any) -> None:
             f"loss_type='vespo' weighs whole completions itself, so vllm_importance_sampling_mode={mode!r} is not "
             "supported. Set it to 'token_truncate' or 'token_mask'."
         )
-    limits = config.vllm_importance_sampling_clip_min, config.vllm_importance_sampling_clip_max
-    if mode.endswith("truncate") and limits == (None, None):
+    lowest, highest = config.vllm_importance_sampling_clip_min, config.vllm_importance_sampling_clip_max
+    if mode.endswith("truncate") and lowest is None and highest is None:
         raise ValueError(f"The mode {mode!r} needs vllm_importance_sampling_clip_min or clip_max.")
+    if mode.endswith("mask") and not (lowest or 0) <= 1 <= (highest or 1):
+        raise ValueError(
+            f"vllm_importance_sampling_clip_min={lowest} and clip_max={highest} would mask all that an exact sampler "
+            "gives. They bound the ratio itself, so put 1 between them."
+        )
 
 
 def server_url(config: Any) -> str:
     """No error repeats the URL, as it may hold a password."""
     url = config.vllm_server_base_url
-    url = f"http://{config.vllm_server_host}:{config.vllm_server_port}" if url is None else url
+    url = url_from_host(config.vllm_server_host, config.vllm_server_port) if url is None else url
     try:
         parts = urlsplit(url.strip())
         is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -71,6 +79,17 @@ def server_url(config: Any) -> str:
             "vllm_server_base_url may hold no password or query, as the config is logged. Put a key in VLLM_API_KEY."
         )
     return parts.geturl().rstrip("/").removesuffix("/v1")
+
+
+def url_from_host(host: Any, port: int) -> str:
+    if port > 65535:
+        raise ValueError(f"vllm_server_port={port} must be at most 65535.")
+    if isinstance(host, str):
+        with suppress(ValueError):
+            return f"http://[{IPv6Address(host.strip('[]'))}]:{port}"
+        if re.fullmatch(r"[\w.-]+", host):
+            return f"http://{host}:{port}"
+    raise ValueError("vllm_server_host must be a bare name or address. Give a URL as vllm_server_base_url.")
 
 
 def warn_of_extremes(metrics: Mapping[str, float]) -> None:

@@ -149,7 +149,11 @@ class VllmSampler:
             if self.config.vllm_sync == "adapter" or self.first.run(lambda: self.engine.label) is None:
                 raise
             if self.first.is_here:
-                warnings.warn(f"{refusal} Until then, every weight is merged and sent, which is slower.", stacklevel=2)
+                warnings.warn(
+                    f"{refusal} Until then, every weight is merged and sent. That is slower, and replaces the server's "
+                    "weights until it is restarted. Set vllm_sync='adapter' to stop instead.",
+                    stacklevel=2,
+                )
         self.sends_adapter = False
         return self.first_publish(log_probs, limit)
 
