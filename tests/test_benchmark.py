@@ -4,8 +4,9 @@ import json
 from argparse import Namespace
 
 import pytest
+from transformers import LlamaConfig
 
-from benchmarks.speed.__main__ import open_report
+from benchmarks.speed.__main__ import check_names, check_nothing_is_lost, open_report, parse_options
 from benchmarks.speed.processes import Round
 from benchmarks.speed.summary import check_same_work, figures
 from benchmarks.speed.works import LONG_PROMPTS
@@ -35,3 +36,25 @@ def test_results_are_added_only_to_a_report_of_the_same_setting(tmp_path):
     assert list(open_report(options, {"bf16": False})["works"]) == ["uneven"]
     with pytest.raises(SystemExit, match="differs in bf16"):
         open_report(options, {"bf16": True})
+
+
+def test_adding_drops_no_side_that_was_measured():
+    report = {"works": {"uneven": {"sides": {"trl": {}, "xla": {}}, "vllm_sampling": {}}}}
+    for work, asked in (("long-prompts", ["xla"]), ("uneven", ["vllm"]), ("uneven", ["trl", "xla", "eager", "vllm"])):
+        check_nothing_is_lost(report, [work], asked)
+    with pytest.raises(SystemExit, match="drop trl, vllm from uneven"):
+        check_nothing_is_lost(report, ["uneven"], ["xla"])
+
+
+def test_the_chart_cannot_take_the_reports_name(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["bench", "--json", "a.png"])
+    with pytest.raises(SystemExit):
+        parse_options()
+    assert "must end in .json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("folder", "compiler", "named"), [("", "egaer", "egaer"), ("missing", "eager", "missing")])
+def test_a_wrong_name_stops_it_before_any_side_starts(folder, compiler, named, tmp_path):
+    LlamaConfig().save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match=named):
+        check_names(Namespace(model=str(tmp_path / folder), compiler=compiler))

@@ -39,15 +39,17 @@ def parse_options() -> argparse.Namespace:
         "--sides", nargs="+", choices=(*SIDES, "vllm"), help="default: all that suit, but for trl-compact"
     )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="after the warm-up")
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--compiler", default="inductor")
-    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--model", default=MODEL, help="a name or a folder; default: %(default)s")
+    parser.add_argument("--compiler", default="inductor", help="for the side compile; default: %(default)s")
+    parser.add_argument("--bf16", action="store_true", help="every side computes in bf16")
     parser.add_argument("--vllm", metavar="PYTHON", help="of an environment that has vLLM, for the side vllm")
     parser.add_argument("--json", type=Path, default=Path("reports/bench.json"), help="the chart is written beside it")
     parser.add_argument("--add", action="store_true", help="keep the other works of the report that is there")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1.")
+    if options.json.suffix != ".json":
+        parser.error("--json must end in .json, as the chart takes its name with .png.")
     if "vllm" in (options.sides or ()) and not options.vllm:
         parser.error("The side vllm needs --vllm.")
     return options
@@ -60,6 +62,28 @@ def open_report(options: argparse.Namespace, setting: dict[str, Any]) -> dict[st
     if changed := [name for name, value in setting.items() if report.get(name) != value]:
         raise SystemExit(f"{options.json} differs in {', '.join(changed)}. Give another --json, or leave out --add.")
     return report
+
+
+def check_nothing_is_lost(report: dict[str, Any], works: list[str], asked: list[str]) -> None:
+    """A work is replaced whole, since only sides that took turns can be compared."""
+    for name in works if set(asked) != {"vllm"} else ():
+        kept = report["works"].get(name, {})
+        sides = [*kept.get("sides", ()), *["vllm"] * ("vllm_sampling" in kept)]
+        if lost := [side for side in sides if side not in asked]:
+            raise SystemExit(f"--add would drop {', '.join(lost)} from {name}. Time them too, or give another --json.")
+
+
+def check_names(options: argparse.Namespace) -> None:
+    """Now, and not after the other sides' minutes of warm-up."""
+    from transformers import AutoConfig
+
+    from neuron_impl.backends.compiled import check_compiler
+
+    try:
+        AutoConfig.from_pretrained(options.model)
+        check_compiler(options.compiler)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"--model or --compiler is wrong: {error}") from None
 
 
 def main() -> None:
@@ -79,6 +103,8 @@ def main() -> None:
         )
     setting = {"machine": machine.description(), "threads": torch.get_num_threads(), "versions": installed_versions()}
     report = open_report(options, setting | {name: getattr(options, name) for name in ("model", "bf16", "compiler")})
+    check_nothing_is_lost(report, options.works, asked)
+    check_names(options)
     works = {name: WORKS[name] for name in options.works}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name, work in works.items() if options.sides else ():

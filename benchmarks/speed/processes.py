@@ -14,6 +14,8 @@ from typing import Any
 
 from .works import Work
 
+Options = dict[str, Any]
+
 
 @dataclass
 class Round:
@@ -28,10 +30,12 @@ class Round:
 
 
 class SideProcess:
-    def __init__(self, side: str, work: Work, model: str, rollouts: int, bf16: bool, own: dict[str, Any]) -> None:
+    def __init__(self, side: str, work: Work, model: str, rollouts: int, bf16: bool, own: Options) -> None:
         context = multiprocessing.get_context("spawn")
         self.side, (self.pipe, theirs) = side, context.Pipe()
-        arguments = theirs, side, work, model, rollouts, bf16, own
+        self.folder = tempfile.TemporaryDirectory()  # Removed from here, as the process is killed
+        options = work.config(rollouts, bf16) | {"output_dir": self.folder.name}
+        arguments = theirs, side, work, model, rollouts, options, own
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
@@ -49,9 +53,10 @@ class SideProcess:
     def close(self) -> None:
         self.process.kill()
         self.process.join()
+        self.folder.cleanup()
 
 
-def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf16: bool, own: dict[str, Any]) -> None:
+def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, options: Options, own: Options) -> None:
     os.environ |= {"USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     warnings.simplefilter("ignore")
     import torch
@@ -79,10 +84,8 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, bf
         side.sampling_seconds, tokens, started = 0.0, total, time.perf_counter()
 
     tokens_by_step: list[int] = []
-    with tempfile.TemporaryDirectory() as folder:
-        options = work.config(rollouts, bf16) | {"output_dir": folder, "use_cpu": not torch.cuda.is_available()}
-        pipe.send("imported")
-        pipe.recv()
-        started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
-        side = Side(work, model, options, rollouts, after_step)
-        getattr(side, name.replace("-", "_"))() if kind in ("trl", "reference") else side.static(name, **own)
+    pipe.send("imported")
+    pipe.recv()
+    started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
+    side = Side(work, model, options | {"use_cpu": not on_gpu}, rollouts, after_step)
+    getattr(side, name.replace("-", "_"))() if kind in ("trl", "reference") else side.static(name, **own)
