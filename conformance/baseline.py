@@ -20,6 +20,7 @@ class Baseline:
     declared: dict[str, Any]
     results: dict[str, Result]
     versions: dict[str, Any] = field(default_factory=dict)
+    device: str = ""
 
 
 def read_baseline(path: Path, subject: str) -> Baseline:
@@ -42,7 +43,7 @@ def read_baseline(path: Path, subject: str) -> Baseline:
             raise refusal(f"has a result that is damaged or repeated, at index {index}")
         results[entry["scenario"]] = Result(**{name: entry[name] for name in entry if name in Result.__annotations__})
     declared, versions = (each if isinstance(each := saved.get(key), dict) else {} for key in ("declared", "versions"))
-    return Baseline(declared, results, versions)
+    return Baseline(declared, results, versions, str(saved.get("device", "")))
 
 
 def same_subject(one: str, other: str) -> bool:
@@ -67,8 +68,10 @@ def is_result(entry: Any) -> bool:
 
 
 def changes_since(
-    baseline: Baseline, results: list[Result], declared: dict[str, Any], versions: dict[str, str]
+    baseline: Baseline, results: list[Result], declared: dict[str, Any], versions: dict[str, str], device: str = ""
 ) -> Iterator[Change]:
+    if device and baseline.device and device != baseline.device:
+        yield Change("device", None, f"{baseline.device} -> {device}")
     for kind, old, new in (("versions", baseline.versions, versions), ("declared", baseline.declared, declared)):
         for name in sorted(old.keys() | new.keys()):
             if old.get(name) != new.get(name):
@@ -109,6 +112,9 @@ def change_in(before: Result, now: Result) -> Iterator[Change]:
 def difference_between(before: Result, now: Result) -> str:
     if before.stage != now.stage:
         return f"it began at {before.stage}, and now begins at {now.stage}"
+    was, ending = before.details.get("ended_by"), now.details.get("ended_by")
+    if was and was != ending:
+        return f"it was ended by {was}, and now by {ending}"
     sizes = {
         "error": (before.error, now.error, now.bound or 0),
         "update's error": (before.details.get("update_error"), now.details.get("update_error"), 1e-4),

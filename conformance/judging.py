@@ -37,14 +37,16 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
     except Unsupported as reason:
         excused = any(fnmatch(scenario.id, pattern) for pattern in NOT_APPLICABLE.get(subject_name, ["*"]))
         result = Result(scenario.id, "unsupported" if excused else "fail", message=str(reason))
-    except (Crash, ScenarioError) as error:
-        stage, details = "run" if isinstance(error, Crash) else None, {"traceback": error.traceback}
-        result = Result(scenario.id, "error", stage, message=str(error), details=details)
+    except Crash as crash:
+        details = {"traceback": crash.traceback, "ended_by": crash.ended_by}
+        result = Result(scenario.id, "error", "run", message=str(crash), details=details)
+    except ScenarioError as error:
+        result = Result(scenario.id, "error", message=str(error), details={"traceback": error.traceback})
     except Exception as error:
         message = f"The suite raised {type(error).__name__}: {error}"
         result = Result(scenario.id, "error", message=message, details={"traceback": traceback.format_exc()})
-    if result.status == "fail" and (known := getattr(subject, "inherited_failures", {}).get(scenario.id)):
-        result.cause = f"{result.cause} This release of TRL is known to fail here (--known trl): {known}".strip()
+    if (known := getattr(subject, "inherited_failures", {}).get(scenario.id)) and known.covers(result):
+        result.cause = f"{result.cause} This release of TRL is known to fail here (--known trl): {known.reason}".strip()
     if COMPILE_SECONDS:
         result.details = result.details | {"compile_seconds": list(COMPILE_SECONDS)}
     result.seconds = round(time.perf_counter() - started, 2)

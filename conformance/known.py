@@ -10,20 +10,18 @@ import yaml
 
 from scenarios import CATALOGUE
 
-from .results import CannotRun, Result
+from .results import STAGES, CannotRun, Result
 from .versions import installed_version
 
 SHIPPED = Path(__file__).with_name("known_failures")
-
-STAGES = (
-    *("run", "masks", "rewards", "advantages", "log-probs", "loss", "gradient", "update", "metrics"),
-    *("sampling", "compiles", "fallbacks", "reads", "padding"),
-)
 
 
 class Known(NamedTuple):
     reason: str
     stage: str | None = None  # If set, a failure at any other is not this one. A crash is known only as "run".
+
+    def covers(self, result: Result) -> bool:
+        return result.stage == self.stage if self.stage else result.status == "fail"
 
 
 def trl_known_path() -> Path | None:
@@ -73,7 +71,7 @@ def with_known(result: Result, known: Mapping[str, Known]) -> Result:
         return result
     if result.status == "pass":
         return replace(result, status="fail", message="This passes, but is listed as a known failure. Remove it there.")
-    if result.stage == entry.stage if entry.stage else result.status == "fail":
+    if entry.covers(result):
         return replace(result, status="known", message=f"{entry.reason} ({result.message})")
     listed = f"at the stage {entry.stage}" if entry.stage else "without `stage: run`"
     return replace(result, message=f"{result.message} (It is listed as known, but {listed}.)")

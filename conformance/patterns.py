@@ -11,6 +11,7 @@ from scenarios.vocabulary import BOS, END_OF_TURN, EOS, PAD
 Tokens = tuple[int, ...]
 # How nearly a factor must explain a difference, and how nearly it must equal a number to be named after it
 FACTOR_FIT, NAME_FIT = 0.02, 2e-3
+CLEAR_GAP = 1e-3  # In a log-prob, well beyond fp32's rounding
 NOT_FINITE = "Look for 0/0 under an empty mask, or for a mask that is applied after exp()."
 
 
@@ -71,10 +72,19 @@ def suspect_factors(options: Mapping[str, Any]) -> dict[str, float]:
     return counts | {f"1 / {name}": 1 / count for name, count in counts.items()} | {"a wrong sign": -1}
 
 
+def unscored_pattern(found: Sequence[Tensor], exact: Sequence[Tensor]) -> str:
+    """Of each completion's log-probs. TRL leaves 0 for a token that is masked by the time that it is scored."""
+    wrong = [(own - right).abs() > CLEAR_GAP for own, right in zip(found, exact, strict=True)]
+    if not any(each.any() for each in wrong) or any(own[each].any() for own, each in zip(found, wrong, strict=True)):
+        return ""
+    which = "Some tokens have" if any(each[:-1].any() for each in wrong) else "A completion's last token has"
+    return f"{which} a log-prob of 0, and the others are right. Look for a mask that is narrowed inside the loss."
+
+
 def padding_pattern(prompt_lengths: Sequence[int], errors: Sequence[float]) -> str:
     """`errors` holds the largest error in each completion's log-probs."""
     pairs = list(zip(prompt_lengths, errors, strict=True))
     unpadded = max(error for length, error in pairs if length == max(prompt_lengths))
-    if max(errors) > 100 * unpadded + 1e-3:
+    if max(errors) > 100 * unpadded + CLEAR_GAP:
         return "Only rows with a shorter prompt differ, so left padding is attended to or shifts the positions."
     return ""

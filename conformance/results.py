@@ -1,7 +1,15 @@
 """The outcome of a scenario."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
+
+Stage = Literal[
+    "run", "masks", "rewards", "advantages", "log-probs", "loss", "gradient", "update", "metrics", "saved", "memory",
+    "gathers", "sampling", "compiles", "fallbacks", "reads", "padding", "rules", "ahead of time", "sync", "recovery",
+    "refusal",
+]  # fmt: skip
+STAGES = get_args(Stage)
+DEATH, HANG = "the end of its process", "the time limit"
 
 
 @dataclass
@@ -22,7 +30,7 @@ class Result:
 class Finding:
     """One comparison."""
 
-    stage: str
+    stage: Stage
     error: float | None
     bound: float | None
     message: str
@@ -42,7 +50,7 @@ class Finding:
 class Change:
     """Something that has moved since a baseline."""
 
-    scenario: str  # Or "versions" or "declared"
+    scenario: str  # Or "device", "versions" or "declared"
     stage: str | None
     text: str
     fails: bool = False
@@ -51,7 +59,7 @@ class Change:
 class Mismatch(Exception):
     """The subject did something wrong that has no size."""
 
-    def __init__(self, stage: str, message: str, cause: str = "") -> None:
+    def __init__(self, stage: Stage, message: str, cause: str = "") -> None:
         super().__init__(message)
         self.stage, self.cause = stage, cause
 
@@ -65,6 +73,12 @@ class Crash(Exception):
     def __init__(self, message: str, traceback: str) -> None:
         super().__init__(message)
         self.traceback = traceback
+
+    @property
+    def ended_by(self) -> str:
+        """The exception's class. The rest of the message may hold a path or a number that differs in every run."""
+        name = str(self).partition(":")[0]
+        return name if name.isidentifier() else DEATH
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.traceback)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from .watchdog import result_of_death
 ITEMS = Path(__file__).with_name("items.py")
 # A subject that hangs or dies this often with no other result between is not tried further.
 DEATHS_IN_A_ROW = 3
+PYTESTS_OWN = re.compile(r"::test_it\[|tests? collected in")
 
 
 @dataclass(eq=False)
@@ -77,7 +79,8 @@ def call_pytest(collector: Collector, expression: str | None, full: bool, *extra
     if collector.cannot_run:
         raise CannotRun(collector.cannot_run)
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
-        raise CannotRun("\n".join(line for line in output.getvalue().splitlines() if "::test_it[" not in line).strip())
+        lines = [line for line in output.getvalue().splitlines() if not PYTESTS_OWN.search(line)]
+        raise CannotRun("\n".join(lines).strip().removeprefix("ERROR: "))
 
 
 def select(expression: str | None, full: bool) -> list[str]:

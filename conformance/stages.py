@@ -18,9 +18,9 @@ from scenarios.kinds import Parity
 from .declaration import Declaration
 from .expectation import by_oracle
 from .interface import TrainedSample
-from .patterns import completion_pattern, padding_pattern, prompt_pattern, tensor_pattern
+from .patterns import completion_pattern, padding_pattern, prompt_pattern, tensor_pattern, unscored_pattern
 from .playback import shown
-from .results import Finding
+from .results import Finding, Stage
 from .running import Observation, Sequences
 
 GAPS_ALLOWED = 4
@@ -28,6 +28,7 @@ GAPS_ALLOWED = 4
 FLOORS = {"fp32": 32 * 2.0**-23, "bf16": 2.0**-7}
 # Rewards and advantages do not pass through the model, so bf16 is no excuse for them.
 HOST_STAGES = ("rewards", "advantages")
+OF_A_SAMPLE: dict[Stage, str] = {"advantages": "advantage", "log-probs": "log_probs"}
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Comparison:
         yield Finding("masks", 0, 0, "the tokens agree.")
         by_sample = {
             stage: self.by_sample(stage, keys, *(gathered(each, attribute) for each in samples))
-            for stage, attribute in (("advantages", "advantage"), ("log-probs", "log_probs"))
+            for stage, attribute in OF_A_SAMPLE.items()
             if samples[0] and all(getattr(sample, attribute) is not None for sample in samples[0])
         }
         # If the advantages are right, a wrong logged reward is a matter for metrics/.
@@ -101,7 +102,7 @@ class Comparison:
         pairs = list(zip(found.steps, self.exact.steps, strict=True))
         return [name for name in self.metrics if any(name in right.log and name not in own.log for own, right in pairs)]
 
-    def logged(self, stage: str, name: str, found: Observation, index: int) -> Iterator[Finding]:
+    def logged(self, stage: Stage, name: str, found: Observation, index: int) -> Iterator[Finding]:
         exact, value = self.exact.steps[index].log.get(name), found.steps[index].log.get(name)
         if exact is None or value is None or (math.isnan(exact) and math.isnan(value)):
             return
@@ -113,18 +114,19 @@ class Comparison:
         yield Finding(stage, abs(value - exact), bound, f"{name} is {value:.7g}, and should be {exact:.7g}.")
 
     def by_sample(
-        self, stage: str, keys: list[Sequences], found: list[Tensor], exact: list[Tensor], rounded: list[Tensor]
+        self, stage: Stage, keys: list[Sequences], found: list[Tensor], exact: list[Tensor], rounded: list[Tensor]
     ) -> Finding:
         finding = self.measure(stage, f"the {stage}", *map(joined, (found, exact, rounded)))
         if finding.excess > 1 and list(map(len, found)) == list(map(len, exact)):
             finding.cause = tensor_pattern(joined(found), joined(exact), self.options)
             if stage == "log-probs" and not finding.cause:
                 errors = [(one - other).abs().max().item() for one, other in zip(found, exact, strict=True)]
-                finding.cause = padding_pattern([len(prompt) for prompt, _ in sorted(keys)], errors)
+                lengths = [len(prompt) for prompt, _ in sorted(keys)]
+                finding.cause = unscored_pattern(found, exact) or padding_pattern(lengths, errors)
         return finding
 
     def by_tensor(
-        self, stage: str, found: Mapping[str, Tensor], *references: Mapping[str, Tensor]
+        self, stage: Stage, found: Mapping[str, Tensor], *references: Mapping[str, Tensor]
     ) -> Iterator[Finding]:
         exact, rounded = references
         own = {name: found.get(name, torch.zeros_like(value)) for name, value in exact.items()}
@@ -138,7 +140,7 @@ class Comparison:
             findings[0].cause = tensor_pattern(joined(own.values()), joined(exact.values()), self.options)
         yield from findings
 
-    def measure(self, stage: str, what: str, found: Tensor, exact: Tensor, rounded: Tensor) -> Finding:
+    def measure(self, stage: Stage, what: str, found: Tensor, exact: Tensor, rounded: Tensor) -> Finding:
         """The error and the bound are shares of the norm of the exact value, unless that is 0."""
         if found.shape != exact.shape:
             return Finding(stage, None, None, f"{what}: {list(found.shape)} values, not {list(exact.shape)}.")
@@ -151,7 +153,7 @@ class Comparison:
         cosine = (found * exact).sum().item() / (size * size * ratio) if ratio else 0
         return Finding(stage, error, bound, f"{what}: {ratio:.5g} times the right size, at a cosine of {cosine:.5g}.")
 
-    def floor(self, stage: str) -> float:
+    def floor(self, stage: Stage) -> float:
         return FLOORS["fp32" if stage in HOST_STAGES else self.precision]
 
 

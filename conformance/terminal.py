@@ -3,7 +3,7 @@
 import re
 import shlex
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from scenarios import CATALOGUE
 
@@ -51,13 +51,14 @@ def change_row(change: Change) -> str:
     return printable(f"{change.scenario:{ID_WIDTH}}  {'FAIL' if change.fails else '':4}  {change.text}{place}")
 
 
-def rerun_command(subject: str, scenario_id: str) -> str:
+def rerun_command(subject: str, scenario_id: str, flags: Sequence[str] = ()) -> str:
     """`-k` matches parts of ids, so longer ids that begin with this one are ruled out."""
     longer = {
         each[: len(scenario_id) + 1] for each in CATALOGUE if each.startswith(scenario_id) and each != scenario_id
     }
     expression = " and not ".join([scenario_id, *sorted(longer)])
-    return shlex.join(["grpo-check", subject, "-k", expression, *["--full"] * CATALOGUE[scenario_id].full_only])
+    full = ["--full"] * CATALOGUE[scenario_id].full_only
+    return shlex.join(["grpo-check", subject, "-k", expression, *full, *flags])
 
 
 def printable(text: str) -> str:

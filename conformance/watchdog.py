@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from .results import Result
+from .results import DEATH, HANG, Result
 
 TIMED_OUT = "Timeout"  # As faulthandler heads its own dump
 GRACE = 5
@@ -53,6 +53,8 @@ def result_of_death(folder: Path, scenario_id: str, seconds: float) -> Result:
     own = thread.partition(" in test_it")[0].rpartition("\n")[0]
     if trace.startswith(TIMED_OUT):
         message = f"Stopped at the time limit of {seconds:g} s. If it is only slow, raise --timeout."
-        return Result(scenario_id, "error", "run", None, None, message, seconds, {"traceback": own, "timed_out": True})
+        details = {"traceback": own, "timed_out": True, "ended_by": HANG}
+        return Result(scenario_id, "error", "run", None, None, message, seconds, details)
     reason = trace.partition("\n")[0] or "it exited, or was killed"
-    return Result(scenario_id, "error", "run", message=f"The process ended: {reason}.", details={"traceback": own})
+    details = {"traceback": own, "ended_by": DEATH}
+    return Result(scenario_id, "error", "run", message=f"The process ended: {reason}.", details=details)

@@ -141,7 +141,7 @@ def check(arguments: argparse.Namespace) -> int:
 
     report = run_and_print(arguments, selected, known, hardware)
     if baseline:
-        report.changes = list(changes_since(baseline, report.results, report.declared, report.versions))
+        report.changes = list(changes_since(baseline, report.results, report.declared, report.versions, report.device))
         print(
             "\nSince the baseline:",
             *(map(change_row, report.changes) if report.changes else ["Nothing has moved."]),
@@ -162,6 +162,7 @@ def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dic
     report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
     if arguments.vllm:
         report.versions["vllm"] = version_at(arguments.vllm)
+    flags = [f"--{name}={value}" for name in ("compiler", "vllm") if (value := getattr(arguments, name))]
     results: dict[str, Result] = {}
     with os.fdopen(
         os.dup(sys.stdout.fileno()), "w", errors="backslashreplace"
@@ -178,7 +179,7 @@ def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dic
         def on_result(result: Result) -> None:
             result = results[result.scenario] = with_known(result, known)
             if result.status not in ("pass", "unsupported"):
-                result.rerun = rerun_command(arguments.subject, result.scenario)
+                result.rerun = rerun_command(arguments.subject, result.scenario, flags)
             while len(report.results) < len(selected) and (ready := results.get(selected[len(report.results)])):
                 if not report.results:
                     print(heading(report.facts()), file=terminal)

@@ -14,6 +14,10 @@ def known(stage="loss", error=0.5, update_error=0.25):
     return Result(KL, "known", stage, error, error and 1e-5, details={"update_error": update_error})
 
 
+def crashed(**details):
+    return Result(KL, "known", "run", details=details)
+
+
 def moved(tmp_path, before, now):
     core = Result("objective/dapo", "pass")
     path = tmp_path / "before.json"
@@ -41,6 +45,7 @@ def moved(tmp_path, before, now):
         ([known()], [known(error=0.4)], 1, "loss", "from 0.5 to 0.4"),
         ([known()], [known("masks")], 1, "masks", "now begins at masks"),
         ([known("masks", None)], [known("masks", None, 0.3)], 1, "masks", "update's error went from 0.25 to 0.3"),
+        ([crashed(ended_by="TypeError")], [crashed(ended_by="KeyError")], 1, "run", "TypeError, and now by KeyError"),
     ],
 )
 def test_what_moved(before, now, status, stage, text, tmp_path):
@@ -52,6 +57,16 @@ def test_what_moved(before, now, status, stage, text, tmp_path):
 def test_rounding_moves_nothing(tmp_path):
     assert moved(tmp_path, [known()], [known(error=0.5001)]) == (0, [])
     assert moved(tmp_path, [PASS], [Result(KL, "pass", "loss", 3e-6, 2e-5, details=PASS.details)]) == (0, [])
+
+
+def test_a_baseline_that_does_not_say_how_a_crash_ended_accepts_any(tmp_path):
+    assert moved(tmp_path, [crashed()], [crashed(ended_by="KeyError")]) == (0, [])
+
+
+def test_another_compiler_is_noted(tmp_path):
+    (path := tmp_path / "a.json").write_text(Report("compile", "compile:eager", {}, {}, [PASS]).json())
+    (change,) = changes_since(read_baseline(path, "compile"), [PASS], {}, {}, "compile:inductor")
+    assert (change.text, change.fails) == ("compile:eager -> compile:inductor", False)
 
 
 RESULTS = [{"scenario": KL, "status": "pass"}]

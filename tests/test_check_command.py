@@ -91,7 +91,8 @@ def test_a_worker_that_dies_is_not_a_pass(check, tmp_path):
     [
         (["refrence"], "There is no subject 'refrence'"),
         (["reference", "-k", "items"], "No scenario matches"),
-        (["reference", "-k", "a and"], "Wrong expression"),
+        (["reference", "-k", "a and"], "grpo-check: Wrong expression"),
+        (["reference", "--vllm", "me:secret@"], "VLLM_API_KEY"),
         (["compile", "--compiler", "nope"], "compiler='nope' is not known"),
         (["missing.py:X"], "There is no file missing.py"),
         (["json:JSONDecoder"], "An adapter is built with no arguments"),
@@ -197,6 +198,8 @@ def test_a_hang_a_death_and_a_crash_leave_the_other_scenarios_to_run(check, tmp_
     assert process.returncode == 1, process.stdout + process.stderr
     hung, died, first, raised, last = json.loads((tmp_path / "a.json").read_text())["results"]
     assert [each["status"] for each in (hung, died, first, raised, last)] == ["error", "error", "pass", "error", "pass"]
+    endings = [each["details"]["ended_by"] for each in (hung, died, raised)]
+    assert endings == ["the time limit", "the end of its process", "KeyError"]
     assert "Unruly on cpu" in process.stdout
     assert "time limit of 8 s" in hung["message"]
     assert 'unruly.py", line 11' in hung["details"]["traceback"]
@@ -227,3 +230,14 @@ def test_a_known_failure_that_changes_size_falls_short_of_the_baseline(check, tm
     assert process.returncode == 1
     assert "the error went from 0.143 to 0.333 (at gradient)" in process.stdout
     assert "new, and pass" in process.stdout
+
+
+@pytest.mark.parametrize("stage", ["sync", "refusal", "recovery", "saved", "memory", "gathers", "rules"])
+def test_a_failure_can_be_known_at_the_stages_beyond_parity(stage, tmp_path):
+    (tmp_path / "known.yaml").write_text(f"objective/kl: {{reason: a, stage: {stage}}}")
+    assert with_known(Result("objective/kl", "fail", stage), read_known(tmp_path / "known.yaml")).status == "known"
+
+
+def test_the_rerun_command_keeps_the_compiler(check):
+    process = check("compile", "--compiler", "tvm", "-k", "objective/dapo")  # torch knows it, and it is not installed.
+    assert "Rerun: grpo-check compile -k objective/dapo --compiler=tvm" in process.stdout

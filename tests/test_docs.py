@@ -8,6 +8,7 @@ import pytest
 
 from conformance.apart import apart
 from conformance.known import SHIPPED, read_known
+from conformance.results import STAGES
 from proofs.pages import PAGES
 from proofs.trl_releases import PLAN, surprises
 from scenarios import ALL, CATALOGUE, TOPICS
@@ -34,6 +35,10 @@ def test_every_scenario_that_the_docs_name_exists():
     text = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     assert set(re.findall(rf"`((?:{'|'.join(TOPICS)})/[a-z0-9-]+)`", text)) <= set(CATALOGUE)
     assert len(ALL) == len(CATALOGUE)
+
+
+def test_every_stage_is_explained():
+    assert set(STAGES) <= set(re.findall("`([^`]+)`", (ROOT / "docs/judging.md").read_text()))
 
 
 def test_a_release_is_held_to_its_side_of_a_fix():

@@ -69,3 +69,29 @@ def test_the_recorded_generate_takes_the_usual_forms_of_call():
     assert generate(input_ids=ids, attention_mask=torch.tensor([[0, 1, 1]])).tolist() == [[9, 7, 8, 15]]
     output = generate(inputs=ids, return_dict_in_generate=True, num_return_sequences=2)
     assert output.sequences.tolist() == [[9, 7, 8, 24]] * 2
+
+
+class WithoutEos(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        mask = inputs["completion_mask"] * (inputs["completion_ids"] != self.processing_class.eos_token_id)
+        return super()._compute_loss(model, inputs | {"completion_mask": mask})
+
+
+def test_a_mask_that_is_narrowed_inside_the_loss_is_named():
+    assert "last token has a log-prob of 0" in result_of("objective/one-step", WithoutEos).cause
+
+
+def test_trl_is_blamed_only_for_a_failure_at_the_stage_of_its_own():
+    inherited, own = (result_of("metrics/flat-groups", each) for each in (OwnStep, WithoutEos))
+    assert inherited.status == own.status == "fail"
+    assert "--known trl" in inherited.cause
+    assert "--known trl" not in own.cause
+
+
+@pytest.mark.parametrize(("reason", "status"), [("No streams.", "unsupported"), ("", "error")])
+def test_only_a_refusal_with_a_reason_is_unsupported(reason, status):
+    class Unfinished(trl.GRPOTrainer):
+        def __init__(self, **_):
+            raise NotImplementedError(reason)
+
+    assert result_of("objective/one-step", Unfinished).status == status

@@ -16,7 +16,7 @@ from scenarios.vocabulary import EOS
 
 from ..declaration import merged
 from ..interface import Job, Unsupported
-from ..known import read_known, trl_known_path
+from ..known import Known, read_known, trl_known_path
 from ..results import CannotRun
 from .callback import QUIET
 from .configs import config_class_of
@@ -47,9 +47,9 @@ class TrlSubject:
         return merged(conventions | {"supports": supports, "options": options}, self.trainer_class)
 
     @cached_property
-    def inherited_failures(self) -> dict[str, str]:
+    def inherited_failures(self) -> dict[str, Known]:
         path = trl_known_path()
-        return {scenario: entry.reason for scenario, entry in read_known(path).items()} if path else {}
+        return read_known(path) if path else {}
 
     def config_class(self, algorithm: str) -> Any:
         base = trl.GRPOConfig if algorithm == "grpo" else trl.RLOOConfig
@@ -68,6 +68,8 @@ class TrlSubject:
                 **({"rollout_func": job.rollout_func} if job.rollout_func else {}),
             )
         except NotImplementedError as refusal:
+            if not str(refusal):  # An abstract method, and not an option that is refused
+                raise
             raise Unsupported(str(refusal)) from refusal
         if job.sampler and job.has_sampler_log_probs:
             trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, RecordedVllm(job), -1

@@ -58,6 +58,8 @@ class Remote:
 
 
 def version_at(url: str) -> str:
+    if "@" in url or "?" in url:
+        raise CannotRun("--vllm may hold no password or query, as it is in the report. Put a key in VLLM_API_KEY.")
     try:
         return str(Remote(url).must("/version")["version"])
     except (ScenarioError, LookupError, TypeError) as error:
