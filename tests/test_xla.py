@@ -5,6 +5,7 @@ import subprocess
 import sys
 from math import nan, sqrt
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -117,6 +118,32 @@ def test_decoding_copies_no_cache(tmp_path):
     flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
     (bytes_of_one_layers_keys,) = apart(sample_into_a_wide_cache, (), [{"XLA_FLAGS": flags}])
     assert 0 < temporary_bytes(max(tmp_path.glob("*buffer-assignment.txt"))) < bytes_of_one_layers_keys / 2
+
+
+def flags_after_a_program(capability, cores):
+    with (
+        patch("torch.backends.cpu.get_cpu_capability", lambda: capability),
+        patch("os.sched_getaffinity", lambda _: set(range(cores))),
+    ):
+        before, backend = os.environ["XLA_FLAGS"], open_backend("xla", use_cpu=True)
+    backend.program(torch.neg)(backend.zeros([1]))
+    return before, os.environ["XLA_FLAGS"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "cores", "own", "is_off"),
+    [
+        ("AVX2", 2, "", True),
+        ("AVX2", 2, "--xla_cpu_use_xnnpack=true", False),
+        ("AVX2", 1, "", False),
+        ("AVX512", 2, "", False),
+    ],
+)
+def test_xnnpack_is_off_only_where_it_is_slower_and_not_asked_for(capability, cores, own, is_off, tmp_path):
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} {own}"
+    ((before, after),) = apart(flags_after_a_program, (capability, cores), [{"XLA_FLAGS": flags}])
+    assert ("xla_cpu_use_xnnpack: false" in max(tmp_path.glob("*.debug_options")).read_text()) == is_off
+    assert after == before
 
 
 def test_switching_the_adapter_or_a_filter_reaches_the_graphs():

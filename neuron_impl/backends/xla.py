@@ -7,7 +7,7 @@ makes the same calls into `torch_xla._XLAC` as torch-xla's own Dynamo bridge, so
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from torch_xla.distributed.spmd import ShardingType
 
 from ..topology import Topology
 from .base import NotStaticError, Program
+from .cpu_flags import cpu_flags
 from .traced import Signature, Tracing, as_if_compiling
 
 
@@ -34,12 +35,13 @@ class XlaBackend(Tracing):
         if use_cpu:
             os.environ.setdefault("PJRT_DEVICE", "CPU")
         self.is_spmd = topology.spmd_devices > 1
-        if self.is_spmd:
-            start_spmd(topology.spmd_devices)
-        elif topology.processes > 1 and runtime.device_type() != "CPU":
-            pjrt.initialize_multiprocess(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-        self.device = torch_xla.device()
         self.hardware = runtime.device_type()
+        with cpu_flags() if self.hardware == "CPU" else nullcontext():
+            if self.is_spmd:
+                start_spmd(topology.spmd_devices)
+            elif topology.processes > 1 and self.hardware != "CPU":
+                pjrt.initialize_multiprocess(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+            self.device = torch_xla.device()
         if use_cpu and self.hardware != "CPU":
             raise ValueError(f"use_cpu=True, but torch-xla is on {self.hardware}. Set PJRT_DEVICE=CPU.")
         self.has_links = self.hardware != "CPU"

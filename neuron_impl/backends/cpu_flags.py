@@ -1,0 +1,29 @@
+"""The flags that XLA's CPU device is opened with."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+XNNPACK = "--xla_cpu_use_xnnpack"
+
+
+def is_xnnpack_slower() -> bool:
+    """XLA gives it the backward pass's products, and it keeps about one core busy where Eigen takes them all.
+
+    Its wider kernels may make up for that under AVX-512, so there XLA's choice stands.
+    """
+    return torch.backends.cpu.get_cpu_capability() == "AVX2" and len(os.sched_getaffinity(0)) > 1
+
+
+@contextmanager
+def cpu_flags() -> Iterator[None]:
+    """XLA reads them once, as its first device is opened. They are then put back, as another XLA may refuse them."""
+    own = os.environ.get("XLA_FLAGS", "")
+    if XNNPACK not in own and is_xnnpack_slower():
+        os.environ["XLA_FLAGS"] = f"{own} {XNNPACK}=false".strip()
+    try:
+        yield
+    finally:
+        os.environ["XLA_FLAGS"] = own
