@@ -2,7 +2,7 @@
 
 from .kinds import Parity, Run
 from .recordings import Recording
-from .runs import BASE, GENTLE, TWICE
+from .runs import BASE, GENTLE
 
 APART = Recording(sampler_gap=0.6)
 RANGE = {"vllm_importance_sampling_clip_min": 0.7, "vllm_importance_sampling_clip_max": 1.4}
@@ -28,7 +28,8 @@ def uncorrected(run: Run) -> dict[str, Run]:
     return {"no correction": run.but(vllm_importance_sampling_correction=False)}
 
 
-REUSED = in_mode("token_truncate", TWICE.but(recording=APART, beta=0.5, **RANGE))
+# Gentle, or one token's ratio of 18 makes most of the gradient, and its rounding alone can pass the bound.
+REUSED = in_mode("token_truncate", GENTLE.but(recording=APART, beta=0.5, **RANGE))
 VESPO = in_mode("token_mask", GENTLE.but(recording=Recording(sampler_gap=0.4), loss_type="vespo", **RANGE))
 OFF_POLICY = BASE.but(
     recording=APART,
