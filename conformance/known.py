@@ -21,6 +21,8 @@ class Known(NamedTuple):
     stage: str | None = None  # If set, a failure at any other is not this one. A crash is known only as "run".
 
     def covers(self, result: Result) -> bool:
+        if result.status == "pass":  # It has a stage too: the one nearest its bound.
+            return False
         return result.stage == self.stage if self.stage else result.status == "fail"
 
 

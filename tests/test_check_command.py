@@ -241,3 +241,7 @@ def test_a_failure_can_be_known_at_the_stages_beyond_parity(stage, tmp_path):
 def test_the_rerun_command_keeps_the_compiler(check):
     process = check("compile", "--compiler", "tvm", "-k", "objective/dapo")  # torch knows it, and it is not installed.
     assert "Rerun: grpo-check compile -k objective/dapo --compiler=tvm" in process.stdout
+
+
+def test_a_pass_is_no_known_failure_whichever_stage_came_nearest_its_bound():
+    assert not Known("why", "loss").covers(Result("objective/kl", "pass", "loss"))
