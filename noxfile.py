@@ -11,7 +11,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from conformance.results import CannotRun
+from conformance.api.results import CannotRun
 from conformance.trainium import machine
 from proofs.vllm_builds import install_vllm
 from proofs.vllm_server import Server

@@ -27,7 +27,7 @@ def run(sizes: dict[str, int], steps: int, backend: str) -> list[tuple[float, in
     """For each step: its seconds, the memory after it, and how far it rose above the memory before it."""
     from peft import LoraConfig
 
-    from conformance.models import build_model, build_tokenizer
+    from conformance.fixtures.models import build_model, build_tokenizer
     from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
     from scenarios.kinds import Model
 
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--backend", default="xla")
     backend = parser.parse_args().backend
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["neuron_impl.trainer", "conformance.models"])
+    context.set_forkserver_preload(["neuron_impl.trainer.loop", "conformance.fixtures.models"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         print("| Sizes | Step, s | Memory that a step adds, MiB |\n| --- | --- | --- |")
         for name in (None, *BASE):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM, LlamaConfig, PrinterCallback
 
-from conformance.models import build_tokenizer
+from conformance.fixtures.models import build_tokenizer
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 
 LENGTH = 250

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import reference
-from conformance.models import build_tokenizer, randomize
+from conformance.fixtures.models import build_tokenizer, randomize
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 from scenarios import vocabulary
 from scenarios.recordings import Recording

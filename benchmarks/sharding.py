@@ -25,9 +25,9 @@ def memory(field: str) -> int:
 def train(arguments: argparse.Namespace) -> None:
     from peft import LoraConfig
 
-    from conformance.tensors import bytes_on_one_device, moments_of
+    from conformance.api.tensors import bytes_on_one_device, moments_of
     from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
-    from neuron_impl.sharding.estimate import empty_model, estimate
+    from neuron_impl.dry_run.memory import empty_model, estimate
 
     def watch() -> None:
         while True:
@@ -64,14 +64,14 @@ def train(arguments: argparse.Namespace) -> None:
         "estimate": estimate(empty_model(arguments.model, lora, config), config, 4, bf16=False).peak,
         "imports": imports,
     }
-    ranks = trainer.ranks.from_all(figures)
+    ranks = trainer.ranks.all_gather(figures)
     trainer.accelerator.print(
         *(f"{name}: {max(each[name] for each in ranks) / MIB:.0f} MiB" for name in figures), sep=", "
     )
 
 
 def launch(processes: int) -> None:
-    from conformance.models import build_model, build_tokenizer
+    from conformance.fixtures.models import build_model, build_tokenizer
     from scenarios.kinds import Model
 
     with tempfile.TemporaryDirectory() as folder:

@@ -10,17 +10,18 @@ from typing import Any
 
 import psutil
 
-from conformance import oracle, runner
-from conformance.baseline import changes_since, read_baseline
-from conformance.known import Known, known_path, read_known, with_known
-from conformance.page import html
-from conformance.report import Report
-from conformance.results import CannotRun, Result
+from conformance.api.known_failures import Known, known_path, read_known, with_known
+from conformance.api.results import CannotRun, Result
+from conformance.api.settings import COMPILER_VARIABLE, CORES_VARIABLE
+from conformance.fixtures.vllm.remote import version_at
+from conformance.harness import runner
+from conformance.oracle import load as oracle
+from conformance.reporting.baseline import changes_since, read_baseline
+from conformance.reporting.html import html
+from conformance.reporting.report import Report
+from conformance.reporting.terminal import ID_WIDTH, change_row, heading, printable, rerun_command, table_row
 from conformance.subjects import BUILT_IN
-from conformance.sync.remote import version_at
-from conformance.terminal import ID_WIDTH, change_row, heading, printable, rerun_command, table_row
 from conformance.trainium import machine
-from conformance.variables import COMPILER_VARIABLE, CORES_VARIABLE
 from scenarios import CATALOGUE
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}

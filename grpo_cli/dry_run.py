@@ -11,7 +11,7 @@ TARGETS = ("trn1", "trn2")
 
 def dry_run(model: str, peft_config: Any, options: dict[str, Any], devices: int | None) -> str:
     from neuron_impl import NeuronGRPOConfig
-    from neuron_impl.sharding.estimate import empty_model, estimate
+    from neuron_impl.dry_run.memory import empty_model, estimate
     from neuron_impl.topology import topology_of
 
     with patch.dict(os.environ, {"WORLD_SIZE": str(devices)} if devices else {}):
@@ -46,10 +46,10 @@ def graph_report(
     from conformance.trainium.sizes import CORE_BYTES, described, size_of
     from conformance.trainium.watching import lines_recorded
     from neuron_impl import NeuronGRPOConfig
-    from neuron_impl.ahead_of_time import graphs_of
-    from neuron_impl.notices import PROGRAMS
-    from neuron_impl.sharding.estimate import empty_model
+    from neuron_impl.dry_run.graphs import graphs_of
+    from neuron_impl.dry_run.memory import empty_model
     from neuron_impl.topology import topology_of
+    from neuron_impl.trainer.callbacks import PROGRAMS
 
     with patch.dict(os.environ, {"WORLD_SIZE": str(devices)} if devices else {}):
         config = NeuronGRPOConfig(**options)

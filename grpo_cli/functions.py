@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from conformance.modules import import_file
+from conformance.api.importing import import_file
 
 from .errors import BadInput
 
@@ -19,7 +19,7 @@ USUAL = ("exact_match", "think_format", "length", "math_answer")
 def load_reward(name: str, max_completion_length: int) -> Any:
     """A function, or the name of a reward model."""
     if name in USUAL:
-        from reference import usual_rewards
+        from grpo_runtime.rewards import builtin as usual_rewards
 
         if name == "math_answer" and not find_spec("math_verify"):
             raise BadInput("The reward math_answer needs math-verify. Install it with `pip install math-verify`.")

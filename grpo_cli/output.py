@@ -18,9 +18,9 @@ SELF_EXPLAINING = {
 
 
 def train_reference(trainer: Any) -> None:
-    from reference.keeping import Progress
+    from grpo_runtime.monitor.progress import Progress
 
-    if not trainer.ranks.is_first:
+    if not trainer.ranks.is_rank_zero:
         trainer.train()
         return
     progress, board = Progress(trainer.state), None
@@ -57,7 +57,7 @@ def train_and_save(trainer: Any, is_reference: bool) -> int:
         status = 1
         if isinstance(error, OSError):  # A model that is half written would hide that the disk is full.
             return status
-    if trainer.state.global_step > (start if status else 0) and not trainer.keeper.is_changing:
+    if trainer.state.global_step > (start if status else 0) and not trainer.checkpoints.is_updating:
         try:
             save(trainer, after_error=status == 1)
         except Exception as error:
@@ -67,15 +67,15 @@ def train_and_save(trainer: Any, is_reference: bool) -> int:
 
 
 def save(trainer: Any, after_error: bool) -> None:
-    together, keeper = getattr(trainer.ranks, "together", None), trainer.keeper
+    together, checkpoints = getattr(trainer.ranks, "together", None), trainer.checkpoints
     if after_error and not together and not trainer.ranks.alone:
         raise RuntimeError("The reference cannot tell whether its other ranks are still there.")
     # The launcher would stop rank 0 once another had ended.
     with together("save_model") if together else nullcontext():
-        if not after_error and trainer.args.save_strategy != "no" and keeper.folder() not in keeper.written:
+        if not after_error and trainer.args.save_strategy != "no" and checkpoints.folder() not in checkpoints.written:
             trainer.save_checkpoint()
         trainer.save_model()
-        if trainer.ranks.is_first:
+        if trainer.ranks.is_rank_zero:
             print(
                 f"Saved the weights after step {trainer.state.global_step}, and the log, in {trainer.args.output_dir}"
             )

@@ -213,7 +213,7 @@ def lora_config(run: dict[str, Any]) -> Any:
 
 
 def check_output_dir(config: Any) -> None:
-    from reference.keeping import check_unused
+    from grpo_runtime.checkpoint.folders import check_unused
 
     check_unused(folder := Path(config.output_dir), config.resume_from_checkpoint)
     try:

@@ -5,11 +5,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from reference.serving import Completion, EngineError
+    from grpo_runtime.vllm.client import EngineError
+    from grpo_runtime.vllm.protocol import Completion
 
     from .config import NeuronGRPOConfig, NeuronRLOOConfig
-    from .trainer import NeuronGRPOTrainer, NeuronRLOOTrainer
-    from .truncation import truncate_with_protected_tokens
+    from .rollout.truncation import truncate_with_protected_tokens
+    from .trainer.loop import NeuronGRPOTrainer, NeuronRLOOTrainer
 
 __all__ = [
     "Completion",
@@ -27,9 +28,9 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'neuron_impl' has no attribute {name!r}")
     if name == "truncate_with_protected_tokens":
-        return getattr(import_module(".truncation", __name__), name)
+        return getattr(import_module(".rollout.truncation", __name__), name)
     if name in ("Completion", "EngineError"):
-        return getattr(import_module("reference.serving"), name)
+        return getattr(import_module("grpo_runtime.vllm"), name)
     if find_spec("trl") is None:
         raise ModuleNotFoundError(
             f"{name} needs TRL, which is not installed. Install grpo-conformance with its `xla` or `neuron` extra.",

@@ -2,15 +2,16 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from trl import GRPOConfig, RLOOConfig
 
-from reference.rules import check_combinations, check_groups, check_values, one_of
-from reference.serving import check_vllm_options
+from grpo_runtime.options import check_combinations, check_groups
+from grpo_runtime.validation import check_values
+from grpo_runtime.vllm.options import check_vllm_options
 
-from .losses import LOSS_TYPES
+from .algorithm.losses import LOSS_TYPES
 from .support import VALUE_RULES, check_supported
 from .topology import topology_of
 
@@ -87,7 +88,7 @@ class StaticOptions(TrlConfig):
             raise ValueError(f"row_buckets={self.row_buckets} goes over max_row_tokens={self.max_row_tokens}.")
 
     def check_values(self) -> None:
-        check_values(self, VALUE_RULES | {"loss_type": one_of(*LOSS_TYPES)})
+        check_values(self, VALUE_RULES | {"loss_type": Literal[*LOSS_TYPES]})
         check_combinations(self)
         check_vllm_options(self)
 

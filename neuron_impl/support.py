@@ -1,43 +1,43 @@
 """Which options are honoured. Any other must keep its default, so one that a later TRL adds is refused too."""
 
 from dataclasses import MISSING, fields
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from reference.rules import FINITE, FLAG, NOT_NEGATIVE, RULES, Rule, check_one_source, list_of, one_of, optional, whole
+from pydantic import Field
 
-MAPPING: Rule = (lambda value: isinstance(value, dict), "a dict")
+from grpo_runtime.options import RULES, check_one_source
+from grpo_runtime.validation import Finite, Folder, NotNegative, PositiveCount, at_least
 
-VALUE_RULES: dict[str, Rule] = RULES | {
-    "scale_rewards": (
-        lambda value: isinstance(value, bool) or RULES["scale_rewards"][0](value),
-        RULES["scale_rewards"][1],
-    ),
-    "output_dir": optional(RULES["output_dir"]),
-    "generation_batch_size": optional(whole(2)),
-    "num_generations_eval": optional(whole(1)),
-    "per_device_eval_batch_size": whole(1),
-    "chat_template_kwargs": optional(MAPPING),
-    "activation_checkpointing": optional(FLAG),
-    "gradient_checkpointing": optional(FLAG),
-    "logging_steps": NOT_NEGATIVE,
-    "eval_steps": optional(NOT_NEGATIVE),
-    "save_steps": NOT_NEGATIVE,
-    "save_strategy": one_of("no", "steps", "epoch"),
-    "backend": one_of("auto", "xla", "compile", "eager"),
-    "compiler": (lambda value: isinstance(value, str), "the name of a back end of torch.compile"),
-    "try_largest_first": FLAG,
-    "eval_pass_threshold": FINITE,
-    "experimental": FLAG,
-    "zero1": FLAG,
-    "vllm_overlap": FLAG,
-    "spmd_devices": optional(whole(1)),
-    "prompt_buckets": optional(list_of(whole(2))),
-    "row_buckets": optional(list_of(whole(2))),
-    "max_row_tokens": optional(whole(2)),
-    "logit_chunk_tokens": whole(1),
-    "sampling_chunk_tokens": whole(1),
-    "max_cache_bytes": whole(1),
-    "ddp_timeout": whole(1),
+Tokens = Annotated[int, at_least(2)]
+Buckets = Annotated[list[Tokens], Field(min_length=1)]
+
+VALUE_RULES: dict[str, Any] = RULES | {
+    "scale_rewards": Annotated[
+        Literal["group", "batch", "none"] | bool, Field(description="one of 'group', 'batch', 'none'")
+    ],
+    "output_dir": Folder | None,
+    "generation_batch_size": Tokens | None,
+    "num_generations_eval": PositiveCount | None,
+    "per_device_eval_batch_size": PositiveCount,
+    "activation_checkpointing": bool | None,
+    "gradient_checkpointing": bool | None,
+    "logging_steps": NotNegative,
+    "eval_steps": NotNegative | None,
+    "backend": Literal["auto", "xla", "compile", "eager"],
+    "compiler": Annotated[str, Field(description="the name of a back end of torch.compile")],
+    "try_largest_first": bool,
+    "eval_pass_threshold": Finite,
+    "experimental": bool,
+    "zero1": bool,
+    "vllm_overlap": bool,
+    "spmd_devices": PositiveCount | None,
+    "prompt_buckets": Buckets | None,
+    "row_buckets": Buckets | None,
+    "max_row_tokens": Tokens | None,
+    "logit_chunk_tokens": PositiveCount,
+    "sampling_chunk_tokens": PositiveCount,
+    "max_cache_bytes": PositiveCount,
+    "ddp_timeout": PositiveCount,
 }
 
 # Checked by the config, by transformers, or by what they are passed to.
@@ -45,8 +45,8 @@ ALSO_HONOURED = {
     *("lr_scheduler_kwargs", "model_init_kwargs", "trust_remote_code", "router_aux_loss_coef"),
     *("logging_strategy", "logging_first_step", "disable_tqdm", "report_to", "run_name", "project"),
     *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"),
-    *("eval_strategy", "eval_delay", "eval_on_start", "loss_type", "save_only_model", "resume_from_checkpoint"),
-    *("vllm_server_base_url", "vllm_server_host", "vllm_importance_sampling_cap"),
+    *("eval_strategy", "eval_delay", "eval_on_start", "save_only_model", "resume_from_checkpoint"),
+    *("vllm_importance_sampling_cap",),
 }
 
 # No value of these changes the result.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from reference.launch import data_parallel_size, process_count, wants_fsdp
+from grpo_runtime.launch import data_parallel_size, process_count, wants_fsdp
 
 
 @dataclass(frozen=True)

@@ -895,7 +895,7 @@ Merging in spite of vllm_sync:
 No checkpoint when the server is gone:
   at: [sync/gone, refusal, resuming.py]
   old: folder = trainer.save_checkpoint()
-  new: folder = trainer.keeper.folder()
+  new: folder = trainer.checkpoints.folder()
 The correction upside down:
   at: [sync/correction-token-truncate, loss, correction.py]
   old: batch.old_log_probs_BT - batch.sampler_log_probs_BT

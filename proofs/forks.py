@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import yaml
 
-from conformance import oracle
-from conformance.modules import import_file
+from conformance.api.importing import import_file
+from conformance.oracle import load as oracle
 from conformance.subjects.reference import ReferenceSubject
 
 

@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from conformance import oracle
-from conformance.running import observe
+from conformance.fixtures.runs import observe
+from conformance.oracle import load as oracle
 from scenarios import CATALOGUE
 
 from .forks import import_fork

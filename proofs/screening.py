@@ -12,14 +12,14 @@ from typing import Any, TypeGuard
 
 from tqdm import tqdm
 
-from conformance import oracle
-from conformance.declaration import Declaration
-from conformance.interface import Job
-from conformance.judging import judge
-from conformance.models import wrapped
-from conformance.results import Crash, Mismatch, ScenarioError
-from conformance.running import Observation, observe, pristine_model
-from conformance.stages import Comparison, comparison_for
+from conformance.api.declaration import Declaration
+from conformance.api.job import Job
+from conformance.api.results import Crash, Mismatch, ScenarioError
+from conformance.checks.dispatch import judge
+from conformance.compare.stages import Comparison, comparison_for
+from conformance.fixtures.models import wrapped
+from conformance.fixtures.runs import Observation, observe, pristine_model
+from conformance.oracle import load as oracle
 from conformance.subjects.reference import ReferenceSubject
 from scenarios import CATALOGUE
 from scenarios.kinds import Parity, Scenario

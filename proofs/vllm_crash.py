@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from conformance.models import build_model, build_tokenizer
+from conformance.fixtures.models import build_model, build_tokenizer
 from reference import GRPOConfig, GRPOTrainer
 from scenarios.runs import SERVED
 

@@ -4,8 +4,10 @@ Read `advantages`, `losses`, `objective`, `sampling` and `trainer`, in that orde
 B completions, P prompts, G completions per prompt, T completion tokens, L all tokens, V vocabulary, F reward functions.
 """
 
+from grpo_runtime.vllm.client import EngineError
+from grpo_runtime.vllm.protocol import Completion
+
 from .rloo import RLOOTrainer
-from .serving import Completion, EngineError
 from .settings import GRPOConfig, RLOOConfig
 from .trainer import GRPOTrainer
 from .truncation import truncate_with_protected_tokens

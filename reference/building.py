@@ -9,8 +9,9 @@ import torch
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, get_scheduler
 
-from .launch import check_not_distributed
-from .names import inside
+from grpo_runtime.launch import check_not_distributed
+
+from .extras.param_names import inside
 from .settings import TrainingConfig
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .data import is_stream, stream_batches
+from grpo_runtime.data import is_stream, stream_batches
 
 
 def prompt_batches(dataset: Any, size: int, shuffle: bool, seed: int) -> Iterator[list[dict[str, Any]]]:

@@ -1,12 +1,14 @@
 """The options of a run, under the names and with the meanings of `trl.GRPOConfig` and `trl.RLOOConfig`."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
-from .launch import data_parallel_size, process_count
+from grpo_runtime.launch import data_parallel_size, process_count
+from grpo_runtime.options import CONVENTION_RULES, RULES, check_combinations, check_groups
+from grpo_runtime.validation import check_values
+from grpo_runtime.vllm.options import check_vllm_options
+
 from .losses import LOSS_TYPES
-from .rules import CONVENTION_RULES, RULES, check_combinations, check_groups, check_values, one_of
-from .serving import check_vllm_options
 
 
 @dataclass(kw_only=True)
@@ -109,7 +111,11 @@ class TrainingConfig(Conventions):
     vllm_max_gap: float | None = None
 
     def __post_init__(self) -> None:
-        check_values(self, RULES | CONVENTION_RULES | {"loss_type": one_of(*LOSS_TYPES)})
+        check_values(
+            self,
+            {**RULES, **CONVENTION_RULES}
+            | {"loss_type": Literal[*LOSS_TYPES], "save_strategy": Literal["no", "steps"]},
+        )
         check_combinations(self)
         check_vllm_options(self)
         check_groups(self.completions_per_rollout, self.num_generations)

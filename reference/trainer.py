@@ -19,30 +19,35 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer, TrainerState, set_seed
 
+from grpo_runtime.checkpoint.folders import find_checkpoint
+from grpo_runtime.checkpoint.format import identity_of
+from grpo_runtime.checkpoint.manager import CheckpointManager
+from grpo_runtime.data import check_training_set, first_row
+from grpo_runtime.monitor.health import SkippedSteps, StallDetector
+from grpo_runtime.options import check_one_source
+from grpo_runtime.rewards.functions import RewardFunc, RewardFunctions, concat_rewards
+from grpo_runtime.vllm.options import check_correction, warn_of_extremes
+from grpo_runtime.vllm.rank_zero import RankZero
+from grpo_runtime.vllm.weight_sync import VllmSampler
+
 from .advantages import Groups, grpo_advantages
 from .building import build_model, build_optimizer, build_schedule, count_steps
 from .correction import sampler_correction
-from .data import check_training_set, first_row
-from .export import Export
-from .keeping import Keeper, Skips, Symptoms, find_checkpoint
+from .extras.checkpoint import load_run, rewinder, save_run, saved_if_the_engine_fails
+from .extras.offload import offloading
+from .extras.parallel import Ranks, clip_gradients
+from .extras.param_names import own_name
+from .extras.saving import save_model
+from .extras.weight_sync import Export
+from .logprobs import score
 from .losses import LossInputs
 from .metrics import length_metrics, reward_metrics, update_metrics
-from .names import own_name
 from .objective import adapted_entropy_coef, grpo_loss
-from .offload import offloading
 from .precision import precision_of
 from .prompts import encode_prompt, prompt_batches, stop_token_ids
-from .resuming import load_run, rewinder, save_run, saved_if_the_engine_fails
-from .rewards import RewardFunc, RewardFunctions, joined_rewards
 from .rollouts import Batch, Draw, Lists, from_rollout_func, from_sampler, log_probs_from_sampler
-from .rules import check_one_source
 from .sampling import LocalSampler, Sampler, sample_seed
-from .saving import save_model
-from .scoring import score
-from .serving import FirstRank, VllmSampler, check_correction, warn_of_extremes
 from .settings import GRPOConfig
-from .sharding import Ranks, clip_gradients
-from .storage import identity_of
 from .truncation import truncated
 
 
@@ -84,7 +89,10 @@ class GRPOTrainer:
         self.stop_ids = stop_token_ids(self.model, self.processing_class, chat)
         self.server = None
         if args.use_vllm:
-            export, first = Export(self.model, self.own_name, args), FirstRank(self.ranks.is_first, self.ranks.gather)
+            export, first = (
+                Export(self.model, self.own_name, args),
+                RankZero(self.ranks.is_rank_zero, self.ranks.gather),
+            )
             self.server = VllmSampler(export, first, args, self.processing_class, self.stop_ids)
         self.sampler, self.rollout_func = sampler or LocalSampler(self.model, args, self.stop_ids), rollout_func
 
@@ -103,9 +111,9 @@ class GRPOTrainer:
         self.rollout: Batch
         self.unused: Lists = []  # The rows of each micro-batch that the rollout has yet to give
         self.rollout_metrics: dict[str, list[float]] = defaultdict(list)
-        self.skips, self.symptoms, ranks = Skips(), Symptoms(), self.ranks
-        self.keeper = Keeper(
-            args, self.state, self.save_with_state, ranks.first, ranks.from_all, ranks.is_first, ranks.alone
+        self.skips, self.stalls, ranks = SkippedSteps(), StallDetector(), self.ranks
+        self.checkpoints = CheckpointManager(
+            args, self.state, self.save_with_state, ranks.first, ranks.all_gather, ranks.is_rank_zero, ranks.alone
         )
 
     def advantages(self, groups: Groups) -> Tensor:
@@ -119,18 +127,23 @@ class GRPOTrainer:
         on_step_end: Callable[[dict[str, float]], None] | None = None,
         resume_from_checkpoint: str | Path | bool | None = None,
     ) -> None:
-        args, keeper = self.args, self.keeper
+        args, checkpoints = self.args, self.checkpoints
         if checkpoint := resume_from_checkpoint or (not self.state.global_step and args.resume_from_checkpoint):
             self.load_checkpoint(checkpoint)
-        with keeper.running(self.save_checkpoint, self.skips), self.server.in_use() if self.server else nullcontext():
+        with (
+            checkpoints.running(self.save_checkpoint, self.skips),
+            self.server.in_use() if self.server else nullcontext(),
+        ):
             while self.state.global_step < self.state.max_steps:
-                with saved_if_the_engine_fails(self), keeper.stepping(rewinder(self)):
+                with saved_if_the_engine_fails(self), checkpoints.stepping(rewinder(self)):
                     metrics = self.step()
                 if on_step_end:
                     on_step_end(metrics)
-                if keeper.is_due() or (args.save_strategy != "no" and self.state.global_step % args.save_steps == 0):
+                if checkpoints.is_due() or (
+                    args.save_strategy != "no" and self.state.global_step % args.save_steps == 0
+                ):
                     self.save_checkpoint()
-                keeper.stop_if_signalled()
+                checkpoints.stop_if_signalled()
 
     def step(self) -> dict[str, float]:
         """One update of the weights."""
@@ -140,7 +153,7 @@ class GRPOTrainer:
         self.ranks.sum_gradients(list(self.weights.values()))
         grad_norm = clip_gradients(list(self.weights.values()), args.max_grad_norm or math.inf)
         metrics = {"grad_norm": grad_norm, "learning_rate": self.schedule.get_last_lr()[0]}
-        self.keeper.is_changing = True
+        self.checkpoints.is_updating = True
         if is_skipped := not self.skips.allows(grad_norm, self.state.global_step + 1, args.max_skipped_steps):
             self.optimizer.zero_grad()  # The optimizer passes over a weight that has no gradient.
         self.optimizer.step()
@@ -159,7 +172,7 @@ class GRPOTrainer:
         metrics |= update_metrics(logged, args.metrics_by_micro_batch)
         metrics |= {name: fmean(values) for name, values in self.rollout_metrics.items()}
         metrics |= {"skipped_steps": self.skips.total, "step": self.state.global_step}
-        self.keeper.journal.add(metrics, self.rewards.scored if self.rollout_metrics else [])
+        self.checkpoints.run_log.add(metrics, self.rewards.scored if self.rollout_metrics else [])
         self.rollout_metrics.clear()
         self.state.log_history.append(metrics)
         warn_of_extremes(metrics)
@@ -203,7 +216,7 @@ class GRPOTrainer:
         with nullcontext() if self.server else self.ranks.gathered(self.model):
             rows, *own = self.generate([row for row in prompt_rows for _ in range(group_size)])
         texts = self.processing_class.batch_decode(own[1], skip_special_tokens=True)
-        rewards_BF, logged = joined_rewards(self.ranks.gather(self.rewards(rows, texts, own[1], self.state)))
+        rewards_BF, logged = concat_rewards(self.ranks.gather(self.rewards(rows, texts, own[1], self.state)))
         prompt_ids, completion_ids, masks, drawn = map(self.ranks.joined, own)
         self.rollouts_taken += 1
         finished, lengths = (
@@ -213,7 +226,7 @@ class GRPOTrainer:
 
         logged |= length_metrics(lengths, finished)
         logged |= reward_metrics(self.rewards.names, rewards_BF, self.rewards.weights_F, group_size)
-        self.symptoms.observe(logged)
+        self.stalls.observe(logged)
         for name, value in logged.items():
             if not math.isnan(value):  # The mean of a reward that scored nothing
                 self.rollout_metrics[name].append(value)
@@ -322,14 +335,14 @@ class GRPOTrainer:
     def save_model(self, output_dir: str | None = None) -> None:
         """Save the model, or its adapter alone, with the tokenizer. Call it on every rank."""
         folder = Path(output_dir or self.args.output_dir)
-        save_model(self.model, self.own_name, folder, self.ranks.is_first)
-        if self.ranks.is_first:
+        save_model(self.model, self.own_name, folder, self.ranks.is_rank_zero)
+        if self.ranks.is_rank_zero:
             self.processing_class.save_pretrained(folder)
 
     def save_checkpoint(self, folder: str | Path | None = None) -> Path:
         """By default a new folder in `output_dir`, with the model, which is written whole or not at all."""
         if folder is None:
-            return self.keeper.save()
+            return self.checkpoints.save()
         save_run(self, Path(folder))
         return Path(folder)
 
@@ -340,4 +353,4 @@ class GRPOTrainer:
     def load_checkpoint(self, folder: str | Path | bool) -> None:
         """Into a new trainer that was built as the saved one was. True stands for the newest in `output_dir`."""
         load_run(self, found := find_checkpoint(folder, self.args.output_dir))
-        self.keeper.resumed_from(found)
+        self.checkpoints.resumed_from(found)

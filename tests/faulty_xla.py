@@ -5,12 +5,17 @@ from dataclasses import replace
 import torch
 
 from conformance.subjects.neuron import NeuronSubject
-from neuron_impl import decoding, learner, optimizer, policy, sampler, updates
-from neuron_impl.rehearsal import Rehearsal
-from neuron_impl.sharding.collectives import Collectives
-from neuron_impl.sharding.placement import Placement
-from neuron_impl.sharding.replicas import ReplicaPlacement
-from neuron_impl.sharding.zero1 import Zero1Optimizer
+from neuron_impl.model import policy
+from neuron_impl.parallel.collectives import Collectives
+from neuron_impl.parallel.layout import Placement
+from neuron_impl.parallel.manual_tp_fsdp import ReplicaPlacement
+from neuron_impl.sampling import decode as decoding
+from neuron_impl.sampling import scheduler as sampler
+from neuron_impl.trainer.warmup import Rehearsal
+from neuron_impl.training import optimizer
+from neuron_impl.training import programs as learner
+from neuron_impl.training import step as updates
+from neuron_impl.training.zero1 import Zero1Optimizer
 
 
 class Faulty(NeuronSubject):

@@ -1,7 +1,7 @@
 import torch
 
 import reference
-from conformance.models import build_model, build_tokenizer
+from conformance.fixtures.models import build_model, build_tokenizer
 from grpo_cli.data import placed_rows
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 from scenarios.kinds import Model

@@ -13,10 +13,10 @@ from helpers import ROWS, neuron_trainer, reference_trainer, varied
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
-from conformance.apart import apart
-from conformance.devices import environments_for
-from conformance.models import build_model
-from conformance.tensors import copies
+from conformance.api.tensors import copies
+from conformance.fixtures.models import build_model
+from conformance.launch.distributed import environments_for
+from conformance.launch.processes import apart
 from scenarios.kinds import Model
 from scenarios.runs import BASE
 
@@ -116,7 +116,7 @@ def only_one_rank_says_stop():
 
 
 def rank_1_fails(how, seconds=None):
-    from neuron_impl.sharding import failures
+    from neuron_impl.parallel import heartbeat as failures
 
     class Fail(TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from conformance.versions import installed_versions
+from conformance.api.versions import installed_versions
 
 from .processes import Round, SideProcess
 from .summary import chart, check_same_work, figures, spread, table

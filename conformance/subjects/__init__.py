@@ -10,12 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..interface import Subject
-from ..modules import import_file
-from ..results import CannotRun
+from ..api.importing import import_file
+from ..api.job import Subject
+from ..api.results import CannotRun
+from ..api.settings import CORES_VARIABLE
+from ..api.versions import installed_version
 from ..trainium.machine import find_devices
-from ..variables import CORES_VARIABLE
-from ..versions import installed_version
 
 BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla")
 ON_XLA = ("xla", "reference-xla")
@@ -55,7 +55,7 @@ def load_subject(name: str) -> Subject:
             os.environ.setdefault("TRITON_INTERPRET", "1")  # That release scores with a Triton kernel, even on a CPU.
     try:
         subject = built_in(name) if name in BUILT_IN else users_own(name)
-        from ..declaration import declaration_of
+        from ..api.declaration import declaration_of
 
         declaration_of(subject)  # Refused now, if it is wrong, and not in every scenario
         return subject
@@ -91,10 +91,10 @@ def built_in(name: str) -> Subject:
 
         return TrainiumSubject() if name == "trainium" else NeuronSubject(name)
     if name == "trl":
-        from .trl import TrlSubject
+        from .trl.trainer import TrlSubject
 
         return TrlSubject()
-    from .. import oracle
+    from ..oracle import load as oracle
     from .reference import ReferenceOnXla, ReferenceSubject
 
     if name == "reference-xla":
@@ -110,7 +110,7 @@ def users_own(name: str) -> Subject:
         raise CannotRun(f"{where} has no class named {class_name!r}.")
     ancestors = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in found.__mro__]
     if "trl.GRPOTrainer" in ancestors or "trl.RLOOTrainer" in ancestors:
-        from .trl import TrlSubject
+        from .trl.trainer import TrlSubject
 
         return TrlSubject(found)
     if "neuron_impl.NeuronGRPOTrainer" in ancestors:
@@ -155,7 +155,7 @@ def device_of(subject: Any) -> str:
 
 
 def described(subject: Any) -> dict[str, Any]:
-    from ..declaration import declaration_of
+    from ..api.declaration import declaration_of
     from .functions import FunctionsSubject
 
     return {

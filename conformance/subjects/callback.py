@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..interface import Job, TrainedSample
-from ..tensors import copies, moments_of
+from ..api.job import Job, TrainedSample
+from ..api.tensors import copies, moments_of
 
 # Log every step, and leave nothing else behind.
 QUIET: dict[str, Any] = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from .. import oracle
-from ..declaration import declaration_of, merged
-from ..expectation import Oracle
-from ..interface import Job
+from ..api.declaration import declaration_of, merged
+from ..api.job import Job
+from ..oracle import load as oracle
+from ..oracle.run import Oracle
 
 NAMES = ("advantages", "objective")
 

@@ -9,9 +9,9 @@ import torch
 
 import neuron_impl
 
-from ..declaration import EXTRAS, merged
-from ..interface import Job, TrainedSample
-from ..variables import COMPILER_VARIABLE
+from ..api.declaration import EXTRAS, merged
+from ..api.job import Job, TrainedSample
+from ..api.settings import COMPILER_VARIABLE
 from .callback import QUIET, Reporter
 from .configs import config_class_of
 from .reference import STRICT

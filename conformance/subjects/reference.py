@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..declaration import EXTRAS, merged
-from ..interface import Job, TrainedSample, Unsupported
-from ..tensors import moments_of
+from ..api.declaration import EXTRAS, merged
+from ..api.job import Job, TrainedSample, Unsupported
+from ..api.tensors import moments_of
 
 # A gradient that is not finite is a fault to report, and not a step to skip.
 STRICT = {"max_skipped_steps": 0, "save_strategy": "no"}

@@ -11,7 +11,7 @@ folder = parser.parse_args().folder
 if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
     parser.error(f"{folder} is in use. Give a new folder.")
 
-from ..models import build_model, build_tokenizer  # noqa: E402
+from ..fixtures.models import build_model, build_tokenizer  # noqa: E402
 
 build_model(SERVED).save_pretrained(folder)
 build_tokenizer(adds_bos=SERVED.adds_bos).save_pretrained(folder)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..variables import CORES_VARIABLE
+from ..api.settings import CORES_VARIABLE
 
 CASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 

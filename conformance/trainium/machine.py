@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..results import CannotRun
+from ..api.results import CannotRun
 
 # SDK 2.29.1 is the last that trains on PyTorch/XLA.
 SDK = {"torch-neuronx": "2.9.0.2.13.26312", "neuronx-cc": "2.24.8799.0", "libneuronxla": "2.2.16408.0"}

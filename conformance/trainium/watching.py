@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..variables import SCRATCH_VARIABLE
+from ..api.settings import SCRATCH_VARIABLE
 from .compiler import compiler_violations, has_compiler
 from .hlo import Graph
 from .recompiles import cause_of

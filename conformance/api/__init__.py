@@ -1,0 +1,1 @@
+"""What a subject is given, and what a check gives back."""

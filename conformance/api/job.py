@@ -1,0 +1,130 @@
+"""What the suite gives a subject, and what it asks back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Unsupported(Exception):
+    """Raise this from `train` for a job that the trainer does not claim to handle."""
+
+
+@dataclass
+class TrainedSample:
+    """One completion of an update, with only the tokens that count in the loss. Fields left None are not compared.
+
+    Report them in the order that they were trained on.
+    """
+
+    prompt_ids: Sequence[int]
+    completion_ids: Sequence[int]
+    advantage: float | None = None
+    log_probs: Sequence[float] | None = None
+
+
+@dataclass
+class Step:
+    weights: dict[str, Tensor]
+    log: dict[str, float]
+    gradients: dict[str, Tensor] | None
+    samples: list[TrainedSample] | None
+    held: dict[str, float] = field(default_factory=dict)  # One device's share of the weights, and of Adam's moments
+
+
+@dataclass
+class Job:
+    """One training run. Train on it with the real loop, and call `report` after each update."""
+
+    model_path: str  # A folder with the model and its tokenizer
+    adapter_path: str | None  # A LoRA adapter to go on training, if any
+    output_dir: str
+    rows: Any  # A list of dicts, or for "streaming" a datasets.IterableDataset
+    reward_funcs: list[Callable[..., list[float | None]]]
+    options: dict[str, Any]  # Under the names of trl.GRPOConfig
+    tuning: dict[str, Any]  # Under the names of NeuronGRPOConfig. They change no result: apply those that you have.
+    # If set, use it in place of generation. It takes a prompt's ids for each completion, and gives raw tokens.
+    sampler: Callable[..., list[list[int]]] | None
+    inspecting: bool  # False while device reads are counted: gather no gradients or samples then.
+    # A subject meets these only if it says that it supports "rloo", "env_mask" or "resume".
+    algorithm: str = "grpo"
+    rollout_func: Callable[..., dict[str, Any]] | None = None  # As TRL's: it takes the place of `sampler`.
+    stop_after: int | None = None  # After this step, save the run in `output_dir` and return.
+    resume: bool = False  # Go on from what was saved there.
+    after_step: Callable[[], None] = lambda: None
+    steps: list[Step] = field(default_factory=list)
+    # And these only if it supports "sharding" or "saving".
+    devices: int = 1  # `train` is called in a process for each, with the environment that torchrun would give it.
+    saves: bool = False  # At the end, save the model or its adapter in `output_dir`, for transformers or PEFT.
+    wrappers: tuple[str, ...] = ()  # That `load_model` puts around each layer
+    # With "correction": each list of tokens from `sampler` has the sampler's log-probs as its attribute `log_probs`.
+    has_sampler_log_probs: bool = False
+
+    def load_model(self) -> Any:
+        """The model in fp32 on the CPU, with its adapter if it has one."""
+        import torch
+        from peft import PeftModel
+        from transformers import AutoModelForCausalLM
+
+        from ..fixtures.models import wrapped
+
+        # The other kinds of attention leave out some models' soft caps.
+        model = AutoModelForCausalLM.from_pretrained(self.model_path, dtype=torch.float32, attn_implementation="eager")
+        if self.adapter_path:
+            model = PeftModel.from_pretrained(model, self.adapter_path, is_trainable=True, torch_device="cpu")
+        return wrapped(model, self.wrappers)
+
+    def load_tokenizer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast.from_pretrained(self.model_path)
+
+    def report(
+        self,
+        model: Any,
+        log: Mapping[str, Any],
+        gradients: Mapping[str, Tensor] | None = None,
+        samples: Iterable[TrainedSample] | None = None,
+        moments: Iterable[Tensor] | None = None,
+    ) -> None:
+        """`model` is the trained module, or its weights by name. `log` holds the step's metrics under TRL's names.
+
+        `moments` are those of Adam's that this process holds.
+        """
+        from .tensors import bytes_on_one_device, copies
+
+        self.after_step()
+        weights = dict(model.named_parameters()) if hasattr(model, "named_parameters") else model
+        numbers = {name: float(value) for name, value in log.items() if hasattr(value, "__float__")}
+        samples = list(samples or [])
+        if not all(isinstance(sample, TrainedSample) for sample in samples):
+            raise TypeError("Each of the samples given to job.report must be a conformance.TrainedSample.")
+        if self.inspecting:
+            step = Step(copies(weights), numbers, copies(gradients) if gradients else None, samples or None)
+            if self.devices > 1:
+                step.held["weights"] = bytes_on_one_device(weights.values()) / (4 * count_values(weights.values()))
+            if self.devices > 1 and (moments := list(moments or [])):
+                trained = count_values(weight for weight in weights.values() if weight.requires_grad)
+                step.held["optimizer state"] = bytes_on_one_device(moments) / (2 * 4 * trained)
+        else:
+            step = Step({}, numbers, None, None)
+        self.steps.append(step)
+
+
+def count_values(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+class Subject(Protocol):
+    """A trainer under test.
+
+    It may also have `device`, "cpu" by default: `graphs/` runs if that starts with "xla". And it may have
+    `conformance`, a dict of what it does differently on purpose. With `spmd = True`, a job whose weights are split
+    comes to one process that has all the devices.
+    """
+
+    def train(self, job: Job) -> None: ...

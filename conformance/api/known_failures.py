@@ -1,0 +1,79 @@
+"""Known failures: a YAML or JSON file that maps scenario ids to reasons, or to a `reason` and a `stage`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from scenarios import CATALOGUE
+
+from .results import STAGES, CannotRun, Result
+from .versions import installed_version
+
+SHIPPED = Path(__file__).parents[1] / "known_failures"
+
+
+class Known(NamedTuple):
+    reason: str
+    stage: str | None = None  # If set, a failure at any other is not this one. A crash is known only as "run".
+
+    def covers(self, result: Result) -> bool:
+        if result.status == "pass":  # It has a stage too: the one nearest its bound.
+            return False
+        return result.stage == self.stage if self.stage else result.status == "fail"
+
+
+def trl_known_path() -> Path | None:
+    """The list for the installed release of TRL, if there is one."""
+    path = SHIPPED / f"trl-{'.'.join(installed_version('trl').split('.')[:2])}.yaml"
+    return path if path.exists() else None
+
+
+def known_path(given: str) -> Path:
+    if given != "trl":
+        return Path(given)
+    if path := trl_known_path():
+        return path
+    listed = ", ".join(sorted(path.stem for path in SHIPPED.glob("trl-*.yaml")))
+    raise CannotRun(f"--known trl has no list for the TRL that is installed, only for {listed}. Give a file instead.")
+
+
+def read_known(path: Path) -> dict[str, Known]:
+    try:
+        known = yaml.safe_load(path.read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise CannotRun(f"The known failures in {path} could not be read: {error}") from error
+    known = {} if known is None else known
+    if not isinstance(known, dict):
+        raise CannotRun(f"{path} must map scenario ids to reasons, as in `objective/kl: uses another estimator`.")
+    return {scenario: entry_of(scenario, entry, path) for scenario, entry in known.items()}
+
+
+def entry_of(scenario: Any, entry: Any, path: Path) -> Known:
+    if scenario not in CATALOGUE:
+        hint = "".join(f" Did you mean {near}?" for near in get_close_matches(str(scenario), CATALOGUE, 1))
+        raise CannotRun(f"{path} lists {scenario!r}, which is not a scenario.{hint}")
+    entry = entry if isinstance(entry, dict) else {"reason": entry}
+    if unknown := [str(key) for key in entry if key not in Known._fields]:
+        raise CannotRun(f"{path} has {', '.join(unknown)} for {scenario}. Give a `reason` and a `stage`, or quote it.")
+    reason, stage = entry.get("reason"), entry.get("stage")
+    if not isinstance(reason, str) or not reason.strip():
+        raise CannotRun(f"{path} gives no reason for {scenario}. Say in words why it fails.")
+    if stage is not None and stage not in STAGES:
+        raise CannotRun(f"{path} has the stage {stage!r} for {scenario}. The stages are {', '.join(STAGES)}.")
+    return Known(reason.strip(), stage)
+
+
+def with_known(result: Result, known: Mapping[str, Known]) -> Result:
+    entry = known.get(result.scenario)
+    if not entry or result.status == "unsupported":
+        return result
+    if result.status == "pass":
+        return replace(result, status="fail", message="This passes, but is listed as a known failure. Remove it there.")
+    if entry.covers(result):
+        return replace(result, status="known", message=f"{entry.reason} ({result.message})")
+    listed = f"at the stage {entry.stage}" if entry.stage else "without `stage: run`"
+    return replace(result, message=f"{result.message} (It is listed as known, but {listed}.)")

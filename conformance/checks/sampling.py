@@ -1,0 +1,138 @@
+"""Judging sampled tokens against the policy that should have drawn them.
+
+Each token is turned into its quantile in the distribution at its own position, likeliest token first. If the sampler
+is right these are independent and uniform, whatever the contexts were, and the Dvoretzky-Kiefer-Wolfowitz inequality
+bounds their distance from uniform.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scenarios.kinds import Distribution, Run
+
+from ..api.job import Subject
+from ..api.results import Finding, Mismatch, ScenarioError
+from ..fixtures.runs import Observation, Sequences, make_job
+from ..launch.distributed import observe_on_devices
+from ..oracle import load as oracle
+
+FALSE_ALARM_RATE = 1e-6
+# A token this near a cut-off may fall on either side of it in fp32.
+CUT_OFF_MARGIN = 1e-4
+
+
+def judge_distribution(scenario: Distribution, subject: Subject, subject_name: str = "") -> Finding:
+    run = scenario.run
+    found = observe_on_devices(subject, subject_name, run)
+    gathers = gathers_per_rollout(
+        scenario, found, getattr(subject, "gathers_in_graphs", getattr(subject, "spmd", False))
+    )
+    if gathers.excess > 1:
+        return gathers
+    model = make_job(run)[0].load_model().double().eval()
+    findings = []
+    drawn: Counter[Sequences] = Counter()
+    for index, sequences in enumerate(found.rewarded):
+        check_endings(sequences, run)
+        logits_NV, tokens_N = logits_at_tokens(model, found.weights_before(index), sequences)
+        finding = fit(logits_NV, tokens_N, run.options)
+        moved = index and run.options["learning_rate"]
+        stale = fit(logits_at_tokens(model, found.start, sequences)[0], tokens_N, run.options) if moved else None
+        if finding.excess > 1:
+            hint = " They fit the weights that the run began with." if stale and stale.excess <= 1 else ""
+            finding.message = f"Step {index + 1}: {finding.message}{hint}"
+            return finding
+        drawn.update(sequences)
+        check_independent(sequences, drawn, logits_NV, tokens_N, run.options)
+        if stale and stale.excess <= 1:
+            raise ScenarioError("The update was too small to tell fresh weights from stale ones.")
+        for name, wrong in scenario.controls.items():
+            if fit(logits_NV, tokens_N, {**run.options, **wrong}).excess <= 1:
+                raise Mismatch("sampling", f"Step {index + 1}: the tokens fit {name} ({dict(wrong)}) just as well.")
+        findings.append(Finding("sampling", finding.error, finding.bound, gathers.message, {"tokens": len(tokens_N)}))
+    return max(findings, key=lambda finding: finding.excess)
+
+
+def gathers_per_rollout(scenario: Distribution, found: Observation, in_graphs: bool) -> Finding:
+    if scenario.most_gathers is None or in_graphs:  # Those inside a graph cannot be counted from outside.
+        return Finding("gathers", 0, 0, "")
+    most, weights = max(found.gathered_bytes, default=0), 4 * sum(each.numel() for each in found.start.values())
+    text = f"Sampling gathered {most:,} bytes in a rollout, for weights of {weights:,}."
+    return Finding("gathers", most / weights if most else None, scenario.most_gathers, text)
+
+
+def check_endings(sequences: list[Sequences], run: Run) -> None:
+    options, stop_ids = run.plainly().options, set(run.model.stop_ids)
+    expected = options["per_device_train_batch_size"] * options["gradient_accumulation_steps"]
+    if len(sequences) != expected:
+        raise Mismatch("sampling", f"{len(sequences)} completions were rewarded in a step, not {expected}.")
+    length = options["max_completion_length"]
+    for _, tokens in sequences:
+        ends_well = len(tokens) == length or (0 < len(tokens) < length and tokens[-1] in stop_ids)
+        if not ends_well or stop_ids & set(tokens[:-1]):
+            raise Mismatch("masks", f"{list(tokens)} ends neither at its first stop token nor after {length} tokens.")
+
+
+def check_independent(
+    sequences: list[Sequences],
+    drawn: Counter[Sequences],
+    logits_NV: Tensor,
+    tokens_N: Tensor,
+    options: Mapping[str, Any],
+) -> None:
+    """Among n independent completions, one with a probability under p comes twice with a chance under n * n * p."""
+    filters = (options["temperature"], options["top_k"], options["top_p"], options.get("min_p"))
+    probs_N = oracle.module("sampling").next_token_probs(logits_NV, *filters).gather(1, tokens_N[:, None])[:, 0]
+    probs_N = probs_N.masked_fill(probs_N == 0, 1)  # On a cut-off, where it was let through
+    for sequence, probs in zip(sequences, probs_N.split([len(tokens) for _, tokens in sequences]), strict=True):
+        if drawn[sequence] > 1 and probs.prod() * drawn.total() ** 2 < FALSE_ALARM_RATE:
+            raise Mismatch(
+                "sampling",
+                f"A completion with a probability of {probs.prod():.0e} was drawn {drawn[sequence]} times, "
+                "so random numbers are shared within a group or between steps.",
+            )
+
+
+@torch.no_grad()
+def logits_at_tokens(model: Any, weights: dict[str, Tensor], sequences: list[Sequences]) -> tuple[Tensor, Tensor]:
+    for name, weight in model.named_parameters():
+        weight.copy_(weights[name])
+    ids = [torch.tensor(prompt + tokens) for prompt, tokens in sequences]
+    with oracle.module("logprobs").Float64():
+        logits_BLV = model(input_ids=torch.nn.utils.rnn.pad_sequence(ids, batch_first=True), use_cache=False).logits
+    pieces = [
+        logits_LV[len(prompt) - 1 :][: len(tokens)]
+        for logits_LV, (prompt, tokens) in zip(logits_BLV, sequences, strict=True)
+    ]
+    return torch.cat(pieces), torch.tensor([token for _, tokens in sequences for token in tokens])
+
+
+def fit(logits_NV: Tensor, tokens_N: Tensor, options: Mapping[str, Any]) -> Finding:
+    next_token_probs = oracle.module("sampling").next_token_probs
+    temperature, top_k, top_p, min_p = options["temperature"], options["top_k"], options["top_p"], options.get("min_p")
+    own_N1 = logits_NV.gather(1, tokens_N[:, None])
+
+    wider_NV = next_token_probs(logits_NV, temperature, top_k, top_p + CUT_OFF_MARGIN, min_p)
+    lowest_N1 = logits_NV.masked_fill(wider_NV == 0, math.inf).amin(1, keepdim=True)
+    floor_N1 = logits_NV.amax(1, keepdim=True) + temperature * math.log(min_p or 1e-300)
+    near_min_p_N1 = (own_N1 - floor_N1).abs() < CUT_OFF_MARGIN
+    if outside := int(((own_N1 < lowest_N1 - CUT_OFF_MARGIN) & ~near_min_p_N1).sum()):
+        return Finding(
+            "sampling", None, None, f"{outside} of {len(tokens_N)} tokens lie outside what the filters keep."
+        )
+
+    probs_NV = next_token_probs(logits_NV, temperature, top_k, top_p, min_p)
+    jitter_N = torch.rand(len(tokens_N), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    quantiles_N = (probs_NV * (logits_NV > own_N1)).sum(1) + jitter_N * probs_NV.gather(1, tokens_N[:, None])[:, 0]
+    count = len(quantiles_N)
+    distance = (quantiles_N.sort().values - (torch.arange(count) + 0.5) / count).abs().max().item() + 0.5 / count
+    bound = math.sqrt(math.log(2 / FALSE_ALARM_RATE) / (2 * count))
+    lean = "likelier" if quantiles_N.mean() < 0.5 else "rarer"
+    return Finding(
+        "sampling", distance, bound, f"{count} tokens do not follow the policy, and lean to its {lean} ones."
+    )

@@ -1,0 +1,1 @@
+"""Comparing a subject's run with the oracle's."""

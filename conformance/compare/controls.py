@@ -1,0 +1,84 @@
+"""Checking the scenario itself: a pass counts only if a wrong update would have failed."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from scenarios.kinds import Parity, Run
+
+from ..api.declaration import Declaration
+from ..api.job import Unsupported
+from ..api.results import ScenarioError
+from ..fixtures.runs import Observation
+from ..oracle.run import by_oracle
+from .stages import Comparison
+
+# The widest bound on an update, as a share of it, that still checks anything.
+WIDEST_BOUNDS = {"fp32": 1e-3, "bf16": 0.5}
+# How many times over its bound a control must be.
+CONTROL_MARGINS = {"fp32": 100, "bf16": 2}
+THRESHOLD_MARGIN = 1e-4
+WITH_THRESHOLDS = ("top_entropy_quantile", "use_adaptive_entropy", "steps_per_generation")
+
+
+def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparison, found: Observation) -> str:
+    """Gives a note on what the pass does not show."""
+    exact, precision = comparison.exact, comparison.precision
+    run = scenario.same_as or scenario.run
+    # A variant may ignore what a scenario varies, which is the fault of neither.
+    refusal = ScenarioError if declaration.is_plain else Unsupported
+    preface = "" if declaration.is_plain else "Agrees, but as declared it shows nothing. "
+    updates = [finding for finding in comparison.findings(exact) if finding.stage == "update" and not finding.details]
+    widest = max((finding.bound or 0 for finding in updates), default=None)
+    if widest is None:
+        raise refusal(f"{preface}The run moves no weight, so it would accept no update at all.")
+    if not widest <= WIDEST_BOUNDS[precision]:
+        raise refusal(f"{preface}A bound is {widest:.2g} of its update, which is too wide for {precision}.")
+
+    unreached = [
+        repr(name)
+        for name, control in scenario.controls.items()
+        if excess(comparison, *with_steps(by_control(control, run, declaration, found))) < CONTROL_MARGINS[precision]
+    ]
+    if unreached and (declaration.is_plain or len(unreached) == len(scenario.controls)):
+        raise refusal(
+            f"{preface}The update is much the same with {' or '.join(unreached)}, so the case was not reached."
+        )
+
+    has_thresholds = run.options["num_iterations"] > 1 or any(map(run.options.get, WITH_THRESHOLDS))
+    if declaration.is_plain and has_thresholds and is_near_threshold(run, declaration, comparison, found):
+        raise ScenarioError("A value lies so near a threshold that rounding could put it on either side.")
+    return f"With what the subject declares, {' or '.join(unreached)} would pass too." if unreached else ""
+
+
+def is_near_threshold(run: Run, declaration: Declaration, comparison: Comparison, found: Observation) -> bool:
+    """Where the update is smooth, the mean of two opposite nudges is the update itself."""
+    up, down = (by_oracle(run, declaration, found, nudge=sign * THRESHOLD_MARGIN) for sign in (1, -1))
+
+    def mean(index: int) -> dict[str, Tensor]:
+        lower = down.update(index)
+        return {name: (value + lower[name]) / 2 for name, value in up.update(index).items()}
+
+    return excess(comparison, mean, len(up.steps)) > 1
+
+
+def by_control(control: Run, run: Run, declaration: Declaration, found: Observation) -> Observation:
+    # Another model has other weights, so it cannot follow. Its first step is enough.
+    if control.model != run.model:
+        return by_oracle(control.but(max_steps=1), declaration, None)
+    return by_oracle(control, declaration, found)
+
+
+def with_steps(observation: Observation) -> tuple[Callable[[int], Mapping[str, Tensor]], int]:
+    return observation.update, len(observation.steps)
+
+
+def excess(comparison: Comparison, update: Callable[[int], Mapping[str, Tensor]], steps: int) -> float:
+    """How far past its bound the update is, which is all that a subject has to show."""
+    return max(
+        finding.excess
+        for index in range(steps)
+        for finding in comparison.by_tensor(
+            "update", update(index), comparison.exact.update(index), comparison.rounded.update(index)
+        )
+    )

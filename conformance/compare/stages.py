@@ -1,0 +1,209 @@
+"""Comparing two observations, stage by stage, within bounds that are measured.
+
+`exact` is the reference in fp64, and `rounded` the reference in the subject's precision. The gap between them is
+what rounding alone does to a value.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scenarios.kinds import Parity
+
+from ..api.declaration import Declaration
+from ..api.job import TrainedSample
+from ..api.results import Finding, Stage
+from ..fixtures.playback import shown
+from ..fixtures.runs import Observation, Sequences
+from ..oracle.run import by_oracle
+from .patterns import completion_pattern, padding_pattern, prompt_pattern, tensor_pattern, unscored_pattern
+
+GAPS_ALLOWED = 4
+# Added to each bound, as a share of the value: one gap is a single draw, and may be near zero by luck.
+FLOORS = {"fp32": 32 * 2.0**-23, "bf16": 2.0**-7}
+# Rewards and advantages do not pass through the model, so bf16 is no excuse for them.
+HOST_STAGES = ("rewards", "advantages")
+OF_A_SAMPLE: dict[Stage, str] = {"advantages": "advantage", "log-probs": "log_probs"}
+
+
+@dataclass
+class Comparison:
+    exact: Observation
+    rounded: Observation
+    options: Mapping[str, Any]
+    metrics: tuple[str, ...]
+    compares_loss: bool
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.options["bf16"] else "fp32"
+
+    def findings(self, found: Observation) -> list[Finding]:
+        """In the order of cause and effect, so the first failure is nearest to the fault."""
+        findings = []
+        for index in range(len(self.exact.steps)):
+            for finding in self.of_step(found, index):
+                finding.message = f"Step {index + 1}: {finding.message}"
+                findings.append(finding)
+        updates = [finding for finding in findings if finding.stage == "update"]
+        if updates and all(finding.excess <= 1 for finding in updates):
+            # A right trainer may keep its advantages, log-probs or gradients in another form.
+            return [finding for finding in findings if finding.excess <= 1 or not finding.is_clue]
+        return findings
+
+    def of_step(self, found: Observation, index: int) -> Iterator[Finding]:
+        observations = found, self.exact, self.rounded
+        if differing := unmatched(found.rewarded[index], self.exact.rewarded[index], "rewarded"):
+            if not self.exact.rewarded[index]:
+                differing.cause = "A rollout was sampled while the last one was still in use."
+            yield differing
+            return
+        yield from (replace(finding, is_clue=True) for finding in self.before_loss(found, index))
+        step = found.steps[index]
+        if self.compares_loss:
+            if "loss" not in step.log:
+                yield Finding("loss", None, None, "the log has no 'loss'.")
+            yield from self.logged("loss", "loss", found, index)
+        # Subjects differ on whether the gradient that they show is clipped yet.
+        if step.gradients and not self.options["max_grad_norm"]:
+            gradients = (each.steps[index].gradients or {} for each in observations)
+            yield from (replace(finding, is_clue=True) for finding in self.by_tensor("gradient", *gradients))
+        yield from self.by_tensor("update", *(each.update(index) for each in observations))
+        for name in self.metrics:
+            yield from self.logged("metrics", name, found, index)
+
+    def before_loss(self, found: Observation, index: int) -> Iterator[Finding]:
+        samples = [each.steps[index].samples for each in (found, self.exact, self.rounded)]
+        own_keys, keys = ([key_of(sample) for sample in counted(each)] for each in samples[:2])
+        if samples[0] and (differing := unmatched(own_keys, keys, "trained on")):
+            if len(own_keys) < len(keys) and not differing.cause:
+                differing.cause = "Whole completions are masked, or a mask that ends early has emptied the shortest."
+            yield differing
+            return
+        yield Finding("masks", 0, 0, "the tokens agree.")
+        by_sample = {
+            stage: self.by_sample(stage, keys, *(gathered(each, attribute) for each in samples))
+            for stage, attribute in OF_A_SAMPLE.items()
+            if samples[0] and all(getattr(sample, attribute) is not None for sample in samples[0])
+        }
+        # If the advantages are right, a wrong logged reward is a matter for metrics/.
+        is_excused = "advantages" in by_sample and by_sample["advantages"].excess <= 1
+        yield from (
+            each for each in self.logged("rewards", "reward", found, index) if each.excess <= 1 or not is_excused
+        )
+        yield from by_sample.values()
+
+    def not_logged(self, found: Observation) -> list[str]:
+        pairs = list(zip(found.steps, self.exact.steps, strict=True))
+        return [name for name in self.metrics if any(name in right.log and name not in own.log for own, right in pairs)]
+
+    def logged(self, stage: Stage, name: str, found: Observation, index: int) -> Iterator[Finding]:
+        exact, value = self.exact.steps[index].log.get(name), found.steps[index].log.get(name)
+        if exact is None or value is None or (math.isnan(exact) and math.isnan(value)):
+            return
+        pairs = zip(self.exact.steps, self.rounded.steps, strict=True)
+        gaps = [abs(one.log[name] - other.log[name]) for one, other in pairs if name in one.log]
+        gap = max(filter(math.isfinite, gaps), default=0)
+        # A loss is a sum of terms of about 1 that may cancel, so its own size says little about its rounding.
+        bound = GAPS_ALLOWED * gap + self.floor(stage) * max(abs(exact), 1)
+        yield Finding(stage, abs(value - exact), bound, f"{name} is {value:.7g}, and should be {exact:.7g}.")
+
+    def by_sample(
+        self, stage: Stage, keys: list[Sequences], found: list[Tensor], exact: list[Tensor], rounded: list[Tensor]
+    ) -> Finding:
+        finding = self.measure(stage, f"the {stage}", *map(joined, (found, exact, rounded)))
+        if finding.excess > 1 and list(map(len, found)) == list(map(len, exact)):
+            finding.cause = tensor_pattern(joined(found), joined(exact), self.options)
+            if stage == "log-probs" and not finding.cause:
+                errors = [(one - other).abs().max().item() for one, other in zip(found, exact, strict=True)]
+                lengths = [len(prompt) for prompt, _ in sorted(keys)]
+                finding.cause = unscored_pattern(found, exact) or padding_pattern(lengths, errors)
+        return finding
+
+    def by_tensor(
+        self, stage: Stage, found: Mapping[str, Tensor], *references: Mapping[str, Tensor]
+    ) -> Iterator[Finding]:
+        exact, rounded = references
+        own = {name: found.get(name, torch.zeros_like(value)) for name, value in exact.items()}
+        findings = [
+            self.measure(stage, f"the {stage} of {name}", own[name], exact[name], rounded[name]) for name in own
+        ]
+        wrong = sum(finding.excess > 1 for finding in findings)
+        findings.sort(key=lambda finding: -finding.excess)
+        if wrong and all(own[name].shape == exact[name].shape for name in own):
+            findings[0].message += f" {wrong} of {len(findings)} tensors differ."
+            findings[0].cause = tensor_pattern(joined(own.values()), joined(exact.values()), self.options)
+        yield from findings
+
+    def measure(self, stage: Stage, what: str, found: Tensor, exact: Tensor, rounded: Tensor) -> Finding:
+        """The error and the bound are shares of the norm of the exact value, unless that is 0."""
+        if found.shape != exact.shape:
+            return Finding(stage, None, None, f"{what}: {list(found.shape)} values, not {list(exact.shape)}.")
+        size = exact.norm().item()
+        error = (found - exact).norm().item() / (size or 1)
+        bound = GAPS_ALLOWED * (rounded - exact).norm().item() / (size or 1) + (self.floor(stage) if size else 0)
+        if not size:
+            return Finding(stage, error, bound, f"{what} should be zero.", {"zero": True})
+        ratio = found.norm().item() / size
+        cosine = (found * exact).sum().item() / (size * size * ratio) if ratio else 0
+        return Finding(stage, error, bound, f"{what}: {ratio:.5g} times the right size, at a cosine of {cosine:.5g}.")
+
+    def floor(self, stage: Stage) -> float:
+        return FLOORS["fp32" if stage in HOST_STAGES else self.precision]
+
+
+def comparison_for(scenario: Parity, declaration: Declaration, found: Observation) -> Comparison:
+    run = scenario.same_as or scenario.run
+    exact, rounded = by_oracle(run, declaration, found), by_oracle(run, declaration, found, fp64=False)
+    options = declaration.applied_to(scenario.run).options
+    return Comparison(exact, rounded, options, scenario.metrics, declaration.logged_loss == "objective")
+
+
+def update_error(found: Observation, exact: Observation) -> float:
+    """The largest error of any step's whole update, as a share of that update."""
+    errors = []
+    for index in range(min(len(found.steps), len(exact.steps))):
+        own, right = joined(found.update(index).values()), joined(exact.update(index).values())
+        errors.append(((own - right).norm() / (right.norm() or 1)).item() if own.shape == right.shape else math.inf)
+    return max(math.inf if math.isnan(error) else error for error in errors)
+
+
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([torch.zeros(0, dtype=torch.float64), *(tensor.flatten() for tensor in tensors)])
+
+
+def counted(samples: list[TrainedSample] | None) -> list[TrainedSample]:
+    return [sample for sample in samples or [] if len(sample.completion_ids)]
+
+
+def key_of(sample: TrainedSample) -> Sequences:
+    return tuple(map(int, sample.prompt_ids)), tuple(map(int, sample.completion_ids))
+
+
+def unmatched(found: list[Sequences], exact: list[Sequences], verb: str) -> Finding | None:
+    extra, missing = Counter(found) - Counter(exact), Counter(exact) - Counter(found)
+    if not extra and not missing:
+        return None
+    if len(found) != len(exact):
+        return Finding("masks", None, None, f"{len(found)} completions were {verb}, not {len(exact)}.")
+    prompt, wrong = min(extra)
+    right = max(missing, key=lambda pair: (pair[0] == prompt, len(set(pair[1]) & set(wrong)), pair[1] == wrong))
+    if right[1] == wrong:
+        message = f"a completion was {verb} after the prompt {shown(prompt)}, not {shown(right[0])}."
+        return Finding("masks", None, None, message, cause=prompt_pattern(prompt, right[0]))
+    message = f"the completion {shown(wrong)} was {verb}, not {shown(right[1])}."
+    return Finding("masks", None, None, message, cause=completion_pattern(wrong, right[1]))
+
+
+def gathered(samples: list[TrainedSample] | None, attribute: str) -> list[Tensor]:
+    """Equal completions of one prompt may be in different groups, so their values are put in order too."""
+    pairs = [
+        (key_of(sample), torch.as_tensor(getattr(sample, attribute), dtype=torch.float64, device="cpu").flatten())
+        for sample in counted(samples)
+    ]
+    return [values for _, values in sorted(pairs, key=lambda pair: (pair[0], pair[1].tolist()))]

@@ -1,0 +1,1 @@
+"""Running a subject in other processes."""

@@ -1,0 +1,1 @@
+"""The installed reference's core, run in fp64."""

@@ -1,0 +1,1 @@
+"""The results as text, JSON, JUnit XML and HTML."""

@@ -1,0 +1,64 @@
+"""The report as one HTML page that needs no script and no other file."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from scenarios import CATALOGUE
+
+from ..api.results import Result
+from .report import Report
+from .terminal import number, printable
+
+# The axis of error over bound, in powers of ten
+LOWEST, HIGHEST = -3, 7
+MARKS = {"pass": "✓", "fail": "✗", "error": "!", "known": "k", "unsupported": "·"}
+
+
+def html(report: Report) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    topics: dict[str, list[Result]] = defaultdict(list)
+    for result in report.results:
+        topics[result.scenario.partition("/")[0]].append(result)
+    status, verdict = report.verdict()
+    page = template.render(
+        report=report,
+        verdict=verdict,
+        conforms=status == 0,
+        topics=topics,
+        problems=[each for kind in ("fail", "error", "known") for each in report.results if each.status == kind],
+        graph_runs=graph_runs(report.results),
+        claims={name: scenario.claim for name, scenario in CATALOGUE.items()},
+        ticks={power: place(10.0**power) for power in range(LOWEST + 1, HIGHEST, 2)},
+        marks=MARKS,
+        number=number,
+        position=position,
+        bound_position=place(1),
+    )
+    return printable(page)
+
+
+def place(ratio: float) -> float:
+    """In percent of the axis."""
+    power = math.log10(ratio) if ratio else LOWEST
+    return round(100 * (min(max(power, LOWEST), HIGHEST) - LOWEST) / (HIGHEST - LOWEST), 2)
+
+
+def position(result: Result) -> float | None:
+    if result.error is None or result.bound is None:
+        return None
+    return place(result.error / result.bound if result.bound else math.inf if result.error else 0)
+
+
+def graph_runs(results: list[Result]) -> dict[str, Any]:
+    runs = {}
+    for result in results:
+        if "compiles" in result.details:
+            runs[result.scenario] = result.details
+        if "reference" in result.details:
+            runs[f"{result.scenario}: the eager reference, for contrast"] = result.details["reference"]
+    return runs

@@ -1,0 +1,112 @@
+"""TRL's GRPOTrainer and RLOOTrainer, or a subclass of one, as a subject."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy
+import torch
+import trl
+from datasets import Dataset
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from scenarios.vocabulary import EOS
+
+from ...api.declaration import merged
+from ...api.job import Job, Unsupported
+from ...api.known_failures import Known, read_known, trl_known_path
+from ...api.results import CannotRun
+from ..callback import QUIET
+from ..configs import config_class_of
+from .options import preferred_options, translated
+from .recording import TrlReporter
+
+
+class TrlSubject:
+    def __init__(self, trainer_class: Any = None) -> None:
+        if trl.__version__.startswith("1.15.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+            raise CannotRun("TRL 1.15 runs on a CPU only through Triton's interpreter, which needs numpy<2.4.")
+        self.trainer_class = trainer_class or trl.GRPOTrainer
+        is_grpo = issubclass(self.trainer_class, trl.GRPOTrainer)
+        self.trainer_classes = {"grpo" if is_grpo else "rloo": self.trainer_class}
+        # Before 0.22, RLOOTrainer is another trainer, which takes a reward model.
+        if trainer_class is None and "reward_funcs" in inspect.signature(trl.RLOOTrainer.__init__).parameters:
+            self.trainer_classes["rloo"] = trl.RLOOTrainer
+
+    @cached_property
+    def conformance(self) -> dict[str, Any]:
+        supports, options = [*self.trainer_classes, "resume", "streaming"], {}
+        if "grpo" in self.trainer_classes:
+            source = inspect.getsource(trl.GRPOTrainer)
+            supports += ["env_mask"] if '"env_mask"' in source else []
+            supports += ["correction"] if "sampling_mask = self.vllm_generation.generate(" in source else []
+            options = preferred_options(self.config_class("grpo"))
+        conventions = {"micro_batches": "observed", "metrics_by_micro_batch": True}
+        return merged(conventions | {"supports": supports, "options": options}, self.trainer_class)
+
+    @cached_property
+    def inherited_failures(self) -> dict[str, Known]:
+        path = trl_known_path()
+        return read_known(path) if path else {}
+
+    def config_class(self, algorithm: str) -> Any:
+        base = trl.GRPOConfig if algorithm == "grpo" else trl.RLOOConfig
+        return config_class_of(self.trainer_classes[algorithm], base)
+
+    def train(self, job: Job) -> None:
+        config_class = self.config_class(job.algorithm)
+        options = translated(job, config_class) | QUIET
+        try:
+            trainer = self.trainer_classes[job.algorithm](
+                model=job.load_model(),
+                reward_funcs=job.reward_funcs,
+                args=config_class(output_dir=job.output_dir, use_cpu=True, **options),
+                train_dataset=Dataset.from_list(job.rows) if isinstance(job.rows, list) else job.rows,
+                processing_class=job.load_tokenizer(),
+                **({"rollout_func": job.rollout_func} if job.rollout_func else {}),
+            )
+        except NotImplementedError as refusal:
+            if not str(refusal):  # An abstract method, and not an option that is refused
+                raise
+            raise Unsupported(str(refusal)) from refusal
+        if job.sampler and job.has_sampler_log_probs:
+            trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, RecordedVllm(job), -1
+        elif job.sampler:
+            trainer.model.generate = playing(job.sampler)
+        trainer.add_callback(TrlReporter(job, trainer))
+        trainer.train(resume_from_checkpoint=job.resume or None)
+
+
+@dataclass
+class RecordedVllm:
+    """In place of TRL's link to vLLM, which needs NCCL. It is the one way by which TRL takes a sampler's log-probs."""
+
+    job: Any
+
+    def sync_weights(self) -> None:
+        """A recording has no weights."""
+
+    def generate(self, prompts: list[list[int]], **_: Any) -> tuple[Any, ...]:
+        drawn = self.job.sampler(prompts)
+        completions = [tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens[:] for tokens in drawn]
+        log_probs = [raw.log_probs[: len(tokens)] for raw, tokens in zip(drawn, completions, strict=True)]
+        return prompts, completions, [[[value] for value in row] for row in log_probs], None, None
+
+
+def playing(sampler: Callable[..., list[list[int]]]) -> Callable[..., Any]:
+    def generate(inputs: Any = None, generation_config: Any = None, **options: Any) -> Any:
+        def setting(name: str) -> Any:
+            return options.get(name, getattr(generation_config, name, None))
+
+        ids_BL = options["input_ids"] if inputs is None else inputs
+        mask_BL = options.get("attention_mask", torch.ones_like(ids_BL))
+        ids_BL, mask_BL = (
+            each.repeat_interleave(setting("num_return_sequences") or 1, 0) for each in (ids_BL, mask_BL)
+        )
+        prompts = [ids[mask.bool()].tolist() for ids, mask in zip(ids_BL, mask_BL, strict=True)]
+        sequences = torch.cat([ids_BL, ids_BL.new_tensor(sampler(prompts))], dim=1)
+        return GenerateDecoderOnlyOutput(sequences=sequences) if setting("return_dict_in_generate") else sequences
+
+    return generate

@@ -1,0 +1,1 @@
+"""What both full trainers share: options, data, reward calls, checkpoints, monitoring and the vLLM client."""

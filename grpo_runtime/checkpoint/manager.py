@@ -1,0 +1,176 @@
+"""When a run is saved: by the clock, on a signal, and before an error ends it."""
+
+import fcntl
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..monitor.health import SkippedSteps
+from ..monitor.run_log import RunLog
+from ..vllm.client import EngineError
+from .folders import CheckpointError, OnRankZero, check_unused, checkpoints_in, set_aside_after, write_checkpoint
+from .format import random_state, set_random_state
+
+# These are raised on every rank at the same point, so the ranks can still save together.
+SHARED_ERRORS = (EngineError, FloatingPointError, KeyboardInterrupt)
+
+
+@dataclass
+class CheckpointManager:
+    config: Any
+    state: Any  # transformers' TrainerState
+    write: Callable[[Path], None]  # A checkpoint's files. Every rank calls it.
+    on_rank_zero: OnRankZero
+    all_gather: Callable[[Any], list[Any]]
+    is_rank_zero: bool
+    is_single_process: bool
+    written: list[Path] = field(default_factory=list)  # By this run, oldest first
+    owns_folder: bool = False
+    is_updating: bool = False  # From the optimizer's step until all that depends on it is counted
+    is_saving: bool = False
+    was_signalled: bool = False
+    has_failed: bool = False
+    skips: SkippedSteps = field(default_factory=SkippedSteps)
+
+    def __post_init__(self) -> None:
+        self.run_log = RunLog(self.config, self.state, self.is_rank_zero)
+        self.saved_at = time.monotonic()
+
+    def save(self) -> Path:
+        folder, self.is_saving = self.folder(), True
+        try:
+            write_checkpoint(folder, self.write, self.on_rank_zero)
+        finally:
+            self.is_saving = False
+        self.written, self.saved_at = [*(each for each in self.written if each != folder), folder], time.monotonic()
+        is_healthy = not self.has_failed and not self.skips.in_a_row  # Or the older ones may be the only good ones
+        while is_healthy and self.config.save_total_limit and len(self.written) > self.config.save_total_limit:
+            oldest = self.written.pop(0)
+            if self.is_rank_zero:
+                shutil.rmtree(oldest, ignore_errors=True)
+        return folder
+
+    def folder(self) -> Path:
+        return Path(self.config.output_dir, f"checkpoint-{self.state.global_step}")
+
+    def is_due(self) -> bool:
+        """By the first rank's clock."""
+        minutes = self.config.save_strategy != "no" and self.config.save_minutes
+        return bool(minutes) and self.all_gather(time.monotonic() - self.saved_at >= 60 * minutes)[0]
+
+    def resumed_from(self, folder: Path) -> None:
+        own = Path(self.config.output_dir).resolve()
+        if own in (folder.resolve(), folder.resolve().parent):
+            found = checkpoints_in(self.config.output_dir)
+            self.written = [path for step, path in found.items() if step <= self.state.global_step]
+            self.owns_folder = True
+
+    @contextmanager
+    def running(self, save: Callable[[], Path], skips: SkippedSteps) -> Iterator[None]:
+        """Around a run. Whatever ends it early, it is saved by `save` if its state is whole."""
+        with ExitStack() as stack:
+            self.on_rank_zero(lambda: self.claim_folder(stack))
+            self.owns_folder, self.has_failed, self.skips, self.saved_at = True, False, skips, time.monotonic()
+            stack.enter_context(self.signals_caught())
+            stack.enter_context(self.run_log.open())
+            try:
+                yield
+            except BaseException as error:
+                self.has_failed = not isinstance(error, KeyboardInterrupt)
+                if self.can_save_after(error):
+                    try:
+                        error.add_note(self.note_on(self.folder() if self.folder() in self.written else save(), error))
+                    except CheckpointError as failure:
+                        error.add_note(str(failure))
+                raise
+
+    @contextmanager
+    def saving_if_vllm_fails(self, save: Callable[[], Path]) -> Iterator[None]:
+        """Whatever `save_strategy` says: the fault is the server's, and the run can go on once that is mended."""
+        try:
+            yield
+        except EngineError as error:
+            if not self.state.global_step:
+                raise
+            raise EngineError(f"{error}\nThe run is saved in {save()}.") from None
+
+    def note_on(self, folder: Path, error: BaseException) -> str:
+        if getattr(self.config, "save_only_model", False):
+            return f"The model is saved in {folder}, but with save_only_model the run cannot go on from there."
+        if not isinstance(error, FloatingPointError):
+            return f"The run is saved in {folder}."
+        last_taken = self.state.global_step - self.skips.in_a_row
+        earlier = [path for step, path in checkpoints_in(folder.parent).items() if step < last_taken]
+        advice = f"go on from {earlier[-1]}" if earlier else "start again"
+        return f"The run is saved in {folder}. If step {last_taken} has spoilt its weights, {advice}."
+
+    def can_save_after(self, error: BaseException) -> bool:
+        is_shared = (
+            self.is_single_process or isinstance(error, SHARED_ERRORS) or getattr(error, "is_on_every_rank", False)
+        )
+        is_wanted = self.config.save_strategy != "no" and not isinstance(error, CheckpointError | EngineError)
+        return is_shared and is_wanted and self.state.global_step > 0 and not self.is_updating
+
+    def claim_folder(self, stack: ExitStack) -> None:
+        folder = Path(self.config.output_dir)
+        if not self.owns_folder:
+            check_unused(folder)
+        if self.config.save_strategy == "no":
+            return
+        folder.mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"Another run is training in {folder} now. Give another output_dir.") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        else:
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked process may still have it open.
+        set_aside_after(self.state.global_step, folder)
+
+    @contextmanager
+    def stepping(self, rewind: Callable[[], None]) -> Iterator[None]:
+        """A step that fails before it changes the weights is taken back, so that what it has used is used again."""
+        before = random_state()
+        try:
+            yield
+        except BaseException as error:
+            self.is_updating &= not isinstance(error, FloatingPointError)
+            if not self.is_updating:
+                rewind()
+                set_random_state(before)
+            raise
+        self.is_updating = False
+
+    @contextmanager
+    def signals_caught(self) -> Iterator[None]:
+        """One process stops at once. Several finish their step, since one that is in a collective would not notice."""
+
+        def stop(*_: Any) -> None:
+            self.was_signalled = True
+            if self.is_single_process and not self.is_updating and not self.is_saving:
+                raise KeyboardInterrupt
+
+        self.was_signalled, before = False, {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # A script's own stays.
+                    before[number] = signal.signal(number, stop)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                with suppress(ValueError):
+                    signal.signal(number, handler)
+
+    def stop_if_signalled(self) -> None:
+        if any(self.all_gather(self.was_signalled)):
+            raise KeyboardInterrupt

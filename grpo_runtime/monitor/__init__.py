@@ -1,0 +1,1 @@
+"""Watching a run: its log, its progress and its health."""

@@ -1,0 +1,65 @@
+"""Rewards that many runs need. Those that compare take the right answer from the column `answer`."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+THINKS_THEN_ANSWERS = re.compile(r"\s*<think>(?:(?!</?think>).)*</think>(?:(?!</?think>).)*", re.DOTALL)
+
+
+def text_of(completion: Any) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def answers_in(right: Any) -> list[str]:
+    """A list holds several that are right. A float is written out, so 7.0 is 7 and 1e-05 is 0.00001."""
+    several = right if isinstance(right, list | tuple) else [right]
+    texts = (format(Decimal(repr(each)).normalize(), "f") if isinstance(each, float) else each for each in several)
+    return [text for each in texts if each is not None and (text := str(each).strip())]
+
+
+def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+    """1 if the completion is the answer, but for the white space around them. None where there is no answer."""
+    pairs = zip(completions, map(answers_in, answer), strict=True)
+    return [float(text_of(own).strip() in right) if right else None for own, right in pairs]
+
+
+def think_format(completions: list[Any], **_: Any) -> list[float]:
+    """1 for one <think>...</think> at the start, and something after it."""
+    texts = map(text_of, completions)
+    return [
+        float(bool(THINKS_THEN_ANSWERS.fullmatch(text) and text.partition("</think>")[2].strip())) for text in texts
+    ]
+
+
+def length_penalty(limit: int, margin: int | None = None) -> Callable[..., list[float]]:
+    """DAPO's (arXiv:2503.14476): 0 up to `margin` tokens short of `limit`, and then falling to -1 at the limit."""
+    room = margin or max(limit // 4, 1)
+
+    def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [max(min((limit - room - len(ids)) / room, 0), -1) for ids in completion_ids]
+
+    return length
+
+
+def math_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+    """1 if math-verify finds the final answers equal, as 1/2 and 0.5 are. None where it cannot read the right one.
+
+    Of an answer in GSM8K's form, only what follows "####" is read.
+    """
+    from math_verify import parse, verify
+
+    def is_right(right: str, text: str) -> bool | None:
+        right, found = right.rpartition("####")[2].strip(), parse(text)
+        if re.fullmatch(r"[^\W\d_]{2,}( [^\W\d_]+)*", right):  # As maths, "no" would be n times o, and equal "on".
+            given = found[-1] if found and isinstance(found[-1], str) else text
+            return re.sub(r"\\text\w*|[{}.]", "", given).strip().casefold() == right.casefold()
+        expected = parse(right if "$" in right or "\\boxed" in right else f"${right}$")
+        return verify(expected, found) if expected else None
+
+    rewards: list[float | None] = []
+    for own, right in zip(completions, answer, strict=True):
+        verdicts = {is_right(each, text_of(own)) for each in answers_in(right)} - {None}
+        rewards.append(float(any(verdicts)) if verdicts else None)
+    return rewards

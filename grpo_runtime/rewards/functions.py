@@ -1,0 +1,179 @@
+"""Calling reward functions by TRL's convention, and checking what they return."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
+from os import PathLike
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .calls import Call, Loop, call_and_wait
+from .model import RewardModel
+from .worker import Worker, WorkerError
+
+RewardFunc = Callable[..., Any]
+MOST_FAILURES_IN_A_ROW = 10  # Even where a failure counts as None
+
+
+class RewardError(RuntimeError):
+    """A reward function raised, or returned something that cannot be trained on."""
+
+
+class RewardFunctions:
+    def __init__(self, funcs: Any, config: Any, tokenizers: Any = None) -> None:
+        """Each of `funcs` is a function, or a reward model or its name. `tokenizers` are those of the models."""
+        funcs, weights = listed(funcs), config.reward_weights
+        if not funcs:
+            raise ValueError("reward_funcs is empty. Pass a function such as `def reward(completions, **kwargs)`.")
+        for name, given in {"reward_weights": weights, "reward_processing_classes": tokenizers}.items():
+            if given is not None and len(listed(given)) != len(funcs):
+                raise ValueError(
+                    f"{name} has {len(listed(given))} entries for {len(funcs)} reward functions. Give one each."
+                )
+        pairs = zip(funcs, listed(tokenizers) or [None] * len(funcs), strict=True)
+        self.funcs = [as_function(func, tokenizer, config) for func, tokenizer in pairs]
+        self.weights_F = torch.tensor(weights or [1.0] * len(self.funcs), dtype=torch.float64)
+        names = [name_of(func) for func in self.funcs]
+        self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
+        self.config, self.loop = config, Loop()
+        self.workers = {
+            name: Worker(partial(call_and_wait, func, Loop()), config.reward_timeout)
+            for name, func in zip(self.names, self.funcs, strict=True)
+            if config.reward_timeout and not isinstance(func, RewardModel)
+        }
+        self.failures = dict.fromkeys(self.names, 0)
+        self.scored: list[dict[str, Any]] = []  # The latest completions, for the log
+
+    def __call__(
+        self,
+        rows: Sequence[Mapping[str, Any]],
+        texts: Sequence[str],
+        completion_ids: Sequence[Sequence[int]],
+        trainer_state: Any,
+    ) -> tuple[Tensor, dict[str, float]]:
+        """Score one completion per row. Gives rewards_BF, with NaN for None, and what the functions logged."""
+        columns = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
+
+        def new_call() -> Call:
+            """Built anew for each function, so that one that edits its lists cannot change what is trained on."""
+            arguments = {column: [row.get(column) for row in rows] for column in columns} | {
+                "prompts": [deepcopy(row["prompt"]) for row in rows],
+                "completions": [
+                    text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+                    for row, text in zip(rows, texts, strict=True)
+                ],
+                "completion_ids": [list(ids) for ids in completion_ids],
+                "trainer_state": trainer_state,
+            }
+            return Call(arguments)
+
+        calls = {name: new_call() for name in self.names}
+        self.make(calls)
+        results = [self.rewards_of(name, call, texts) for name, call in calls.items()]
+        rewards_BF = torch.tensor(results, dtype=torch.float64).T
+        if rewards_BF.isnan().all():
+            warnings.warn("Every reward of a rollout was None or NaN, so nothing is learned from it.", stacklevel=2)
+
+        extras = {key: own for call in calls.values() for key, own in call.extras.items() if len(own) == len(rows)}
+        self.scored = [
+            {key: values[index] for key, values in extras.items()}
+            | {"prompt": row["prompt"], "completion": text}
+            | {"rewards": {name: None if math.isnan(r) else r for name, r in zip(self.names, own, strict=True)}}
+            for index, (row, text, own) in enumerate(zip(rows, texts, rewards_BF.tolist(), strict=True))
+        ]
+        logged = [pair for call in calls.values() for pair in call.metrics]
+        return rewards_BF, {key: fmean(value for name, value in logged if name == key) for key, _ in logged}
+
+    def make(self, calls: dict[str, Call]) -> None:
+        """Those in processes of their own, and those that are async, run side by side."""
+        for name, worker in self.workers.items():
+            worker.submit(calls[name])
+        here = [
+            calls[name].start(func)
+            for name, func in zip(self.names, self.funcs, strict=True)
+            if name not in self.workers
+        ]
+        self.loop.finish(here)
+        for name, worker in self.workers.items():
+            try:
+                calls[name] = worker.result()
+            except WorkerError as error:
+                calls[name].error = error
+
+    def rewards_of(self, name: str, call: Call, texts: Sequence[str]) -> list[float]:
+        forgives = self.config.reward_failure == "none"
+        try:
+            if error := call.error:
+                what = error if isinstance(error, WorkerError) else f"raised {type(error).__name__}: {error}"
+                raise RewardError(
+                    f"Reward function {name!r} {what}.{hint(call) * ('TypeError' in str(what))}"
+                ) from error
+            rewards, failed = checked_rewards(name, call.result, texts), 0.0
+            self.failures[name] = 0
+        except RewardError as error:
+            self.failures[name] += 1
+            if not forgives:
+                raise
+            if self.failures[name] >= MOST_FAILURES_IN_A_ROW:
+                raise RewardError(f"{error} It has failed {self.failures[name]} times in a row.") from error.__cause__
+            warnings.warn(f"{error} Its rewards for this rollout count as None.", stacklevel=1)
+            rewards, failed = [math.nan] * len(texts), 1.0
+        call.metrics += [(f"rewards/{name}/failed", failed)] * forgives
+        return rewards
+
+
+def hint(call: Call) -> str:
+    keywords = ", ".join([*call.arguments, "log_metric", "log_extra"])
+    return f" It is called with the keywords {keywords}: take the unused ones with **kwargs."
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def as_function(func: Any, tokenizer: Any, config: Any) -> RewardFunc:
+    if isinstance(func, str | PathLike | torch.nn.Module):
+        return RewardModel(func, tokenizer, config)
+    if not callable(func):
+        raise ValueError(f"reward_funcs holds a {type(func).__name__}. Pass functions, reward models or their names.")
+    return func
+
+
+def concat_rewards(shares: Sequence[tuple[Tensor, dict[str, float]]]) -> tuple[Tensor, dict[str, float]]:
+    """The rewards of several ranks, and the mean of what they logged."""
+    keys = dict.fromkeys(key for _, logged in shares for key in logged)
+    means = {key: fmean(logged[key] for _, logged in shares if key in logged) for key in keys}
+    return torch.cat([rewards_BF for rewards_BF, _ in shares]), means
+
+
+def name_of(func: Any) -> str:
+    return getattr(func, "__name__", None) or (name_of(func.func) if hasattr(func, "func") else type(func).__name__)
+
+
+def checked_rewards(name: str, result: Any, texts: Sequence[str]) -> list[float]:
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != len(texts):
+        found = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+        raise RewardError(
+            f"Reward function {name!r} returned {found} for {len(texts)} completions. "
+            "Return a list with one number, or None, for each completion."
+        )
+    rewards = []
+    for index, value in enumerate(values):
+        try:
+            reward = math.nan if value is None else float(value)
+            usable = not isinstance(value, str | bytes) and not math.isinf(reward)
+        except (TypeError, ValueError, OverflowError):
+            usable = False
+        if not usable:
+            raise RewardError(
+                f"Reward function {name!r} returned {value!r:.80} for completion {index} ({texts[index]!r:.80}). "
+                "Return a finite number, or None to leave the completion unscored."
+            )
+        rewards.append(reward)
+    return rewards

@@ -1,0 +1,106 @@
+"""The memory that one device needs, from a model's config alone. No weight is read, and no device is touched."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..packing.buckets import round_up
+from ..packing.planner import RowPlanner
+from ..parallel.tp_plan import split_axes, tensor_plan
+from ..rollout.prompts import PromptEncoder
+from ..sampling.decode import cache_width
+from ..sampling.scheduler import share_runs, wave_shape
+from ..topology import topology_of
+from ..trainer.probe import ModelFacts, position_limit
+
+FP32 = 4
+# What a layer saves for each token, counted on Llama with LoRA, and the copies of the logits in a backward pass
+HIDDEN_COPIES, INTERMEDIATE_COPIES, SCORE_COPIES, LOGIT_COPIES = 10, 5, 3, 5
+
+
+@dataclass
+class Estimate:
+    """In bytes, without what the libraries and the device's runtime take."""
+
+    resident: dict[str, int]
+    phases: dict[str, dict[str, int]]  # On top of that, one at a time
+
+    @property
+    def peak(self) -> int:
+        return sum(self.resident.values()) + max(sum(parts.values()) for parts in self.phases.values())
+
+
+def empty_model(name: str, peft_config: Any, config: Any) -> Any:
+    options = config.model_init_kwargs or {}
+    remote = {"trust_remote_code": options.get("trust_remote_code", config.trust_remote_code)}
+    model_config = AutoConfig.from_pretrained(name, revision=options.get("revision"), **remote)
+    dtype = options.get("dtype", options.get("torch_dtype", torch.float32)) if peft_config else torch.float32
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            model_config, dtype=model_config.dtype if dtype == "auto" else dtype, **remote
+        )
+        return get_peft_model(model, peft_config) if peft_config else model
+
+
+def assumed_facts(model: Any, bf16: bool) -> ModelFacts:
+    """Those that the probe finds of a model that can be packed."""
+    sizes = model.config.get_text_config()
+    heads, layers = sizes.num_attention_heads, sum(isinstance(m, GradientCheckpointingLayer) for m in model.modules())
+    width = getattr(sizes, "num_key_value_heads", heads) * (
+        getattr(sizes, "head_dim", None) or sizes.hidden_size // heads
+    )
+    token_bytes = 2 * layers * width * (2 if bf16 else model.dtype.itemsize)
+    return ModelFacts(True, "", token_bytes, position_limit(model.config), sizes.vocab_size)
+
+
+def estimate(model: Any, config: Any, prompt_length: int, bf16: bool) -> Estimate:
+    topology, sizes = topology_of(config), model.config.get_text_config()
+    tensor, shards = topology.tensor_size, topology.data_size if topology.fsdp else 1
+    split = split_axes(tensor_plan(model, tensor))
+
+    def held(weights: Any) -> int:
+        """While they are gathered."""
+        return sum(weight.nbytes // (tensor if weight in split else 1) for weight in weights)
+
+    layers = [held(each.parameters()) for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    whole, trained = held(model.parameters()), held(w for w in model.parameters() if w.requires_grad) // shards
+    state_share = topology.data_size if topology.zero1 else 1
+    moments = 0 if config.optim == "sgd" else 2 * trained // state_share
+    resident = {"weights": whole // shards, "gradient": trained, "optimizer state": moments}
+    resident["reference policy"] = trained if config.beta else 0
+
+    value, hidden, heads = 2 if bf16 else model.dtype.itemsize, sizes.hidden_size, sizes.num_attention_heads
+    facts, length = assumed_facts(model, bf16), config.max_completion_length
+    token_bytes = facts.bytes_per_token
+    runs, run = share_runs(config.generation_batch_size, config.num_generations, topology.data_size)
+    width = cache_width(round_up(prompt_length, config.prompt_buckets))
+    prompts, each = wave_shape(runs, run, width, length, config.max_cache_bytes // max(token_bytes, 1))
+    sampling = {
+        "gathered weights": whole if topology.fsdp else 0,
+        "key-value cache": prompts * (width + each * length) * token_bytes // tensor,
+        "logits": prompts * each * sizes.vocab_size * FP32 * LOGIT_COPIES,
+    }
+
+    planner = RowPlanner.for_run(config, facts)
+    PromptEncoder(None, config, facts).check_fits([0] * prompt_length, length, "The longest prompt")
+    row = planner.shape_for([range(prompt_length)], [range(length)])
+    intermediate = getattr(sizes, "intermediate_size", None) or 4 * hidden
+    layer = row.tokens * (
+        (HIDDEN_COPIES * hidden + INTERMEDIATE_COPIES * intermediate // tensor) * value
+        + SCORE_COPIES * heads // tensor * row.mean_keys * FP32
+    )
+    between = row.tokens * hidden * model.dtype.itemsize if config.activation_checkpointing else layer
+    outside = whole - sum(layers)
+    backward = {
+        # The embeddings and the head, and a layer with the next. Each passes through a buffer of its size.
+        "gathered weights": 2 * (outside + 2 * max(layers, default=0)) if topology.fsdp else 0,
+        "activations": layer + (0 if config.activation_offloading else len(layers) * between),
+        "logits": min(row.slots, config.logit_chunk_tokens) * sizes.vocab_size * FP32 * LOGIT_COPIES,
+        "a row's gradient": 2 * trained,
+    }
+    step = {"new weights and state": 2 * trained + moments + (trained if topology.zero1 else 0)}
+    return Estimate(resident, {"sampling": sampling, "the backward pass": backward, "the optimizer's step": step})

@@ -1,0 +1,1 @@
+"""The policy: loading, its forward pass over packed rows, and saving."""

@@ -1,0 +1,163 @@
+"""Loading the model and its tokenizer on the CPU."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate import init_empty_weights
+from peft import PeftModel, get_peft_model
+from peft.utils import ModulesToSaveWrapper
+from safetensors import safe_open
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from grpo_runtime.launch import check_not_distributed
+
+from ..parallel.layout import Casts, move
+from ..param_names import innermost
+
+HALVES = (torch.bfloat16, torch.float16)
+STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def load_model(model: Any, peft_config: Any, config: Any, for_shards: bool = False) -> tuple[Any, Casts]:
+    """The model on the CPU, in eval mode, and the types that its weights have yet to take. Trainable ones get fp32.
+
+    `for_shards` leaves the weights as their file has them. They are then only mapped, and take no memory.
+    """
+    dtype = None
+    if isinstance(model, str | os.PathLike):
+        model, dtype = from_pretrained(os.fspath(model), config, for_shards)
+    elif not isinstance(model, torch.nn.Module) or not hasattr(innermost(model), "get_input_embeddings"):
+        raise ValueError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
+    elif config.model_init_kwargs:
+        raise ValueError("model_init_kwargs has no effect on a model that is already loaded. Pass one or the other.")
+    check_not_distributed(model)
+    model = innermost(model)
+    if getattr(model, "is_quantized", False):
+        raise ValueError("Quantized models are not supported. Load the model in fp32 or bf16.")
+    refuse_router_loss(model.config.get_text_config(), config.router_aux_loss_coef)
+    move(model, lambda _, tensor: tensor.cpu())
+
+    stored = set(model.parameters())
+    if peft_config is not None:
+        if isinstance(model, PeftModel):
+            raise ValueError("The model already has an adapter. Drop peft_config to train it, or merge it first.")
+        with Unrounded(active=dtype == torch.float32):
+            model = get_peft_model(model, peft_config)
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning:
+            raise ValueError(f"{type(adapter).__name__} is not supported, as it adds tokens of its own. Use LoRA.")
+        if getattr(adapter, "lora_dropout", 0):
+            warnings.warn(f"lora_dropout={adapter.lora_dropout} is not applied: dropout is always off.", stacklevel=3)
+
+    stored.update(*(each.parameters() for each in model.modules() if isinstance(each, ModulesToSaveWrapper)))
+    weights = {name: weight for name, weight in model.named_parameters() if weight.is_floating_point()}
+    casts = {name: dtype if dtype and weight in stored else weight.dtype for name, weight in weights.items()}
+    trainable = [name for name, weight in weights.items() if weight.requires_grad]
+    if not trainable:
+        raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True.")
+    if any(casts[name] != torch.float32 for name in trainable):
+        # A step of 1e-6 is below the spacing of 16-bit weights, and would be lost.
+        if len(trainable) < len(weights) and hasattr(model, "peft_config"):
+            warnings.warn("The frozen base is kept in fp32, as some of its own weights are trained.", stacklevel=4)
+        casts = dict.fromkeys(weights, torch.float32)
+        casts |= {name: torch.float32 for name, buffer in model.named_buffers() if buffer.is_floating_point()}
+    if model.is_activation_checkpointing:
+        model.activation_checkpointing_disable()  # The policy does its own, which also works on XLA.
+    return model.eval(), casts
+
+
+def from_pretrained(name: str, config: Any, as_stored: bool) -> tuple[Any, torch.dtype | None]:
+    options = {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
+    for option in ("tp_plan", "tp_size", "distributed_config"):
+        if options.get(option) is not None:
+            raise ValueError(f"Remove {option} from model_init_kwargs, and set fsdp or tensor_parallel_size instead.")
+    options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
+    asked = getattr(torch, options["dtype"], None) if isinstance(options["dtype"], str) else options["dtype"]
+    stored = stored_dtype(name, options) if as_stored and isinstance(asked, torch.dtype) else None
+    with patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # Or only rank 0 would get weights
+        model = AutoModelForCausalLM.from_pretrained(name, **options | ({"dtype": stored} if stored else {}))
+    if stored in (None, asked):
+        return model, None
+    rebuild_buffers(model, asked, options["trust_remote_code"])
+    return model, asked
+
+
+def stored_dtype(name: str, options: dict[str, Any]) -> torch.dtype | None:
+    """The one float type in the files' own headers, since the config may name another."""
+    where = {
+        key: options[key]
+        for key in ("revision", "subfolder", "cache_dir", "token", "local_files_only")
+        if key in options
+    }
+    find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **where)
+    index = find("model.safetensors.index.json")
+    files = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else ["model.safetensors"]
+    found = set()
+    for path in filter(None, map(find, files)):
+        with safe_open(path, "pt") as file:
+            found |= {STORED_TYPES.get(file.get_slice(key).get_dtype()) for key in file.keys()}  # noqa: SIM118
+    found.discard(None)
+    return found.pop() if len(found) == 1 and not options.get("variant") else None
+
+
+def rebuild_buffers(model: Any, dtype: Any, trust_remote_code: bool) -> None:
+    """Those that a model computes, such as Gemma's scale, have been rounded to the type that it was loaded in."""
+    with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
+        empty = AutoModelForCausalLM.from_config(
+            deepcopy(model.config), dtype=dtype, trust_remote_code=trust_remote_code
+        )
+    saved = set(model.state_dict())
+    for name, buffer in model.named_buffers():
+        fresh = empty.get_buffer(name)
+        buffer.data = buffer.to(fresh.dtype) if name in saved else fresh
+    model.config.dtype = dtype
+
+
+class Unrounded(TorchFunctionMode):
+    """PEFT rounds a new adapter to the type of its layer, which is not yet the type that the layer will have."""
+
+    def __init__(self, active: bool) -> None:
+        super().__init__()
+        self.active = active
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def kept(value: Any) -> Any:
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+
+        if self.active and func is torch.Tensor.to:
+            args, kwargs = map(kept, args), {name: kept(value) for name, value in (kwargs or {}).items()}
+        return func(*args, **(kwargs or {}))
+
+
+def refuse_router_loss(model_config: Any, coefficient: float | None) -> None:
+    if coefficient is None:
+        coefficient = getattr(model_config, "router_aux_loss_coef", 0)
+    if coefficient and hasattr(model_config, "output_router_logits"):
+        raise ValueError(
+            f"router_aux_loss_coef={coefficient} is not supported. "
+            "Set router_aux_loss_coef=0 in the config to train this mixture of experts without a balancing loss."
+        )
+
+
+def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool) -> Any:
+    if tokenizer is None:
+        if not model.config.name_or_path:
+            raise ValueError(
+                "The model was not loaded from a folder or the Hub. Pass its tokenizer as processing_class."
+            )
+        return AutoTokenizer.from_pretrained(model.config.name_or_path, trust_remote_code=trust_remote_code)
+    if not hasattr(tokenizer, "eos_token_id"):
+        raise ValueError(
+            f"processing_class must be a tokenizer, not {type(tokenizer).__name__}. Only text is supported."
+        )
+    return tokenizer

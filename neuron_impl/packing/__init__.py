@@ -1,0 +1,1 @@
+"""Laying ragged trajectories out in rows of a fixed shape, on the host."""

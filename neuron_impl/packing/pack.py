@@ -1,0 +1,152 @@
+"""Laying completions out in rows of a fixed shape, on the host.
+
+A row holds each prompt once, followed by its completions:
+
+    tokens     p0 p1 | p2 a0 a1 | p2 b0 | pad
+    positions   0  1 |  2  3  4 |  2  3 |   0
+    predicts         | a0 a1 a2 | b0 b1 |
+
+Each completion starts from the last token of the prompt, so every token that it is scored on has a place of its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import pad_to
+from .buckets import RowShape
+
+PADDING = -1  # The segment of padding, which sees only itself
+NOWHERE = -2  # The segment of unused history, which nothing sees
+
+GROUPS_IN_VIEW = 16  # That a row is filled from, so that planning takes linear time
+
+Tokens = Sequence[int]
+
+
+@dataclass
+class RowPlan:
+    """The indices of a row's completions, in runs that share a prompt."""
+
+    runs: list[list[int]] = field(default_factory=list)
+    tokens: int = 0
+    slots: int = 0
+
+    @property
+    def completions(self) -> list[int]:
+        return [index for run in self.runs for index in run]
+
+
+class Row(NamedTuple):
+    """Axes: N tokens, T slots, and K blocks of queries with H keys of history each."""
+
+    ids_N: Tensor
+    positions_N: Tensor
+    segments_N: Tensor
+    parents_N: Tensor  # The segment of a token's prompt
+    history_KH: Tensor
+    history_segments_KH: Tensor
+    slots_T: Tensor  # Where in the row each completion token is predicted
+    targets_T: Tensor
+
+
+def plan_rows(
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_each: bool = False
+) -> list[RowPlan]:
+    """Fill rows in order. A group that runs over the end of a row goes on in the next, with its prompt again."""
+    rows: list[RowPlan] = []
+    for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        row = rows[-1] if rows and not one_each else None
+        joins = row is not None and prompts[index - 1] == prompt
+        needed = len(completion) + (0 if joins else len(prompt) - 1)
+        if row is None or row.tokens + needed > shape.tokens or row.slots + len(completion) > shape.slots:
+            row, joins, needed = RowPlan(), False, len(completion) + len(prompt) - 1
+            rows.append(row)
+        if not joins:
+            row.runs.append([])
+        row.runs[-1].append(index)
+        row.tokens += needed
+        row.slots += len(completion)
+    return rows
+
+
+def plan_fewest_rows(
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_each: bool = False
+) -> list[RowPlan]:
+    in_order = plan_rows(prompts, completions, shape, one_each)
+    return in_order if one_each else min(in_order, plan_by_size(prompts, completions, shape), key=len)
+
+
+def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> list[RowPlan]:
+    """Fill each row with the largest groups that fit whole, and then with the most that fits of another."""
+
+    def length(index: int) -> int:
+        return len(completions[index])
+
+    def fitting(group: list[int], row: RowPlan) -> list[int]:
+        run, room = [], min(shape.tokens - row.tokens - len(prompts[group[0]]) + 1, shape.slots - row.slots)
+        for index in group:
+            if length(index) <= room:
+                run.append(index)
+                room -= length(index)
+        return run if run or row.runs else group[:1]
+
+    groups = [sorted(run, key=length, reverse=True) for _, run in groupby(range(len(prompts)), prompts.__getitem__)]
+    rows = [RowPlan()]
+    while groups:
+        row = rows[-1]
+        offers = [(fitting(group, row), place) for place, group in enumerate(groups[:GROUPS_IN_VIEW])]
+        run, place = max(offers, key=lambda offer: (offer[0] == groups[offer[1]], sum(map(length, offer[0]))))
+        if not run:
+            rows.append(RowPlan())
+            continue
+        row.runs.append(run)
+        row.slots += sum(map(length, run))
+        row.tokens += sum(map(length, run)) + len(prompts[run[0]]) - 1
+        groups[place] = [index for index in groups[place] if index not in run]
+        if not groups[place]:
+            del groups[place]
+    return rows
+
+
+def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> Row:
+    tokens: list[tuple[int, int, int, int]] = []  # id, position, segment, parent
+    slots: list[int] = []
+    for run in plan.runs:
+        *shared, last = prompts[run[0]]
+        parent = 2 * run[0]
+        tokens += [(token, position, parent, parent) for position, token in enumerate(shared)]
+        for index in run:
+            inputs = [last, *completions[index][:-1]]
+            slots += range(len(tokens), len(tokens) + len(inputs))
+            tokens += [(token, position, 2 * index + 1, parent) for position, token in enumerate(inputs, len(shared))]
+    tokens += [(0, 0, PADDING, PADDING)] * (shape.tokens - len(tokens))
+    ids_N, positions_N, segments_N, parents_N = (torch.tensor(column) for column in zip(*tokens, strict=True))
+    targets = [token for index in plan.completions for token in completions[index]]
+    return Row(
+        ids_N,
+        positions_N,
+        segments_N,
+        parents_N,
+        *block_histories(segments_N, parents_N, shape),
+        pad_to(torch.tensor(slots, dtype=torch.long), shape.slots),
+        pad_to(torch.tensor(targets, dtype=torch.long), shape.slots),
+    )
+
+
+def block_histories(segments_N: Tensor, parents_N: Tensor, shape: RowShape) -> tuple[Tensor, Tensor]:
+    """The earlier tokens that each block sees. Only the group of its first token can have begun before it."""
+    if not shape.history:
+        none_KH = segments_N.new_zeros(shape.tokens // shape.block, 0)
+        return none_KH, none_KH.clone()
+    indices, segments = [], []
+    for start in range(0, shape.tokens, shape.block):
+        earlier = segments_N[:start]
+        seen = ((earlier == segments_N[start]) | (earlier == parents_N[start])) & (earlier != PADDING)
+        indices.append(pad_to(seen.nonzero()[:, 0], shape.history))
+        segments.append(pad_to(earlier[seen], shape.history, value=NOWHERE))
+    return torch.stack(indices), torch.stack(segments)

@@ -1,0 +1,1 @@
+"""From prompts to rewarded trajectories, on the host."""

@@ -1,0 +1,139 @@
+"""The order of the prompts, their tokens, and the tokens that end a completion."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from grpo_runtime.data import stream_batches
+
+from ..packing.buckets import round_up
+from ..trainer.probe import ModelFacts
+from .truncation import TooManyProtected, truncate_with_protected_tokens
+
+ROWS_AT_ONCE = 64
+
+
+class PromptOrder:
+    """The rows of any rollout, from its number alone. The order is TRL's."""
+
+    def __init__(self, dataset: Any, size: int, shuffle: bool, seed: int) -> None:
+        self.dataset, self.size, self.shuffle, self.seed = dataset, size, shuffle, seed
+        self.per_epoch = len(dataset) // size
+        self.epoch, self.order = -1, list(range(len(dataset)))
+
+    def rows(self, rollout: int) -> list[dict[str, Any]]:
+        epoch, batch = divmod(rollout, self.per_epoch)
+        if self.shuffle and epoch != self.epoch:
+            generator = torch.Generator().manual_seed(self.seed)
+            for _ in range(epoch + 1):
+                order = torch.randperm(len(self.dataset), generator=generator)
+            self.epoch, self.order = epoch, order.tolist()
+        return [self.dataset[index] for index in self.order[batch * self.size : (batch + 1) * self.size]]
+
+
+class StreamOrder:
+    """The rows of any rollout of a stream. To go back, or on after an error, it is read again from its start."""
+
+    def __init__(self, dataset: Any, size: int, shuffle: bool, seed: int) -> None:
+        self.open = lambda: stream_batches(dataset, size, shuffle, seed)
+        self.batches, self.following = self.open(), 0
+        self.latest: list[dict[str, Any]] = []  # Asked for twice, if a rollout is sampled ahead
+
+    def rows(self, rollout: int) -> list[dict[str, Any]]:
+        if rollout == self.following - 1:
+            return self.latest
+        if rollout != self.following:
+            self.batches = islice(self.open(), rollout, None)
+        self.following = -1
+        self.latest = next(self.batches)
+        self.following = rollout + 1
+        return self.latest
+
+
+@dataclass
+class PromptEncoder:
+    tokenizer: Any
+    config: Any
+    facts: ModelFacts
+
+    def __post_init__(self) -> None:
+        if self.config.protected_tokens:
+            self.check_vocabulary(self.config.protected_tokens, "protected_tokens")
+
+    def __call__(self, prompts: list[Any], name: str, first_row: int = 0) -> tuple[list[list[int]], int]:
+        """The ids that are both sampled from and scored, and how many of the prompts were cut."""
+        encoded, limit = list(map(self.encoded, prompts)), self.config.max_prompt_length
+        cut = sum(len(ids) > limit for ids in encoded) if limit else 0
+        if cut:
+            ids_BL = pad_sequence([torch.tensor(ids, dtype=torch.long) for ids in encoded], batch_first=True)
+            mask_BL = torch.arange(ids_BL.shape[1]) < torch.tensor([[len(ids)] for ids in encoded])
+            try:
+                found = truncate_with_protected_tokens(ids_BL, mask_BL, limit, self.config.protected_tokens or [])
+            except TooManyProtected as error:
+                raise ValueError(
+                    f"Row {first_row + error.row} of {name} has {error.needed} protected tokens, more than "
+                    f"max_prompt_length={limit}. Raise that to {error.needed}, or protect fewer tokens."
+                ) from None
+            encoded = [ids_L[mask_L].tolist() for ids_L, mask_L in zip(*found, strict=True)]
+        for index, ids in enumerate(encoded, first_row):
+            self.check_fits(ids, self.config.max_completion_length, f"Row {index} of {name}")
+        return encoded, cut
+
+    def encoded(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer(prompt)["input_ids"]
+        options = self.config.chat_template_kwargs or {}
+        return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **options)
+
+    def check(self, dataset: Any, name: str) -> list[int]:
+        """Encode every prompt now, so that one that does not fit cannot end the run hours in.
+
+        Gives the length of the shortest prompt in each bucket that has any, from the smallest bucket up.
+        """
+        rows, start, lengths = iter(dataset), 0, set[int]()
+        while prompts := [row["prompt"] for row in islice(rows, ROWS_AT_ONCE)]:
+            for index, prompt in enumerate(prompts, start):
+                if not isinstance(prompt, str) and not self.tokenizer.chat_template:
+                    raise ValueError(f"Row {index} of {name} is a chat, but the tokenizer has no chat template.")
+            lengths.update(map(len, self(prompts, name, start)[0]))
+            start += len(prompts)
+        return sorted({round_up(n, self.config.prompt_buckets): n for n in sorted(lengths, reverse=True)}.values())
+
+    def check_fits(self, ids: list[int], completion_length: int, what: str) -> None:
+        config = self.config
+        if not ids:
+            raise ValueError(f"{what} has a prompt of no tokens. Remove it, or check the tokenizer.")
+        self.check_vocabulary(ids, what)
+        if config.prompt_buckets and len(ids) > max(config.prompt_buckets):
+            raise ValueError(f"{what} has {len(ids)} tokens, more than any of prompt_buckets={config.prompt_buckets}.")
+        limits = {
+            "the model's limit on positions": self.facts.position_limit,
+            "max_row_tokens": config.max_row_tokens,
+            "the largest of row_buckets": max(config.row_buckets or [0]),
+        }
+        for source, limit in limits.items():
+            if limit and len(ids) + completion_length > limit:
+                raise ValueError(
+                    f"{what} has {len(ids)} tokens. With a completion of {completion_length}, that is over {source}, "
+                    f"{limit}. Lower max_completion_length, or set max_prompt_length."
+                )
+
+    def check_vocabulary(self, ids: list[int], what: str) -> None:
+        """XLA does not raise on an index that is out of range."""
+        if min(ids) < 0 or max(ids) >= self.facts.vocabulary:
+            raise ValueError(
+                f"{what} has token ids from {min(ids)} to {max(ids)}, but the model has {self.facts.vocabulary} "
+                "embeddings. Use the model's own tokenizer, or resize its embeddings."
+            )
+
+
+def find_stop_ids(model: Any, tokenizer: Any, chat: bool) -> frozenset[int]:
+    declared = model.generation_config.eos_token_id
+    found = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    if chat:
+        found.append(get_chat_template_end_of_turn_token_id(tokenizer))
+    return frozenset(token for token in found if token is not None)

@@ -1,0 +1,137 @@
+"""The device's side of sampling: programs that add one token to each completion of a wave."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import Program
+from ..kernels.small_matmul import for_few_rows
+from ..kernels.token_sampling import Filters, draw, side_of, token_odds
+from ..model.policy import Policy
+from ..ops import pad_to
+from ..packing.buckets import power_of_two
+from ..packing.pack import Tokens
+from .kv_cache import DecodeLayout, LayerCache, PrefillLayout
+
+SMALLEST_PROMPT_CACHE = 128
+
+
+class Wave(NamedTuple):
+    """What stays fixed while a wave of P x G completions is sampled."""
+
+    cached_P: Tensor  # All of a prompt but its last token, which is the first input of each completion
+    uniforms_BC2: Tensor
+    temperature_1: Tensor
+
+
+class Progress(NamedTuple):
+    step_1: Tensor
+    latest_B: Tensor
+    tokens_BC: Tensor
+
+
+def cache_width(prompt_width: int) -> int:
+    """Coarser than the prompt buckets, so that they share the graph that decodes."""
+    return power_of_two(max(prompt_width, SMALLEST_PROMPT_CACHE))
+
+
+def advance(progress: Progress, logits_BV: Tensor, wave: Wave, filters: Filters) -> Progress:
+    # Padded now and not in the draw, or XLA keeps the head's transposed layout, and reads it three times.
+    logits_BV = pad_to(logits_BV, side_of(logits_BV) ** 2, value=-math.inf)
+    odds_BV = token_odds(logits_BV, wave.temperature_1, filters)
+    latest_B = draw(odds_BV, wave.uniforms_BC2.index_select(1, progress.step_1)[:, 0])
+    return Progress(progress.step_1 + 1, latest_B, progress.tokens_BC.index_copy(1, progress.step_1, latest_B[:, None]))
+
+
+class Decoder:
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.backend = policy, policy.backend
+        self.is_spmd = policy.placement.ranks.topology.spmd_devices > 1
+        self.prefill_program = self.backend.program(self.prefill)
+        self.step_programs: dict[Filters, Program] = {}
+
+    def step_program(self, filters: Filters) -> Program:
+        if filters not in self.step_programs:
+            step: Program = self.cached_step if self.policy.packed else self.plain_step
+            self.step_programs[filters] = self.backend.program(
+                partial(step, filters), [0] if self.policy.packed else []
+            )
+        return self.step_programs[filters]
+
+    def decode(
+        self, prompts: Sequence[Tokens], width: int, uniforms_BC2: Tensor, temperature: float, filters: Filters
+    ) -> Iterator[Tensor]:
+        """Yield the tokens so far, on the device, after each step."""
+        self.backend.follow(self.policy)
+        step = self.step_program(filters)
+        completions, length, _ = uniforms_BC2.shape
+        group_size = completions // len(prompts)
+        cached_P = torch.tensor([len(prompt) - 1 for prompt in prompts])
+        ids_PW = torch.stack([pad_to(torch.tensor(prompt), width) for prompt in prompts])
+        latest_B = torch.tensor([prompt[-1] for prompt in prompts]).repeat_interleave(group_size)
+        start = Progress(torch.zeros(1, dtype=torch.long), latest_B, torch.zeros(completions, length, dtype=torch.long))
+        wave, progress = self.backend.upload((Wave(cached_P, uniforms_BC2, torch.tensor([temperature])), start))
+
+        if self.policy.packed:
+            prompt_caches, own_caches = self.prefill_program(self.backend.upload(ids_PW), wave)
+            for _ in range(length):
+                own_caches, progress = step(own_caches, progress, prompt_caches, wave)
+                yield progress.tokens_BC
+        else:
+            ids_BL = self.backend.upload(pad_to(ids_PW, width + length - 1).repeat_interleave(group_size, 0))
+            for _ in range(length):
+                ids_BL, progress = step(ids_BL, progress, wave)
+                yield progress.tokens_BC
+
+    def prefill(self, ids_PW: Tensor, wave: Wave) -> tuple[list[LayerCache], list[LayerCache]]:
+        # Padding sits one past the last cached position, where no real token sees it.
+        positions_PW = torch.minimum(torch.arange(ids_PW.shape[1], device=ids_PW.device), wave.cached_P[:, None])
+        layout = PrefillLayout(positions_PW)
+        with self.policy.running():
+            self.policy.hidden(ids_PW, positions_PW, layout)
+        completions, length, _ = wave.uniforms_BC2.shape
+        width = cache_width(ids_PW.shape[1])
+
+        def empty(like: Tensor) -> Tensor:
+            zeros = like.new_zeros(completions, like.shape[1], length, like.shape[3])
+            return zeros if self.is_spmd else zeros.flatten(0, 1)
+
+        return (
+            self.spread([LayerCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in layout.stored]),
+            self.spread([LayerCache(*map(empty, layer)) for layer in layout.stored]),
+        )
+
+    def spread(self, caches: list[LayerCache]) -> list[LayerCache]:
+        return [
+            LayerCache(*(self.policy.placement.spread(states, heads_axis=1) for states in layer)) for layer in caches
+        ]
+
+    def cached_step(
+        self,
+        filters: Filters,
+        own_caches: list[LayerCache],
+        progress: Progress,
+        prompt_caches: list[LayerCache],
+        wave: Wave,
+    ) -> tuple[list[LayerCache], Progress]:
+        layout = DecodeLayout(prompt_caches, own_caches, wave.cached_P, progress.step_1)
+        with self.policy.running(), for_few_rows(self.backend.hardware, len(progress.latest_B)):
+            hidden_B1D = self.policy.hidden(progress.latest_B[:, None], positions(progress, wave), layout)
+            return self.spread(layout.stored), advance(progress, self.policy.logits(hidden_B1D[:, 0]), wave, filters)
+
+    def plain_step(self, filters: Filters, ids_BL: Tensor, progress: Progress, wave: Wave) -> tuple[Tensor, Progress]:
+        """A model that cannot use the static cache reads all its tokens again."""
+        current_BL = torch.arange(ids_BL.shape[1], device=ids_BL.device) == positions(progress, wave)
+        ids_BL = torch.where(current_BL, progress.latest_B[:, None], ids_BL)
+        with self.policy.running():
+            logits_BV = torch.where(current_BL[..., None], self.policy.plain_logits(ids_BL), 0).sum(1).float()
+        return ids_BL, advance(progress, logits_BV, wave, filters)
+
+
+def positions(progress: Progress, wave: Wave) -> Tensor:
+    group_size = len(progress.latest_B) // len(wave.cached_P)
+    return (wave.cached_P[:, None] + progress.step_1).expand(-1, group_size).reshape(-1, 1)

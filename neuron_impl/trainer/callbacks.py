@@ -1,0 +1,69 @@
+"""What the trainer tells whoever is watching: its progress, and that it is compiling."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import ProgressCallback, TrainerCallback
+
+from grpo_runtime.monitor.progress import Progress
+
+PROGRAMS = {
+    "Decoder.prefill": "the pass over the prompts",
+    "Decoder.cached_step": "a step of sampling",
+    "Decoder.plain_step": "a step of sampling",
+    "Learner.scored": "scoring",
+    "Learner.with_gradient_added": "the gradient",
+    "StaticOptimizer.updated": "the optimizer's step",
+}
+
+
+class RewardProgress(ProgressCallback):
+    """Of transformers' class, so that a script which removes that removes this."""
+
+    progress: Progress | None = None
+
+    def __init__(self, latest: Callable[[], dict[str, float]]) -> None:
+        super().__init__()
+        self.latest = latest
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.progress = Progress(state) if state.is_world_process_zero else None
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.progress:
+            self.progress.step(self.latest())
+
+    def on_log(self, *_: Any, **__: Any) -> None:
+        """The bar has the metrics that matter most, and the log has all."""
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
+        shown = [f"{name} {value:.3g}" for name, value in metrics.items() if name.endswith("_reward") or "@" in name]
+        if state.is_world_process_zero:
+            tqdm.write("  ".join([f"step {state.global_step}", *shown]))
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self.progress:
+            self.progress.close()
+
+
+class CompileNotices(TrainerCallback):
+    """A compile is expected in the first step and in the first evaluation. In any later step it is warned of."""
+
+    def __init__(self, speaks: bool) -> None:
+        self.speaks, self.is_warm, self.step = speaks, False, 0
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.step = state.global_step + 1
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.is_warm, self.step = True, 0
+
+    def __call__(self, program: str, cause: str) -> None:
+        what = PROGRAMS.get(program, program)
+        if self.is_warm and self.step and cause:
+            warnings.warn(f"Step {self.step} compiles {what} again: {cause}.", stacklevel=1)
+        elif self.speaks:
+            tqdm.write(f"Compiling {what}...", sys.stderr)

@@ -1,0 +1,1 @@
+"""What a long run needs around the core: FSDP, vLLM, offloading and checkpoints."""

@@ -1,0 +1,163 @@
+"""Faults that only a static-shape trainer can have. Each must fail its scenario at the right stage."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from conformance.checks.dispatch import judge
+from conformance.subjects.neuron import NeuronSubject
+from neuron_impl.model import activation_checkpoint as recompute
+from neuron_impl.model import attention, policy
+from neuron_impl.packing import pack as packing
+from neuron_impl.parallel import layout as placement
+from neuron_impl.sampling import decode as decoding
+from neuron_impl.sampling import kv_cache as cache
+from neuron_impl.sampling import scheduler as sampler
+from neuron_impl.trainer import vllm as serving
+from scenarios import CATALOGUE
+
+
+def wrap(patch, owner, name, change):
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **kwargs: change(original, *args, **kwargs))
+
+
+def window_ignored(patch):
+    patch.setattr(attention.LayerRule, "sees", lambda self, query, key: key <= query)
+
+
+def head_without_the_model(patch):
+    patch.setattr(policy.Policy, "logits", lambda self, hidden: self.model.lm_head(hidden).float())
+
+
+def packed_regardless(patch):
+    """The probe is off for all of these."""
+
+
+def embeddings_untied(patch):
+    def untie(move, moved, how):
+        moved.lm_head.weight = torch.nn.Parameter(moved.lm_head.weight.detach().clone())
+
+    wrap(patch, placement, "move", untie)
+
+
+def history_dropped(patch):
+    wrap(patch, packing, "block_histories", lambda find, *args: (find(*args)[0], find(*args)[1] * 0 + packing.NOWHERE))
+
+
+def chunks_detached(patch):
+    wrap(
+        patch,
+        recompute.Recompute,
+        "__call__",
+        lambda call, self, function, hidden, *rest, **more: call(
+            self, function, hidden.detach() if hidden.ndim == 2 else hidden, *rest, **more
+        ),
+    )
+
+
+def no_gradient_without_checkpointing(patch):
+    wrap(
+        patch,
+        policy.Policy,
+        "hidden",
+        lambda hidden, self, *args: (
+            hidden(self, *args) if "forward" in vars(self.decoder.layers[0]) else hidden(self, *args).detach()
+        ),
+    )
+
+
+def position_stuck(patch):
+    wrap(patch, decoding, "positions", lambda positions, progress, wave: positions(progress, wave) - progress.step_1)
+
+
+def cache_not_written(patch):
+    def forget(attend, self, *args):
+        before = cache.LayerCache(*map(torch.clone, self.own_caches[len(self.stored)]))
+        output = attend(self, *args)
+        self.stored[-1] = before
+        return output
+
+    wrap(patch, cache.DecodeLayout, "attend", forget)
+
+
+def first_prompt_in_every_wave(patch):
+    first = []
+    wrap(
+        patch,
+        sampler.LocalSampler,
+        "sample_wave",
+        lambda sample, self, prompts, *rest: sample(self, first.append(prompts) or first[0], *rest),
+    )
+
+
+def two_versions_behind(patch):
+    wrap(patch, serving.OverlappingSampler, "sync", lambda sync, self, step: step == 1 or sync(self, step))
+
+
+def rollout_ahead_not_saved(patch):
+    patch.setattr(serving.OverlappingSampler, "state_dict", lambda self: None)
+
+
+IN_THE_STATIC_TRAINER = [
+    ("sync/overlap", "sync", two_versions_behind),
+    ("sync/overlap-resume", "sync", rollout_ahead_not_saved),
+    ("logprobs/mistral", "log-probs", window_ignored),
+    ("logprobs/qwen2", "log-probs", window_ignored),
+    ("logprobs/gemma2-bf16", "log-probs", window_ignored),
+    ("logprobs/gemma2", "log-probs", head_without_the_model),
+    ("logprobs/granite", "log-probs", head_without_the_model),
+    ("logprobs/lfm2", "log-probs", packed_regardless),
+    ("logprobs/qwen3", "gradient", embeddings_untied),
+    ("logprobs/long-rows", "log-probs", history_dropped),
+    ("invariance/small-rows", "gradient", chunks_detached),
+    ("invariance/no-checkpointing", "gradient", no_gradient_without_checkpointing),
+    ("sampling/small-waves", "sampling", first_prompt_in_every_wave),
+    ("sampling/greedy-mistral", "sampling", window_ignored),
+    ("sampling/greedy-qwen2", "sampling", window_ignored),
+    ("sampling/greedy-gemma2", "sampling", window_ignored),
+    ("sampling/greedy-gpt2", "sampling", position_stuck),
+    ("sampling/greedy-qwen3", "sampling", position_stuck),
+    ("sampling/greedy-granite", "sampling", cache_not_written),
+    ("sampling/greedy-lfm2", "sampling", packed_regardless),
+]
+
+ON_XLA = [
+    ("graphs/one-bucket", "compiles", "NoBuckets"),
+    ("graphs/three-buckets", "compiles", "StepCountInAShape"),
+    ("graphs/varying-completions", "compiles", "TightestRows"),
+    ("graphs/reused-rollouts", "fallbacks", "NansumInTheLog"),
+    ("graphs/whole-objective", "compiles", "LateSync"),
+    ("graphs/rloo", "reads", "PenaltyReadTwice"),
+    ("graphs/vllm", "reads", "AdapterReadByLayer"),
+    ("graphs/sharded", "compiles", "MomentsUnsharded"),
+    ("graphs/zero1", "reads", "OneSumForEachWeight"),
+    ("sharding/zero1", "update", "EveryRankUpdatesTheFirstSlice"),
+    ("trainium/rules", "rules", "TopKBySorting"),
+    ("trainium/rules-whole-objective", "rules", "TokensCountedByAScatter"),
+    ("trainium/rules-vllm", "rules", "FiltersFoundBySorting"),
+    ("trainium/rules-sharded", "rules", "NormBySortedSquares"),
+    ("trainium/parity", "log-probs", "NeedsSixtyFourBits"),
+    ("trainium/zero1-resume", "update", "MomentsOfTheFirstRankLoaded"),
+    ("trainium/tensor-parallel", "update", "InputGradientNotSummed"),
+    ("trainium/sampling", "sampling", "NeedsSixtyFourBits"),
+    ("trainium/ahead-of-time", "compiles", "WalksOneBucket"),
+    ("trainium/ahead-of-time-vllm", "compiles", "WalksWithoutTheSamplersLogProbs"),
+]
+
+
+@pytest.mark.parametrize(("scenario", "stage", "plant"), IN_THE_STATIC_TRAINER)
+def test_a_fault_in_the_static_trainer(scenario, stage, plant, monkeypatch):
+    monkeypatch.setattr(
+        "neuron_impl.trainer.probe.compare_packed", lambda *_: 64
+    )  # Or it would catch most of these first.
+    plant(monkeypatch)
+    result = judge(CATALOGUE[scenario], NeuronSubject("eager"))
+    assert (result.status, result.stage) == ("fail", stage), result.message
+
+
+@pytest.mark.parametrize(("scenario", "stage", "name"), ON_XLA)
+def test_a_fault_on_xla(scenario, stage, name):
+    result = judge(CATALOGUE[scenario], NeuronSubject("xla"), f"{Path(__file__).parents[1] / 'faulty_xla.py'}:{name}")
+    assert (result.status, result.stage) == ("fail", stage), result.message

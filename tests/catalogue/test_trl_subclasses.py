@@ -1,0 +1,97 @@
+"""Subclasses of TRL's trainer that go their own way round its methods."""
+
+import pytest
+import torch
+import trl
+
+from conformance.checks.dispatch import judge
+from conformance.subjects.trl.trainer import TrlSubject, playing
+from scenarios import CATALOGUE
+
+
+def result_of(scenario, trainer_class):
+    return judge(CATALOGUE[scenario], TrlSubject(trainer_class))
+
+
+class Reordering(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        flipped = {name: each.flip(0) if getattr(each, "ndim", 0) else each for name, each in inputs.items()}
+        return super()._compute_loss(model, flipped)
+
+
+class OtherSign(trl.GRPOTrainer):
+    def _generate_and_score_completions(self, inputs):
+        batch = super()._generate_and_score_completions(inputs)
+        return batch | {"advantages": -batch["advantages"]}
+
+    def _compute_loss(self, model, inputs):
+        return super()._compute_loss(model, inputs | {"advantages": -inputs["advantages"]})
+
+
+class OwnStep(trl.GRPOTrainer):
+    scale = 1
+
+    def training_step(self, model, inputs, num_items_in_batch):
+        model.train()
+        loss = self._compute_loss(model, self._prepare_inputs(inputs))
+        (loss * self.scale).backward()
+        self._step += 1
+        return loss.detach()
+
+
+@pytest.mark.parametrize("trainer_class", [Reordering, OtherSign, OwnStep])
+@pytest.mark.parametrize("scenario", ["objective/rollout-over-two-steps", "metrics/micro-batches"])
+def test_a_right_subclass_passes_whatever_it_keeps_inside(trainer_class, scenario):
+    result = result_of(scenario, trainer_class)
+    assert result.status == "pass", result.message
+
+
+def test_a_wrong_one_cannot_hide_by_going_round_compute_loss():
+    class Wrong(OwnStep):
+        scale = 0.5
+
+    assert result_of("objective/rollout-over-two-steps", Wrong).stage == "gradient"
+
+
+def test_one_that_samples_elsewhere_is_told_so():
+    class Elsewhere(trl.GRPOTrainer):
+        def train(self, **arguments):
+            del self.model.generate
+            return super().train(**arguments)
+
+    result = result_of("objective/one-step", Elsewhere)
+    assert result.status == "unsupported"
+    assert "never asked for" in result.message
+
+
+def test_the_recorded_generate_takes_the_usual_forms_of_call():
+    generate, ids = playing(lambda prompts: [[sum(prompt)] for prompt in prompts]), torch.tensor([[9, 7, 8]])
+    assert generate(input_ids=ids, attention_mask=torch.tensor([[0, 1, 1]])).tolist() == [[9, 7, 8, 15]]
+    output = generate(inputs=ids, return_dict_in_generate=True, num_return_sequences=2)
+    assert output.sequences.tolist() == [[9, 7, 8, 24]] * 2
+
+
+class WithoutEos(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        mask = inputs["completion_mask"] * (inputs["completion_ids"] != self.processing_class.eos_token_id)
+        return super()._compute_loss(model, inputs | {"completion_mask": mask})
+
+
+def test_a_mask_that_is_narrowed_inside_the_loss_is_named():
+    assert "last token has a log-prob of 0" in result_of("objective/one-step", WithoutEos).cause
+
+
+def test_trl_is_blamed_only_for_a_failure_at_the_stage_of_its_own():
+    inherited, own = (result_of("metrics/flat-groups", each) for each in (OwnStep, WithoutEos))
+    assert inherited.status == own.status == "fail"
+    assert "--known trl" in inherited.cause
+    assert "--known trl" not in own.cause
+
+
+@pytest.mark.parametrize(("reason", "status"), [("No streams.", "unsupported"), ("", "error")])
+def test_only_a_refusal_with_a_reason_is_unsupported(reason, status):
+    class Unfinished(trl.GRPOTrainer):
+        def __init__(self, **_):
+            raise NotImplementedError(reason)
+
+    assert result_of("objective/one-step", Unfinished).status == status

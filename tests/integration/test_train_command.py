@@ -1,0 +1,153 @@
+import json
+from pathlib import Path
+
+import pytest
+from datasets import Dataset
+from helpers import ROWS, load_rows
+from peft import AutoPeftModelForCausalLM
+
+from conformance.fixtures.models import saved_model
+from grpo_cli.options import read_flags, typed
+from grpo_cli.train import main
+from neuron_impl import NeuronGRPOConfig
+from scenarios.kinds import Model
+
+REWARDS = """
+def varied(completion_ids, answer, **_):
+    return [sum(ids) % 7 for ids in completion_ids]
+
+def preempted(trainer_state, **arguments):
+    if trainer_state.global_step:
+        __import__("signal").raise_signal(15)
+    return varied(**arguments)
+
+def breaks_later(trainer_state, **arguments):
+    return [1 / (1 - trainer_state.global_step) * value for value in varied(**arguments)]
+"""
+LINES = "".join(json.dumps({"question": row["prompt"], "answer": row["answer"]}) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    (tmp_path / "data.jsonl").write_text(LINES)
+    (tmp_path / "run.yaml").write_text(
+        f"model: {saved_model(Model())[0]}\ndata: data.jsonl\nreward: rewards.py:varied\nprompt_column: question\n"
+        "learning_rate: 1e-2\nmax_steps: 9\nmax_completion_length: 6\noutput_dir: out\nuse_cpu: true\n"
+    )
+    return lambda *flags: main(["--config", "run.yaml", "--max_steps", "2", *flags])
+
+
+@pytest.mark.parametrize("flags", [["--impl", "reference"], ["--backend", "xla"], ["--backend=eager", "--chat"]])
+def test_it_saves_an_adapter_that_peft_loads(train, flags, tmp_path, capsys):
+    assert train("--lora_r", "2", *flags) == 0
+    assert "step 2/2" in capsys.readouterr().out
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+    assert json.loads((tmp_path / "out/log.jsonl").read_text().splitlines()[0])["learning_rate"] == 0.01
+
+
+@pytest.mark.parametrize("impl", ["reference", "neuron"])
+def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
+    assert train("--impl", impl, "--reward", "rewards.py:breaks_later") == 1
+    assert "'breaks_later' raised ZeroDivisionError" in capsys.readouterr().err
+    saved = (tmp_path / "out/model.safetensors").read_bytes()
+    assert train("--impl", impl) == 2
+    assert "already holds a model" in capsys.readouterr().err
+    assert (tmp_path / "out/model.safetensors").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--learning_rat", "1"], "Did you mean learning_rate?"),
+        (["--learning_rate", "fast"], "learning_rate='fast'"),
+        (["--use_vllm"], "vllm_server_base_url"),
+        (["--impl", "reference", "--backend", "xla"], "--impl reference has no option 'backend'"),
+        (["--prompt_column", "text"], "line 1: there is no column 'text'"),
+        (["--data", "none.jsonl"], "There is no file none.jsonl"),
+        (["--data", "rewards.py"], "not in a format"),
+        (["--reward", "rewards.py"], "FILE.py:FUNCTION"),
+        (["--reward", "rewards.py:nope"], "It has: varied, preempted, breaks_later"),
+        (["--eval_split", "test"], "--eval_split is for a dataset"),
+        (["--chat", "false", "--max_steps", "2e0", "--lora-r", "0"], "at least 1, not 0"),
+        (["--lora_r", "0"], "lora_r must be"),
+        (["--output_dir", "data.jsonl"], "Nothing can be saved"),
+        (["--model", "./no-such-model"], "There is no folder"),
+        (["--lr_scheduler_kwargs", '{"foo": 1}'], "foo"),
+        (["--eval_strategy", "steps"], "nothing to evaluate on"),
+    ],
+)
+def test_bad_input_is_named(train, flags, message, capsys):
+    assert train(*flags) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_flags_take_the_types_of_their_fields():
+    words = (
+        "--learning-rate 1e-5 --beta=0 --bf16 --shuffle_dataset false --save_strategy no --output_dir 2024 --min_p None"
+    )
+    words += ' --row_buckets 64 128 --reward_weights -1 --scale_rewards none --lr_scheduler_kwargs {"min_lr":1e-7}'
+    assert typed(read_flags(words.split()), NeuronGRPOConfig, [], "") == {
+        **{"learning_rate": 1e-5, "beta": 0, "bf16": True, "shuffle_dataset": False, "save_strategy": "no"},
+        **{"output_dir": "2024", "min_p": None, "row_buckets": [64, 128], "reward_weights": [-1]},
+        **{"scale_rewards": "none", "lr_scheduler_kwargs": {"min_lr": 1e-7}},
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_data_keeps_its_text(encoding, tmp_path):
+    row = {"prompt": "é\u2028ü", "answer": "2024-01-01"}
+    (tmp_path / "a.jsonl").write_bytes(f"\r\n{json.dumps(row, ensure_ascii=False)}\r\n\r\n".encode(encoding))
+    assert load_rows(str(tmp_path / "a.jsonl"), "prompt", chat=False) == [row]
+
+
+def test_json_lists_parquet_and_dataset_folders_are_read(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1))
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "set/train.parquet")
+    for source in ("a.json", "set/train.parquet", "set"):
+        assert load_rows(str(tmp_path / source), "prompt", chat=False) == ROWS
+
+
+def test_a_broken_line_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES + '{"question": ')
+    with pytest.raises(ValueError, match="line 7"):
+        load_rows(str(tmp_path / "a.jsonl"), "question", chat=False)
+
+
+def test_sigterm_keeps_the_steps_taken(train, tmp_path):
+    assert train("--reward", "rewards.py:preempted") == 130
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_run_is_resumed_in_its_own_folder(train, tmp_path, capsys):
+    assert train("--loss_type", "sapo", "--entropy_coef", "1e-2") == 0
+    assert train("--resume_from_checkpoint", "--max_steps", "3", "--num_generations", "4") == 2
+    assert "trained with num_generations=8, not 4" in capsys.readouterr().err
+    assert train("--resume_from_checkpoint", "--max_steps", "3") == 0
+    log = [json.loads(line) for line in (tmp_path / "out/log.jsonl").read_text().splitlines()]
+    assert [entry["step"] for entry in log if "loss" in entry] == [1, 2, 3]
+
+
+def test_the_gsm8k_example_runs_on_data_of_its_form(train, tmp_path, capsys):
+    for split in ("train", "test"):
+        rows = [{"question": row["prompt"], "answer": f"1+1=2\n#### {row['answer']}"} for row in ROWS]
+        Dataset.from_list(rows).to_parquet(tmp_path / f"gsm8k/{split}.parquet")
+    example = [
+        "--config",
+        str(Path(__file__).parents[2] / "examples/gsm8k.yaml"),
+        "--model",
+        saved_model(Model())[0],
+    ]
+    small = "--data gsm8k --data_config default --max_completion_length 6 --max_steps 2 --backend eager"
+    assert main([*example, *small.split(), "--per_device_train_batch_size", "8"]) == 0
+    assert "eval_pass@8" in capsys.readouterr().out
+    assert next((tmp_path / "runs/gsm8k").rglob("events.*"))
+
+
+def test_a_prompt_beyond_the_context_is_refused_before_the_weights_load(train, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr("neuron_impl.trainer.build.load_model")
+    (tmp_path / "data.jsonl").write_text(LINES + json.dumps({"question": "w9 " * 300, "answer": 1}))
+    assert train() == 2
+    assert "data.jsonl, line 7: the prompt has 300 tokens" in capsys.readouterr().err

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from conformance.api.results import CannotRun, Result
+from conformance.reporting.baseline import changes_since, read_baseline
+from conformance.reporting.report import Report
+
+KL = "objective/kl"
+PASS = Result(KL, "pass", "update", 1e-6, 1e-5, details={"stages": ["log-probs", "loss", "update"]})
+
+
+def known(stage="loss", error=0.5, update_error=0.25):
+    return Result(KL, "known", stage, error, error and 1e-5, details={"update_error": update_error})
+
+
+def crashed(**details):
+    return Result(KL, "known", "run", details=details)
+
+
+def moved(tmp_path, before, now):
+    core = Result("objective/dapo", "pass")
+    path = tmp_path / "before.json"
+    path.write_text(Report("a/mine.py:Mine", "cpu", {}, results=[core, *before]).json())
+    report = Report("mine.py:Mine", "cpu", {}, results=[core, *now])
+    report.changes = list(changes_since(read_baseline(path, report.subject), report.results, {}, report.versions))
+    assert report.junit().count('type="baseline"') == sum(change.fails for change in report.changes)
+    return report.verdict()[0], [(change.stage, change.text) for change in report.changes]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "status", "stage", "text"),
+    [
+        ([], [PASS], 0, "update", "new, and pass"),
+        ([Result("objective/gone", "pass")], [], 0, None, "no longer in the catalogue"),
+        ([known()], [PASS], 0, "loss", "known -> pass"),
+        ([Result(KL, "unsupported")], [PASS], 0, None, "unsupported -> pass"),
+        ([PASS], [Result(KL, "fail", "gradient", 0.1, 1e-5)], 1, "gradient", "pass -> fail"),
+        ([PASS], [Result(KL, "unsupported")], 1, None, "lost coverage"),
+        ([known()], [Result(KL, "unsupported")], 1, None, "lost coverage"),
+        ([PASS], [], 1, None, "not run"),
+        ([PASS], [Result(KL, "pass", details={"stages": ["loss", "update"]})], 0, None, "compared: log-probs"),
+        ([PASS], [Result(KL, "pass", details={"stages": ["log-probs", "update"]})], 1, None, "compared: loss"),
+        ([known()], [known(error=0.6)], 1, "loss", "from 0.5 to 0.6"),
+        ([known()], [known(error=0.4)], 1, "loss", "from 0.5 to 0.4"),
+        ([known()], [known("masks")], 1, "masks", "now begins at masks"),
+        ([known("masks", None)], [known("masks", None, 0.3)], 1, "masks", "update's error went from 0.25 to 0.3"),
+        ([crashed(ended_by="TypeError")], [crashed(ended_by="KeyError")], 1, "run", "TypeError, and now by KeyError"),
+    ],
+)
+def test_what_moved(before, now, status, stage, text, tmp_path):
+    found_status, ((found_stage, found_text),) = moved(tmp_path, before, now)
+    assert (found_status, found_stage) == (status, stage)
+    assert text in found_text
+
+
+def test_rounding_moves_nothing(tmp_path):
+    assert moved(tmp_path, [known()], [known(error=0.5001)]) == (0, [])
+    assert moved(tmp_path, [PASS], [Result(KL, "pass", "loss", 3e-6, 2e-5, details=PASS.details)]) == (0, [])
+
+
+def test_a_baseline_that_does_not_say_how_a_crash_ended_accepts_any(tmp_path):
+    assert moved(tmp_path, [crashed()], [crashed(ended_by="KeyError")]) == (0, [])
+
+
+def test_another_compiler_is_noted(tmp_path):
+    (path := tmp_path / "a.json").write_text(Report("compile", "compile:eager", {}, {}, [PASS]).json())
+    (change,) = changes_since(read_baseline(path, "compile"), [PASS], {}, {}, "compile:inductor")
+    assert (change.text, change.fails) == ("compile:eager -> compile:inductor", False)
+
+
+RESULTS = [{"scenario": KL, "status": "pass"}]
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ([], "holds no results"),
+        ({"schema": 2, "subject": "trl", "results": RESULTS}, "schema 2"),
+        ({"schema": 1, "subject": "xla", "results": RESULTS}, "of the subject 'xla'"),
+        ({"schema": 1, "subject": "trl", "results": RESULTS * 2}, "at index 1"),
+        ({"schema": 1, "subject": "trl", "results": [RESULTS[0] | {"error": "big"}]}, "at index 0"),
+    ],
+)
+def test_a_bad_baseline_is_refused(saved, message, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(saved))
+    with pytest.raises(CannotRun, match=message):
+        read_baseline(tmp_path / "a.json", "trl")
