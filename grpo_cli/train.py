@@ -3,33 +3,17 @@
 import argparse
 import re
 import sys
-import tempfile
 import warnings
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .columns import give_rewards_their_columns
-from .data import check_lengths, placed_rows
+from .build_trainer import build_trainer, neuron_options
 from .dry_run import TARGETS, dry_run, graph_report
-from .errors import BadInput
-from .functions import USUAL, load_reward
-from .options import read_config, read_flags, typed
+from .inputs.options import read_config, read_flags
+from .inputs.reward_funcs import BUILTIN_REWARDS
+from .inputs.run_options import RunOptions, split_options
 from .output import train_and_save
-
-DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("model", "data", "reward", "lora_r", "lora_alpha", "devices", "target")),
-    **dict.fromkeys(("data_config", "eval_data", "eval_split")),
-    **{
-        "split": "train",
-        "dry_run": False,
-        "impl": "neuron",
-        "prompt_column": "prompt",
-        "chat": False,
-        "lora_target_modules": "all-linear",
-    },
-}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -47,7 +31,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--split", metavar="NAME", help="of a dataset; default: train")
     parser.add_argument("--eval_data", metavar="FILE_OR_HUB_NAME", help="to evaluate on, by default ten times in a run")
     parser.add_argument("--eval_split", metavar="NAME", help="of --eval_data, or else of --data; default: test")
-    rewards = f"one or several; or model:NAME for a reward model; or {', '.join(USUAL)}"
+    rewards = f"one or several; or model:NAME for a reward model; or {', '.join(BUILTIN_REWARDS)}"
     parser.add_argument("--reward", metavar="FILE.py:FUNCTION", action="extend", nargs="+", help=rewards)
     parser.add_argument("--impl", choices=["neuron", "reference"], help="default: neuron")
     parser.add_argument("--prompt_column", metavar="NAME", help="default: prompt")
@@ -63,164 +47,43 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def own_spelling(flag: re.Match[str]) -> str:
-    return f"--{flag[0][2:].replace('-', '_')}"
+def normalize_flags(argv: Sequence[str]) -> list[str]:
+    """Let the command's flags be written as a config's may be: with hyphens, and `--chat false`."""
+    words = [re.sub(r"^--(?!no-)([\w-]+)", lambda flag: f"--{flag[1].replace('-', '_')}", word) for word in argv]
+    for index in reversed(range(1, len(words))):
+        if words[index - 1] == "--chat" and words[index].lower() in ("true", "false"):
+            words[index - 1 : index + 1] = ["--chat" if words[index].lower() == "true" else "--no-chat"]
+    return words
+
+
+def read_options(argv: Sequence[str]) -> tuple[RunOptions, dict[str, Any]]:
+    arguments, config_flags = parser().parse_known_args(normalize_flags(argv))
+    flags = vars(arguments)
+    from_file = read_config(flags.pop("config")) if "config" in flags else {}
+    return split_options(from_file | read_flags(config_flags) | flags)
+
+
+def print_dry_run(run: RunOptions, options: dict[str, Any]) -> int:
+    arguments = run.model, run.lora_config(), neuron_options(options), run.devices
+    text, is_fit = graph_report(*arguments, run.target) if run.target else (dry_run(*arguments), True)
+    print(text)
+    return 0 if is_fit else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = [re.sub(r"^--(?!no-)[\w-]+", own_spelling, word) for word in (sys.argv[1:] if argv is None else argv)]
-    for index in reversed(range(1, len(words))):  # As a config's own flags may be given
-        if words[index - 1] == "--chat" and words[index].lower() in ("true", "false"):
-            words[index - 1 : index + 1] = ["--chat" if words[index].lower() == "true" else "--no-chat"]
-    arguments, flags = parser().parse_known_args(words)
     warnings.formatwarning = lambda message, *_, **__: f"grpo-train: warning: {message}\n"
     try:
-        given = vars(arguments)
-        options = (read_config(given.pop("config")) if "config" in given else {}) | read_flags(flags) | given
-        run = {name: options.pop(name, default) for name, default in DEFAULTS.items()}
-        check_run(run)
-        if run["dry_run"]:
-            from neuron_impl import NeuronGRPOConfig
-
-            options = typed(options, NeuronGRPOConfig, DEFAULTS, "--impl neuron")
-            if run["target"]:
-                text, is_fit = graph_report(run["model"], lora_config(run), options, run["devices"], run["target"])
-            else:
-                text, is_fit = dry_run(run["model"], lora_config(run), options, run["devices"]), True
-            print(text)
-            return 0 if is_fit else 1
-        trainer = build(run, options)
+        run, options = read_options(sys.argv[1:] if argv is None else argv)
+        if run.dry_run:
+            return print_dry_run(run, options)
+        trainer = build_trainer(run, options)
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # The libraries raise every kind for a bad option.
         kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
         print(f"grpo-train: {kind}{error}", file=sys.stderr)
         return 2
-    return train_and_save(trainer, is_reference=run["impl"] == "reference")
-
-
-def build(run: dict[str, Any], options: dict[str, Any]) -> Any:
-    """Whatever can be wrong with the input is found before the model is loaded."""
-    sources = {"train": (run["data"], run["split"])}
-    if run["eval_data"] or run["eval_split"]:
-        sources["eval"] = run["eval_data"] or run["data"], run["eval_split"] or "test"
-    chosen = {"split": run["split"] != "train" and run["data"], "eval_split": run["eval_split"] and sources["eval"][0]}
-    chosen["data_config"] = (
-        run["data_config"] and all(Path(each).is_file() for each, _ in sources.values()) and run["data"]
-    )
-    for name, source in chosen.items():
-        if source and Path(source).is_file():
-            raise BadInput(
-                f"--{name} is for a dataset, and {source} is a file. Give held-out rows by --eval_data FILE."
-            )
-    placed = {
-        kind: placed_rows(source, run["prompt_column"], run["chat"], run["data_config"], split)
-        for kind, (source, split) in sources.items()
-    }
-    config = config_of(run, options, evaluates="eval" in placed)
-    rewards = [load_reward(name, config.max_completion_length) for name in listed(run["reward"])]
-    rows = {kind: list(each.values()) for kind, each in placed.items()}
-    for kind, (source, _) in sources.items():
-        give_rewards_their_columns(placed[kind], rewards, source)
-        check_lengths(placed[kind], run["model"], config)
-    check_output_dir(config)
-
-    if run["impl"] == "reference":
-        from reference import GRPOTrainer
-
-        trainer: Any = GRPOTrainer(run["model"], rewards, config, rows["train"], peft_config=lora_config(run))
-    else:
-        from neuron_impl import NeuronGRPOTrainer
-
-        trainer = NeuronGRPOTrainer(
-            run["model"], rewards, config, rows["train"], rows.get("eval"), peft_config=lora_config(run)
-        )
-        layout = "packed" if trainer.facts.packed else "plain"
-        devices = f", {trainer.topology}" if trainer.topology.data_size * trainer.topology.tensor_size > 1 else ""
-        trainer.accelerator.print(
-            f"Back end: {trainer.backend.name} on {trainer.backend.hardware}, {layout}{devices}", flush=True
-        )
-    if config.resume_from_checkpoint:  # Now, so that a bad one is bad input and not a failed run
-        trainer.load_checkpoint(config.resume_from_checkpoint)
-    return trainer
-
-
-def config_of(run: dict[str, Any], options: dict[str, Any], evaluates: bool) -> Any:
-    if run["impl"] == "reference":
-        from reference import GRPOConfig
-
-        if evaluates:
-            raise BadInput("--eval_data and --eval_split are for --impl neuron. The reference does not evaluate.")
-        return GRPOConfig(**typed({"save_logs": True} | options, GRPOConfig, DEFAULTS, "--impl reference"))
-
-    from neuron_impl import NeuronGRPOConfig
-
-    own: dict[str, Any] = {"logging_steps": 1, "save_logs": True}
-    own |= {"report_to": "tensorboard"} if find_spec("tensorboard") else {}
-    own |= {"eval_strategy": "steps", "eval_steps": 0.1} if evaluates else {}
-    config = NeuronGRPOConfig(**own | typed(options, NeuronGRPOConfig, DEFAULTS, "--impl neuron"))
-    if not evaluates and (config.eval_strategy != "no" or config.eval_on_start):
-        raise BadInput("There is nothing to evaluate on. Give --eval_data, or --eval_split for a dataset.")
-    return config
-
-
-def check_run(run: dict[str, Any]) -> None:
-    """A config file can hold what argparse would not let through."""
-    needed = ("model",) if run["dry_run"] else ("model", "data", "reward")
-    if missing := [f"--{name}" for name in needed if not run[name]]:
-        raise BadInput(f"Give {' and '.join(missing)}, as a flag or in the file of --config.")
-    given = [name for name in ("data_config", "eval_data", "eval_split") if run[name] is not None]
-    for name in (*needed, *given, "split", "prompt_column", "lora_target_modules"):
-        values = listed(run[name]) if name in ("reward", "lora_target_modules") else [run[name]]
-        if not all(isinstance(value, str) for value in values):
-            raise BadInput(f"{name} must be text, not {run[name]!r}.")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", run["model"]) and not Path(run["model"]).is_dir():
-        raise BadInput(f"There is no folder {run['model']}, and that is not the name of a model on the Hub.")
-    if run["impl"] not in ("neuron", "reference"):
-        raise BadInput(f"impl must be neuron or reference, not {run['impl']!r}.")
-    for name in ("chat", "dry_run"):
-        if not isinstance(run[name], bool):
-            raise BadInput(f"{name} must be true or false, not {run[name]!r}.")
-    if run["devices"] is not None and not run["dry_run"]:
-        raise BadInput("--devices is for --dry_run. To train on several, start grpo-train with torchrun or accelerate.")
-    if run["target"] is not None and (not run["dry_run"] or run["target"] not in TARGETS):
-        raise BadInput(f"--target is for --dry_run, and is {' or '.join(TARGETS)}.")
-    if run["dry_run"] and run["impl"] != "neuron":
-        raise BadInput("--dry_run estimates the memory of --impl neuron only.")
-    for name in ("lora_r", "lora_alpha", "devices"):
-        if run[name] is not None and (type(run[name]) is not int or run[name] < 1):
-            raise BadInput(f"{name} must be a whole number of at least 1, not {run[name]!r}.")
-    if not run["lora_r"] and any(run[name] != DEFAULTS[name] for name in ("lora_alpha", "lora_target_modules")):
-        raise BadInput("lora_alpha and lora_target_modules need --lora_r.")
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def lora_config(run: dict[str, Any]) -> Any:
-    from peft import LoraConfig
-
-    if not run["lora_r"]:
-        return None
-    targets = listed(run["lora_target_modules"])
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=run["lora_r"],
-        lora_alpha=run["lora_alpha"] or 2 * run["lora_r"],
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
-    )
-
-
-def check_output_dir(config: Any) -> None:
-    from grpo_runtime.checkpoint.folders import check_unused
-
-    check_unused(folder := Path(config.output_dir), config.resume_from_checkpoint)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise BadInput(f"Nothing can be saved in {folder} ({error.strerror}). Give another --output_dir.") from error
+    return train_and_save(trainer, is_reference=run.impl == "reference")
 
 
 if __name__ == "__main__":

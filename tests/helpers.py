@@ -2,7 +2,7 @@ import torch
 
 import reference
 from conformance.fixtures.models import build_model, build_tokenizer
-from grpo_cli.data import placed_rows
+from grpo_cli.inputs.dataset import load_prompts
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 from scenarios.kinds import Model
 
@@ -37,4 +37,4 @@ def weights_of(model):
 
 
 def load_rows(source, prompt_column, chat):
-    return list(placed_rows(source, prompt_column, chat, None, "train").values())
+    return list(load_prompts(source, prompt_column, chat, None, "train").values())

@@ -3,13 +3,11 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
-from helpers import ROWS, load_rows
+from helpers import ROWS
 from peft import AutoPeftModelForCausalLM
 
 from conformance.fixtures.models import saved_model
-from grpo_cli.options import read_flags, typed
 from grpo_cli.train import main
-from neuron_impl import NeuronGRPOConfig
 from scenarios.kinds import Model
 
 REWARDS = """
@@ -63,6 +61,12 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
     [
         (["--learning_rat", "1"], "Did you mean learning_rate?"),
         (["--learning_rate", "fast"], "learning_rate='fast'"),
+        (["--learning_rate"], "learning_rate=True"),
+        (["--max_steps", "2.5"], "max_steps=2.5"),
+        (["--reward_weights", "true"], "reward_weights=True"),
+        (["--lora_alpha", "4"], "need --lora_r"),
+        (["--devices", "2"], "--devices is for --dry_run"),
+        (["--data_config", "main"], "--data_config is for a dataset"),
         (["--use_vllm"], "vllm_server_base_url"),
         (["--impl", "reference", "--backend", "xla"], "--impl reference has no option 'backend'"),
         (["--prompt_column", "text"], "line 1: there is no column 'text'"),
@@ -71,8 +75,8 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
         (["--reward", "rewards.py"], "FILE.py:FUNCTION"),
         (["--reward", "rewards.py:nope"], "It has: varied, preempted, breaks_later"),
         (["--eval_split", "test"], "--eval_split is for a dataset"),
-        (["--chat", "false", "--max_steps", "2e0", "--lora-r", "0"], "at least 1, not 0"),
-        (["--lora_r", "0"], "lora_r must be"),
+        (["--chat", "false", "--max_steps", "2e0", "--lora-r", "0"], "lora_r=0"),
+        (["--lora_r", "0"], "lora_r=0 is not supported: set it to a whole number of at least 1"),
         (["--output_dir", "data.jsonl"], "Nothing can be saved"),
         (["--model", "./no-such-model"], "There is no folder"),
         (["--lr_scheduler_kwargs", '{"foo": 1}'], "foo"),
@@ -82,38 +86,6 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
 def test_bad_input_is_named(train, flags, message, capsys):
     assert train(*flags) == 2
     assert message in capsys.readouterr().err
-
-
-def test_flags_take_the_types_of_their_fields():
-    words = (
-        "--learning-rate 1e-5 --beta=0 --bf16 --shuffle_dataset false --save_strategy no --output_dir 2024 --min_p None"
-    )
-    words += ' --row_buckets 64 128 --reward_weights -1 --scale_rewards none --lr_scheduler_kwargs {"min_lr":1e-7}'
-    assert typed(read_flags(words.split()), NeuronGRPOConfig, [], "") == {
-        **{"learning_rate": 1e-5, "beta": 0, "bf16": True, "shuffle_dataset": False, "save_strategy": "no"},
-        **{"output_dir": "2024", "min_p": None, "row_buckets": [64, 128], "reward_weights": [-1]},
-        **{"scale_rewards": "none", "lr_scheduler_kwargs": {"min_lr": 1e-7}},
-    }
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_data_keeps_its_text(encoding, tmp_path):
-    row = {"prompt": "é\u2028ü", "answer": "2024-01-01"}
-    (tmp_path / "a.jsonl").write_bytes(f"\r\n{json.dumps(row, ensure_ascii=False)}\r\n\r\n".encode(encoding))
-    assert load_rows(str(tmp_path / "a.jsonl"), "prompt", chat=False) == [row]
-
-
-def test_json_lists_parquet_and_dataset_folders_are_read(tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1))
-    Dataset.from_list(ROWS).to_parquet(tmp_path / "set/train.parquet")
-    for source in ("a.json", "set/train.parquet", "set"):
-        assert load_rows(str(tmp_path / source), "prompt", chat=False) == ROWS
-
-
-def test_a_broken_line_is_named(tmp_path):
-    (tmp_path / "a.jsonl").write_text(LINES + '{"question": ')
-    with pytest.raises(ValueError, match="line 7"):
-        load_rows(str(tmp_path / "a.jsonl"), "question", chat=False)
 
 
 def test_sigterm_keeps_the_steps_taken(train, tmp_path):

@@ -1,9 +1,10 @@
 import json
 
 import pytest
+from datasets import Dataset
 from helpers import load_rows
 
-from grpo_cli.columns import give_rewards_their_columns
+from grpo_cli.inputs.columns import match_reward_columns
 
 CLEAN = 'prompt,answer\n"Bond, James?",007\n"Half;\nof ""one""?",1/2\n'
 ROWS = [{"prompt": "Bond, James?", "answer": "007"}, {"prompt": 'Half;\nof "one"?', "answer": "1/2"}]
@@ -64,8 +65,28 @@ def test_a_cell_may_hold_a_chat_and_a_row_of_json_has_a_limit(tmp_path):
 def test_a_reward_finds_its_column_however_it_is_spelt(tmp_path):
     rows = dict(zip(("line 2", "line 3"), load(tmp_path, "Prompt,Right Answer\na,1\nb,\n"), strict=True))
     with pytest.warns(UserWarning, match=r"line 3: there is no 'right_answer'.* 1 of 2 rows"):
-        give_rewards_their_columns(rows, [lambda completions, right_answer, scale=1, **_: 0], "a.csv")
+        match_reward_columns(rows, [lambda completions, right_answer, scale=1, **_: 0], "a.csv")
     assert rows["line 2"]["right_answer"] == "1"
     for reward, message in {(lambda solution, **_: 0): "has no such column", (lambda completions: 0): "kwargs"}.items():
         with pytest.raises(ValueError, match=message):
-            give_rewards_their_columns(rows, [reward], "a.csv")
+            match_reward_columns(rows, [reward], "a.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_data_keeps_its_text(encoding, tmp_path):
+    row = {"prompt": "é\u2028ü", "answer": "2024-01-01"}
+    (tmp_path / "a.jsonl").write_bytes(f"\r\n{json.dumps(row, ensure_ascii=False)}\r\n\r\n".encode(encoding))
+    assert load_rows(str(tmp_path / "a.jsonl"), "prompt", chat=False) == [row]
+
+
+def test_json_lists_parquet_and_dataset_folders_are_read(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1))
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "set/train.parquet")
+    for source in ("a.json", "set/train.parquet", "set"):
+        assert load_rows(str(tmp_path / source), "prompt", chat=False) == ROWS
+
+
+def test_a_broken_line_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"question": "a"}\n' * 6 + '{"question": ')
+    with pytest.raises(ValueError, match="line 7"):
+        load_rows(str(tmp_path / "a.jsonl"), "question", chat=False)

@@ -14,23 +14,23 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .columns import MOST_ROW_CHARACTERS, same_name
-from .errors import BadInput
-from .text import read_text
+from ..errors import BadInput
+from .columns import MAX_ROW_CHARACTERS, Rows, same_name
+from .text_files import read_text
 
 DELIMITERS = ",;\t|"
-MOST_LINES_ABOVE_THE_HEADER = 20
+MAX_LINES_TO_HEADER = 20
 
 
-def read_table(path: Path, prompt_column: str) -> dict[str, dict[str, Any]]:
+def read_csv(path: Path, prompt_column: str) -> Rows:
     text = read_text(path)
-    csv.field_size_limit(MOST_ROW_CHARACTERS)
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
     first_line, delimiter, header = find_header(text, path, prompt_column)
     if repeated := sorted({name for name in header if name and header.count(name) > 1}):
         raise BadInput(f"{path}, line {first_line}: the column {repeated[0]!r} is there twice.")
     width = len(header) - next(n for n, name in enumerate(reversed(header)) if name)
     prompt_names = {name for name in header if same_name(name, prompt_column)}
-    rows: dict[str, dict[str, Any]] = {}
+    rows: Rows = {}
     for line, cells in records(text, delimiter, path, first_line):
         if line == first_line or not any(map(str.strip, cells)) or list(map(str.strip, cells)) == header:
             continue
@@ -52,7 +52,7 @@ def read_table(path: Path, prompt_column: str) -> dict[str, dict[str, Any]]:
 def find_header(text: str, path: Path, prompt_column: str) -> tuple[int, str, list[str]]:
     """The first line that names the column of prompts, which also shows the delimiter."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    lines = list(islice(io.StringIO(text), MOST_LINES_ABOVE_THE_HEADER))
+    lines = list(islice(io.StringIO(text), MAX_LINES_TO_HEADER))
     for number, line in enumerate(lines, 1):
         for delimiter in usual + DELIMITERS:
             header = [
@@ -83,11 +83,11 @@ def records(text: str, delimiter: str, path: Path, first_line: int) -> Iterator[
         raise BadInput(f"{path}, line {line}: {error}.{hint}") from error
 
 
-def as_prompt(cell: str, place: str) -> Any:
+def as_prompt(cell: str, location: str) -> Any:
     """A chat is written in a cell as JSON, or as Python, which is how pandas writes it."""
     if not re.match(r"""\s*\[\s*\{.*["']role["']""", cell, re.DOTALL):
         return cell
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, RecursionError):
             return parse(cell.strip())
-    raise BadInput(f"{place}: the prompt begins as a list of messages, but is not valid JSON.")
+    raise BadInput(f"{location}: the prompt begins as a list of messages, but is not valid JSON.")

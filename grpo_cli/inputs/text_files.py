@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from .errors import BadInput
+from ..errors import BadInput
 
 
 def read_text(path: Path) -> str:

@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import BadInput
+from ..errors import BadInput
 
-MOST_ROW_CHARACTERS = 1_000_000
+Rows = dict[str, dict[str, Any]]  # By location, such as "data.csv, line 2", for error messages
+
+MAX_ROW_CHARACTERS = 1_000_000
 GIVEN_BY_THE_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -18,15 +20,15 @@ def same_name(one: str, other: str) -> bool:
     return first == second
 
 
-def column_for(name: str, row: dict[str, Any], where: str) -> str | None:
+def find_column(name: str, row: dict[str, Any], location: str) -> str | None:
     found = [name] if name in row else [column for column in row if same_name(column, name)]
     if len(found) > 1:
-        raise BadInput(f"{where}: both {found[0]!r} and {found[1]!r} could be the column {name!r}. Rename one.")
+        raise BadInput(f"{location}: both {found[0]!r} and {found[1]!r} could be the column {name!r}. Rename one.")
     return found[0] if found else None
 
 
-def give_rewards_their_columns(rows: dict[str, dict[str, Any]], rewards: Sequence[Any], source: str) -> None:
-    """`rows` are under the names of their places."""
+def match_reward_columns(rows: Rows, rewards: Sequence[Any], source: str) -> None:
+    """Give each row the columns that a reward takes by name, under the reward's spelling."""
     for reward in filter(callable, rewards):
         title, parameters = getattr(reward, "__name__", reward), inspect.signature(reward).parameters.values()
         if not any(each.kind is each.VAR_KEYWORD for each in parameters):
@@ -37,15 +39,15 @@ def give_rewards_their_columns(rows: dict[str, dict[str, Any]], rewards: Sequenc
                 continue
             if name in ("prompt", "completion"):
                 raise BadInput(f"The reward {title} takes {name!r}, but is given lists, by the name '{name}s'.")
-            for place, row in rows.items():
-                if column := column_for(name, row, place):
+            for location, row in rows.items():
+                if column := find_column(name, row, location):
                     row[name] = row[column]
             if parameter.default is not parameter.empty:
                 continue
             if not any(name in row for row in rows.values()):
                 columns = list(next(iter(rows.values())))
                 raise BadInput(f"The reward {title} takes {name!r}, but {source} has no such column, only {columns}.")
-            if blank := [place for place, row in rows.items() if row.get(name) in (None, "")]:
+            if blank := [location for location, row in rows.items() if row.get(name) in (None, "")]:
                 warnings.warn(
                     f"{blank[0]}: there is no {name!r} for the reward {title}. That is so in {len(blank)} of "
                     f"{len(rows)} rows.",

@@ -1,4 +1,4 @@
-"""Loading a user's function from FILE.py:FUNCTION."""
+"""Loading what --reward names: a built-in function, a user's FILE.py:FUNCTION, or a reward model."""
 
 import sys
 from collections.abc import Callable
@@ -11,26 +11,27 @@ from typing import Any
 
 from conformance.api.importing import import_file
 
-from .errors import BadInput
+from ..errors import BadInput
 
-USUAL = ("exact_match", "think_format", "length", "math_answer")
+BUILTIN_REWARDS = ("exact_match", "think_format", "length", "math_answer")
 
 
-def load_reward(name: str, max_completion_length: int) -> Any:
+def load_reward(name: str, max_completion_length: int) -> Callable[..., Any] | str:
     """A function, or the name of a reward model."""
-    if name in USUAL:
-        from grpo_runtime.rewards import builtin as usual_rewards
+    if name in BUILTIN_REWARDS:
+        from grpo_runtime.rewards import builtin
 
         if name == "math_answer" and not find_spec("math_verify"):
             raise BadInput("The reward math_answer needs math-verify. Install it with `pip install math-verify`.")
-        return usual_rewards.length_penalty(max_completion_length) if name == "length" else getattr(usual_rewards, name)
+        return builtin.length_penalty(max_completion_length) if name == "length" else getattr(builtin, name)
     return name.removeprefix("model:") if name.startswith("model:") else load_function(name)
 
 
 def load_function(reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name:
-        raise BadInput(f"--reward takes FILE.py:FUNCTION, model:NAME, or one of {', '.join(USUAL)}, not {reference!r}.")
+        builtin = ", ".join(BUILTIN_REWARDS)
+        raise BadInput(f"--reward takes FILE.py:FUNCTION, model:NAME, or one of {builtin}, not {reference!r}.")
     if not Path(file).is_file():
         raise BadInput(f"There is no file {file}.")
     module = load_file(Path(file).resolve())
