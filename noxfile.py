@@ -1,4 +1,7 @@
-"""The project's jobs. Arguments after `--` go to the command that a job runs."""
+"""The project's jobs. Arguments after `--` go to the command that a job runs.
+
+There are three tiers: `nox -s quick` for the inner loop, `.ci/run` for each commit, and `nox -s evidence` on demand.
+"""
 
 import os
 import platform
@@ -6,6 +9,7 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -23,8 +27,26 @@ nox.options.sessions = ["lint", "tests", "conformance-cpu"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 TRL = nox.project.load_toml("proofs/trl_releases.toml")
-XLA_PYTHONS = ((3, 11), (3, 12), (3, 13))
+HAS_XLA = (sys.platform, platform.machine()) == ("linux", "x86_64") and (3, 11) <= sys.version_info[:2] <= (3, 13)
+PYTEST_WORKERS = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 PRINT_PINS = "from importlib.metadata import version; print(*map(version, ['torch', 'transformers', 'trl']))"
+PRINT_SITE_PACKAGES = "import sysconfig; print(sysconfig.get_path('purelib'))"
+
+# Selections of scenarios, by parts of their ids
+CORE_SCENARIOS = (
+    *("objective/dapo", "objective/lora-kl", "objective/rollout-over-two-steps", "rewards/scale-batch"),
+    *("masks/every-stop-token", "sampling/temperature", "resume/lora", "sync/adapter", "graphs/one-bucket"),
+)
+# In the other topics the reference is its own oracle. In these it runs another way.
+REFERENCE_EXTRAS = ("truncation", "offload", "sharding", "sync/")
+# Both trainers talk to vLLM through grpo_runtime. What each does for itself is to name and export its weights.
+WEIGHT_EXPORT = ("sync/full", "sync/adapter", "merged", "sync/modules-to-save", "sync/tied", "sync/wrappers")
+# GMPO replaces only TRL's loss: its clip, KL, entropy mask, token mask and division by the accumulation steps.
+GMPO_LOSS = (
+    *("objective/one-step", "objective/clip", "objective/far-apart", "objective/kl", "objective/entropy-quantile"),
+    *("objective/two-rollouts-in-a-step", "truncated", "masks/tool-tokens", "masks/overflow"),
+)
+GMPO = ("examples/gmpo.py:GMPO", "--known", "trl")
 
 
 def find_libpython(session: nox.Session) -> None:
@@ -33,9 +55,37 @@ def find_libpython(session: nox.Session) -> None:
     session.env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
 
 
-def install(session: nox.Session, *groups: str, extra: str = "xla") -> None:
+def use_shared_environment(session: nox.Session, extra: str = "xla" if HAS_XLA else "neuron") -> None:
+    """One environment for the jobs that need no pins of their own, so torch is installed and compiled once."""
+    folder = session.cache_dir.resolve() / f"shared-{extra}-py{sys.version_info.major}.{sys.version_info.minor}"
+    programs = folder / ("Scripts" if os.name == "nt" else "bin")
     find_libpython(session)
-    session.install("-e", f".[{extra}]", *nox.project.dependency_groups(PROJECT, *groups))
+    session.env["VIRTUAL_ENV"] = str(folder)
+    session.env["PATH"] = os.pathsep.join([str(programs), os.environ["PATH"]])
+    # uv installs no bytecode, and without a cache of it each of hundreds of processes would compile torch again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    uv = nox.virtualenv.UV
+    if not shutil.which("python", path=programs):
+        session.run_install(uv, "venv", "--quiet", "--allow-existing", f"--python={sys.executable}", folder)
+    groups = nox.project.dependency_groups(PROJECT, "test", "lint")
+    session.run_install(uv, "pip", "install", "--quiet", f"--python={folder}", "-e", f".[{extra}]", *groups)
+
+
+def run(session: nox.Session, program: str, *arguments: str, **options: Any) -> Any:
+    """Older releases of nox do not look for a program on the PATH that a session sets."""
+    return session.run(shutil.which(program, path=session.env.get("PATH") or "") or program, *arguments, **options)
+
+
+def require_xla(session: nox.Session) -> None:
+    if not HAS_XLA:
+        session.error(
+            "torch-xla needs x86-64 Linux with Python 3.11 to 3.13. "
+            "Check the same trainer under torch.compile with `nox -s conformance-cpu -- compile`."
+        )
+
+
+def matching(ids: tuple[str, ...]) -> tuple[str, str]:
+    return "-k", " or ".join(ids)
 
 
 def reports(name: str) -> list[str]:
@@ -44,33 +94,63 @@ def reports(name: str) -> list[str]:
 
 def check(session: nox.Session, subject: str, *options: str, name: str, statuses: tuple[int, ...] = (0,)) -> None:
     environment = {"PJRT_DEVICE": "CPU" if subject == "xla" else None}
-    session.run(
-        "grpo-check",
-        subject,
-        *reports(name),
-        *options,
-        *session.posargs,
-        env=environment,
-        success_codes=statuses,
-    )
+    arguments = [subject, *reports(name), *options, *session.posargs]
+    run(session, "grpo-check", *arguments, env=environment, success_codes=statuses)
 
 
-@nox.session(name="conformance-cpu")
+def run_linters(session: nox.Session) -> None:
+    run(session, "ruff", "check", ".")
+    run(session, "ruff", "format", "--check", ".")
+    run(session, "mypy")
+    run(session, "lint-imports")
+
+
+@nox.session(venv_backend="none")
+def quick(session: nox.Session) -> None:
+    """Lint, run the tests that matter most, and check the static-shape trainer on the core scenarios."""
+    use_shared_environment(session)
+    run_linters(session)
+    run(session, "pytest", *PYTEST_WORKERS, "-m", "quick", *session.posargs)
+    run(session, "grpo-check", "xla" if HAS_XLA else "eager", *matching(CORE_SCENARIOS), env={"PJRT_DEVICE": "CPU"})
+
+
+@nox.session(venv_backend="none")
+def lint(session: nox.Session) -> None:
+    """Run ruff on everything, mypy on the source, and the import rules."""
+    use_shared_environment(session)
+    run_linters(session)
+
+
+@nox.session(venv_backend="none")
+def tests(session: nox.Session) -> None:
+    """Test the project's own code. With --evidence, run the exhaustive tests too."""
+    use_shared_environment(session, "xla")
+    run(session, "pytest", *PYTEST_WORKERS, *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def evidence(session: nox.Session) -> None:
+    """Run everything that is too exhaustive for CI. This takes hours."""
+    session.notify("tests", ["-m", "evidence"])
+    session.notify("conformance-vllm", ["-k", "sync/"])
+    for release in TRL["releases"]:
+        session.notify(f"conformance-trl({release})", [])
+    for name in ("conformance-gmpo", "vllm-crash", "mutation", "fault-matrix"):
+        session.notify(name, [])
+
+
+@nox.session(name="conformance-cpu", venv_backend="none")
 def conformance_cpu(session: nox.Session) -> None:
     """Check the static-shape trainer against the reference, on torch-xla's CPU device, or with `compile` on that."""
     if session.posargs[:1] == ["compile"]:
-        install(session, extra="neuron")
+        use_shared_environment(session, "neuron")
         check(session, session.posargs.pop(0), name="compile")
         return
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info[:2] not in XLA_PYTHONS:
-        session.error(
-            "torch-xla needs x86-64 Linux with Python 3.11 to 3.13. "
-            "Check the same trainer under torch.compile with `nox -s conformance-cpu -- compile`."
-        )
-    install(session)
+    require_xla(session)
+    use_shared_environment(session)
     check(session, "xla", name="xla")
-    if not session.posargs:  # In the other topics the reference is its own oracle, and here it runs another way.
-        check(session, "reference", "-k", "truncation or offload or sharding or sync/", name="reference")
+    if not session.posargs:
+        check(session, "reference", *matching(REFERENCE_EXTRAS), name="reference")
 
 
 @nox.session(name="conformance-trainium", venv_backend="none")
@@ -94,20 +174,24 @@ def conformance_trainium(session: nox.Session) -> None:
 @nox.session
 def wheel(session: nox.Session) -> None:
     """Build the wheel, install it, and run both commands from a folder that has pytest settings of its own."""
-    folder = Path(session.create_tmp()).resolve()
+    folder, python = Path(session.create_tmp()).resolve(), str(shutil.which("python", path=session.bin))
     session.run(nox.virtualenv.UV, "build", "--wheel", "--clear", f"--out-dir={folder / 'dist'}", external=True)
-    find_libpython(session)
-    session.install("--reinstall-package=grpo-conformance", f"{next(folder.glob('dist/*.whl'))}[xla]")
-    session.run("python", "-I", "proofs/installed.py")
+    session.install("--no-deps", "--reinstall-package=grpo-conformance", *map(str, folder.glob("dist/*.whl")))
+    # The dependencies are the shared environment's. Python does not follow that one's own .pth to the checkout.
+    use_shared_environment(session, "xla")
+    shared = run(session, "python", "-c", PRINT_SITE_PACKAGES, silent=True, external=True)
+    if site_packages := run(session, python, "-c", PRINT_SITE_PACKAGES, silent=True):  # None with --install-only
+        Path(site_packages.strip(), "shared.pth").write_text(shared)
+    run(session, python, "-I", "proofs/installed.py")
 
 
-@nox.session
+@nox.session(venv_backend="none")
 def bench(session: nox.Session) -> None:
     """Time TRL, the reference and each back end on the same work, and vLLM's sampling."""
-    install(session, extra="neuron" if shutil.which("nvidia-smi") else "xla")
+    use_shared_environment(session, "neuron" if shutil.which("nvidia-smi") else "xla")
     wants_vllm = "vllm" in session.posargs or "--sides" not in session.posargs
     vllm = ["--vllm", vllm_python(session)] if wants_vllm else []
-    session.run("python", "-m", "benchmarks.speed", *vllm, *session.posargs)
+    run(session, "python", "-m", "benchmarks.speed", *vllm, *session.posargs)
 
 
 def vllm_python(session: nox.Session) -> str:
@@ -117,38 +201,41 @@ def vllm_python(session: nox.Session) -> str:
         session.error(str(error))
 
 
-@nox.session(name="conformance-vllm")
+@nox.session(name="conformance-vllm", venv_backend="none")
 def conformance_vllm(session: nox.Session) -> None:
-    """Run sync/ against real vLLM, on loopback. Or give the URL of a server as the first argument."""
-    install(session)
+    """Run sync/ against real vLLM, on loopback. Or give the URL of a server as the first argument.
+
+    The reference runs only the scenarios of exporting weights, unless `-k sync/` is given.
+    """
+    use_shared_environment(session, "xla")
 
     def check_against(url: str) -> None:
-        for subject in ("xla", "reference"):
-            check(session, subject, "--vllm", url, "-k", "sync/", name=f"vllm-{subject}")
+        check(session, "xla", "--vllm", url, "--full", "-k", "sync/", name="vllm-xla")
+        check(session, "reference", "--vllm", url, "--full", *matching(WEIGHT_EXPORT), name="vllm-reference")
 
     if session.posargs and "://" in session.posargs[0]:
         check_against(session.posargs.pop(0))
         return
     model = Path(session.create_tmp(), "served").resolve()
     shutil.rmtree(model, ignore_errors=True)
-    session.run("python", "-m", "conformance.sync", str(model))
+    run(session, "python", "-m", "conformance.sync", str(model))
     with Server(vllm_python(session), str(model), Path("reports/vllm.log")) as server:
         server.wait_until_up()
         check_against(server.url)
 
 
-@nox.session(name="vllm-crash")
+@nox.session(name="vllm-crash", venv_backend="none")
 def vllm_crash(session: nox.Session) -> None:
     """Kill a real vLLM server during a sync and during a rollout, and compare with an unbroken run."""
-    install(session)
-    session.run("python", "-m", "proofs.vllm_crash", vllm_python(session))
+    use_shared_environment(session, "xla")
+    run(session, "python", "-m", "proofs.vllm_crash", vllm_python(session))
 
 
-@nox.session(name="bench-sync")
+@nox.session(name="bench-sync", venv_backend="none")
 def bench_sync(session: nox.Session) -> None:
     """Time the sync of SmolLM2-135M with a real vLLM server."""
-    install(session)
-    session.run("python", "-m", "benchmarks.sync", vllm_python(session), *session.posargs)
+    use_shared_environment(session, "xla")
+    run(session, "python", "-m", "benchmarks.sync", vllm_python(session), *session.posargs)
 
 
 @nox.session(name="conformance-trl")
@@ -158,54 +245,45 @@ def conformance_trl(session: nox.Session, release: str) -> None:
     environment = TRL["releases"][release]
     # TRL first, so that installing the suite is seen to leave a user's pins alone.
     session.install(f"trl=={release}", *TRL["environments"][environment])
-    pins = session.run("python", "-c", PRINT_PINS, silent=True)
+    pins = run(session, "python", "-c", PRINT_PINS, silent=True)
     session.install("-e", ".")
-    if session.run("python", "-c", PRINT_PINS, silent=True) != pins:
+    if run(session, "python", "-c", PRINT_PINS, silent=True) != pins:
         session.error("Installing the suite moved torch, transformers or TRL.")
     if environment == "newest":
         check(session, "trl", "--known", "trl", name=f"trl-{release}")
         if not session.posargs:
-            check(session, "examples/gmpo.py:GMPO", "--known", "trl", "-k", "objective or masks", name="gmpo")
+            check(session, *GMPO, *matching(GMPO_LOSS), name="gmpo")
             # This is the one job that has the newest torch.
             check(session, "compile", "--compiler=aot_eager", "-k", "objective/one-step", name="compile-newest")
     else:
         check(session, "trl", name=f"trl-{release}", statuses=(0, 1))
-    session.run("python", "-m", "proofs.trl_releases", release)
+    run(session, "python", "-m", "proofs.trl_releases", release)
+
+
+@nox.session(name="conformance-gmpo", venv_backend="none")
+def conformance_gmpo(session: nox.Session) -> None:
+    """Check TRL's GMPO trainer, with its own objective, on the whole catalogue."""
+    use_shared_environment(session)
+    check(session, *GMPO, name="gmpo")
 
 
 @nox.session(name="conformance-verl")
 def conformance_verl(session: nox.Session) -> None:
     """Check verl's advantage and loss functions."""
-    session.install("-e", ".", "verl==0.9.1", "torch==2.9.0")
+    # The torch of the shared environment, which uv links from its cache.
+    session.install("-e", ".", "verl==0.9.1", "torch>=2.9,<2.10")
     check(session, "examples/verl_functions.py:Verl", name="verl")
 
 
-@nox.session(name="fault-matrix")
+@nox.session(name="fault-matrix", venv_backend="none")
 def fault_matrix(session: nox.Session) -> None:
     """Run every planted fault against every scenario, and redraw the matrix."""
-    install(session)
-    session.run("python", "-m", "proofs.fault_matrix", "docs/fault-matrix.svg", *session.posargs)
+    use_shared_environment(session, "xla")
+    run(session, "python", "-m", "proofs.fault_matrix", "docs/tables/fault-matrix.svg", *session.posargs)
 
 
-@nox.session
+@nox.session(venv_backend="none")
 def mutation(session: nox.Session) -> None:
     """List the mutants of the reference's maths that no scenario catches."""
-    install(session)
-    session.run("python", "-m", "proofs.mutation", *session.posargs)
-
-
-@nox.session
-def tests(session: nox.Session) -> None:
-    """Test the project's own code."""
-    install(session, "test")
-    session.run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *session.posargs)
-
-
-@nox.session
-def lint(session: nox.Session) -> None:
-    """Run ruff on everything, mypy on the source, and the import rules."""
-    install(session, "lint", extra="neuron")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
-    session.run("lint-imports")
+    use_shared_environment(session, "xla")
+    run(session, "python", "-m", "proofs.mutation", *session.posargs)

@@ -13,9 +13,10 @@ IN_THE_WAY = {
     "sums.csv": "Prompt;Answer\n" + "".join(f"w{10 + n} w{20 + n};w{30 + n}\n" for n in range(4)),
 }
 MAKE_MODEL = """
-from conformance.models import Model, build_model, build_tokenizer
-build_model(Model()).save_pretrained("model")
-build_tokenizer().save_pretrained("model")
+import shutil
+from conformance.models import saved_model
+from scenarios.kinds import Model
+shutil.copytree(saved_model(Model())[0], "model")
 """
 
 
