@@ -24,6 +24,8 @@ MAX_LINES_TO_HEADER = 20
 
 def read_csv(path: Path, prompt_column: str) -> Rows:
     text = read_text(path)
+    if not text.strip():
+        return {}
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     first_line, delimiter, header = find_header(text, path, prompt_column)
     if repeated := sorted({name for name in header if name and header.count(name) > 1}):

@@ -19,7 +19,8 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         options, node = yaml.safe_load(text), yaml.compose(text)
     except yaml.YAMLError as error:
-        raise BadInput(f"{path} is not valid YAML: {error}") from error
+        hint = "\nIt has no-break spaces, as text copied from a web page may. Retype them." if "\xa0" in text else ""
+        raise BadInput(f"{path} is not valid YAML: {error}{hint}") from error
     if options is None or node is None:
         return {}
     if not isinstance(options, dict):

@@ -9,9 +9,12 @@ from grpo_runtime.validation import PositiveCount, check_values, rules_of
 
 from ..dry_run import TARGETS
 from ..errors import BadInput
+from .coercion import coerce
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 ALL_LINEAR = "all-linear"
+# These may be in quotes. The others are names, and a name that YAML has read as a number has lost its spelling.
+COERCED = {"lora_r": int, "lora_alpha": int, "devices": int, "chat": bool, "dry_run": bool}
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,9 @@ RUN_OPTION_NAMES = tuple(field.name for field in fields(RunOptions))
 
 def split_options(options: dict[str, Any]) -> tuple[RunOptions, dict[str, Any]]:
     """The command's own, and the rest, which are for the trainer's config."""
-    run = RunOptions(**{name: value for name, value in options.items() if name in RUN_OPTION_NAMES})
+    given = {name: value for name, value in options.items() if name in RUN_OPTION_NAMES}
+    given |= {name: coerce(name, given[name], kind) for name, kind in COERCED.items() if name in given}
+    run = RunOptions(**given)
     return run, {name: value for name, value in options.items() if name not in RUN_OPTION_NAMES}
 
 

@@ -13,7 +13,7 @@ from reference import GRPOConfig
 
 
 def from_yaml(folder, text):
-    (folder / "run.yaml").write_text(text)
+    (folder / "run.yaml").write_text(text, encoding="utf-8")
     return read_config(folder / "run.yaml")
 
 
@@ -69,6 +69,9 @@ def test_a_number_in_quotes_is_a_number(tmp_path):
     options = from_yaml(tmp_path, "max_steps: '10'\nlearning_rate: '1e-6'\nrow_buckets: ['64', 128]")
     expected = {"max_steps": 10, "learning_rate": 1e-6, "row_buckets": [64, 128]}
     assert coerce_options(options, NeuronGRPOConfig, [], "") == expected
+    from_yaml(tmp_path, "model: a/b\ndry_run: 'true'\nlora_r: '16'")
+    run, _ = read_options([f"--config={tmp_path / 'run.yaml'}"])
+    assert (run.dry_run, run.lora_r) == (True, 16)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,7 @@ def test_a_number_in_quotes_is_a_number(tmp_path):
         ("loss_type: no", "loss_type needs a value in words"),
         ("row_buckets: '[64'", "The value of row_buckets"),
         ("beta: 0\nbeta: 1", "sets beta more than once"),
+        ("beta: 0\nseed:\xa01\ntop_k: 2", "no-break spaces"),
         ("- beta", "must map option names to values"),
     ],
 )

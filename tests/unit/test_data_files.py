@@ -43,6 +43,7 @@ def test_a_table_is_read_as_it_was_typed(text, encoding, tmp_path):
         ("Prompt,PROMPT\na,b\n", "both 'Prompt' and 'PROMPT'"),
         ("prompt,a,a\n1,2,3\n", "line 1: the column 'a' is there twice"),
         ("prompt\n", "has no rows"),
+        ("", "has no rows"),
         ("prompt,answer,\nWhat is 1,000+1?,1001\n", "line 2: there are 3 cells for the 2 columns"),
         ("Prompt,Notes\nprompt,answer\n", "both line 1 and line 2 could be the header"),
         ("prompt\n[{'role': 'user'\n", "line 2: the prompt begins as a list of messages"),
