@@ -39,6 +39,7 @@ CORE_SCENARIOS = (
 )
 # In the other topics the reference is its own oracle. In these it runs another way.
 REFERENCE_EXTRAS = ("truncation", "offload", "sharding", "sync/")
+SERVER_SCENARIOS = "sync/ and not sync/correction"  # The corrections use no server.
 # Both trainers talk to vLLM through grpo_runtime. What each does for itself is to name and export its weights.
 WEIGHT_EXPORT = ("sync/full", "sync/adapter", "merged", "sync/modules-to-save", "sync/tied", "sync/wrappers")
 # GMPO replaces only TRL's loss: its clip, KL, entropy mask, token mask and division by the accumulation steps.
@@ -132,7 +133,7 @@ def tests(session: nox.Session) -> None:
 def evidence(session: nox.Session) -> None:
     """Run everything that is too exhaustive for CI. This takes hours."""
     session.notify("tests", ["-m", "evidence"])
-    session.notify("conformance-vllm", ["-k", "sync/"])
+    session.notify("conformance-vllm", ["-k", SERVER_SCENARIOS])
     for release in TRL["releases"]:
         session.notify(f"conformance-trl({release})", [])
     for name in ("conformance-gmpo", "vllm-crash", "mutation", "fault-matrix"):
@@ -210,7 +211,7 @@ def conformance_vllm(session: nox.Session) -> None:
     use_shared_environment(session, "xla")
 
     def check_against(url: str) -> None:
-        check(session, "xla", "--vllm", url, "--full", "-k", "sync/", name="vllm-xla")
+        check(session, "xla", "--vllm", url, "--full", "-k", SERVER_SCENARIOS, name="vllm-xla")
         check(session, "reference", "--vllm", url, "--full", *matching(WEIGHT_EXPORT), name="vllm-reference")
 
     if session.posargs and "://" in session.posargs[0]:

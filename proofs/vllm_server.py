@@ -49,15 +49,8 @@ class Server:
 
     def start(self) -> None:
         # `vllm serve` looks for a distribution named vllm, which a rebuild is not.
-        command = [
-            self.python,
-            "-m",
-            "vllm.entrypoints.openai.api_server",
-            "--model",
-            self.model,
-            "--host=127.0.0.1",
-            f"--port={self.port}",
-        ]
+        command = [self.python, "-m", "vllm.entrypoints.openai.api_server", "--model", self.model]
+        command += ["--host=127.0.0.1", f"--port={self.port}"]
         flags, defaults = ((), SMALL) if self.for_speed else (FLAGS, SMALL | UNCOMPILED)
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
@@ -74,10 +67,8 @@ class Server:
         self.process.wait()
 
     def wait_until_up(self) -> None:
-        deadline, direct = (
-            time.monotonic() + START_SECONDS,
-            urllib.request.build_opener(urllib.request.ProxyHandler({})),
-        )
+        deadline = time.monotonic() + START_SECONDS
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(OSError), direct.open(f"{self.url}/health", timeout=5):
                 return
