@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import psutil
 
 from conformance.api.known_failures import Known, known_path, read_known, with_known
 from conformance.api.results import CannotRun, Result
-from conformance.api.settings import COMPILER_VARIABLE, CORES_VARIABLE
-from conformance.fixtures.vllm.remote import version_at
+from conformance.api.settings import Settings
+
+from conformance.api.settings import COMPILER_VARIABLE  # isort: skip  # Former name
+from conformance.fixtures.vllm.remote import checked_url, version_at
 from conformance.harness import runner
 from conformance.oracle import load as oracle
 from conformance.reporting.baseline import changes_since, read_baseline
@@ -26,6 +29,7 @@ from scenarios import CATALOGUE
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
 MOST_WORKERS, BYTES_PER_WORKER = 8, 2 << 30
+TIME_LIMIT, TIME_LIMITS = 300, {"trainium": 7200, "compile": 1800}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -38,7 +42,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("subject", nargs="?", help=f"{', '.join(BUILT_IN)}, file.py:Name or package.module:Name")
     parser.add_argument("-k", metavar="EXPR", help="run the scenarios whose ids match, as in pytest")
     parser.add_argument("-n", metavar="WORKERS", type=workers, default="auto", help="'auto', a number, or 0 to debug")
-    parser.add_argument("--vllm", metavar="URL", help="a real server for sync/, in place of the stand-in")
+    parser.add_argument("--vllm", metavar="URL", help="a real server for sync/, in place of the fake one")
     parser.add_argument("--compiler", metavar="NAME", help="for the subject compile; default: inductor")
     parser.add_argument("--full", action="store_true", help="add the slow and exhaustive scenarios")
     parser.add_argument(
@@ -96,26 +100,30 @@ def list_scenarios(expression: str | None) -> int:
     return 0
 
 
-def prepare(arguments: argparse.Namespace) -> str:
-    """Set what the workers read. Gives what the report is to say of the machine, after the device."""
+def settings_for(arguments: argparse.Namespace) -> Settings:
     if arguments.compiler and arguments.subject != "compile":
         raise CannotRun("--compiler is for the subject compile.")
-    os.environ[COMPILER_VARIABLE] = arguments.compiler or os.environ.get(COMPILER_VARIABLE, "inductor")
+    settings = Settings(
+        subject=arguments.subject,
+        time_limit=TIME_LIMITS.get(arguments.subject, TIME_LIMIT) if arguments.timeout is None else arguments.timeout,
+        compiler=arguments.compiler or Settings.compiler,
+        vllm_url=checked_url(arguments.vllm) if arguments.vllm else None,
+    )
+    os.environ[COMPILER_VARIABLE] = settings.compiler  # Former name
     if arguments.subject == "compile":
-        check_compiler_here(os.environ[COMPILER_VARIABLE])
-    if arguments.timeout is None:
-        arguments.timeout = {"trainium": 7200, "compile": 1800}.get(arguments.subject, 300)
-    if arguments.subject != "trainium":
-        return ""
+        check_compiler_here(settings.compiler)
+    return settings
+
+
+def neuron_devices() -> machine.Devices:
+    """Of a machine that is ready to train on them."""
     devices, installation = machine.find_devices(), machine.installation_of(sys.executable)
     missing = "The Neuron SDK is not installed here. `nox -s conformance-trainium` finds or installs it."
     if problem := machine.problem_with(installation) if installation.versions else missing:
         raise machine.refusal(problem)
-    os.environ[CORES_VARIABLE] = str(len(devices.cores))
-    arguments.n = min(arguments.n, len(devices.cores))
     if not devices.driver.startswith(f"{machine.DRIVER}."):
         print(f"grpo-check: the driver is {devices.driver}, and SDK 2.29's is {machine.DRIVER}.", file=sys.stderr)
-    return f" (instance {devices.instance}, {len(devices.cores)} cores, driver {devices.driver})"
+    return devices
 
 
 def check_compiler_here(name: str) -> None:
@@ -128,7 +136,11 @@ def check_compiler_here(name: str) -> None:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    hardware = prepare(arguments)
+    settings, hardware = settings_for(arguments), ""
+    if arguments.subject == "trainium":
+        devices = neuron_devices()
+        settings = replace(settings, neuron_cores=len(devices.cores))
+        hardware = f" (instance {devices.instance}, {len(devices.cores)} cores, driver {devices.driver})"
     known_paths = list(map(known_path, arguments.known))
     known = {scenario: reason for path in known_paths for scenario, reason in read_known(path).items()}
     baseline = read_baseline(arguments.baseline, arguments.subject) if arguments.baseline else None
@@ -140,7 +152,7 @@ def check(arguments: argparse.Namespace) -> int:
     for path in outputs.values():
         check_writable(path)
 
-    report = run_and_print(arguments, selected, known, hardware)
+    report = run_and_print(arguments, settings, selected, known, hardware)
     if baseline:
         report.changes = list(changes_since(baseline, report.results, report.declared, report.versions, report.device))
         print(
@@ -158,24 +170,21 @@ def check(arguments: argparse.Namespace) -> int:
     return status
 
 
-def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dict[str, Known], hardware: str) -> Report:
+def run_and_print(
+    arguments: argparse.Namespace, settings: Settings, selected: list[str], known: dict[str, Known], hardware: str
+) -> Report:
     """Each result is printed once those before it in the catalogue are."""
     report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
-    if arguments.vllm:
-        report.versions["vllm"] = version_at(arguments.vllm)
+    if settings.vllm_url:
+        report.versions["vllm"] = version_at(settings.vllm_url)
     flags = [f"--{name}={value}" for name in ("compiler", "vllm") if (value := getattr(arguments, name))]
     results: dict[str, Result] = {}
-    with os.fdopen(
-        os.dup(sys.stdout.fileno()), "w", errors="backslashreplace"
-    ) as terminal:  # pytest takes the original.
+    # A copy of stdout, as pytest captures the original
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", errors="backslashreplace") as terminal:
 
         def on_subject(device: str, path: str, level: str, declared: dict[str, Any]) -> None:
-            report.device, report.paths["subject"], report.level, report.declared = (
-                device + hardware,
-                path,
-                level,
-                declared,
-            )
+            report.device, report.paths["subject"] = device + hardware, path
+            report.level, report.declared = level, declared
 
         def on_result(result: Result) -> None:
             result = results[result.scenario] = with_known(result, known)
@@ -187,10 +196,9 @@ def run_and_print(arguments: argparse.Namespace, selected: list[str], known: dic
                 report.results.append(ready)
                 print(table_row(ready), file=terminal, flush=True)
 
-        collector = runner.Collector(on_result, on_subject, time_limit=arguments.timeout)
-        # A server holds one policy at a time.
-        count = min(arguments.n, 1 if arguments.vllm else len(selected))
-        runner.run(arguments.subject, arguments.k, arguments.full, count, collector, arguments.vllm)
+        # A server holds one policy at a time, and a worker needs a Neuron core.
+        count = min(arguments.n, 1 if settings.vllm_url else len(selected), settings.neuron_cores or arguments.n)
+        runner.run(settings, arguments.k, arguments.full, count, runner.Collector(on_result, on_subject))
         for scenario in selected:
             if scenario not in results:
                 on_result(Result(scenario, "error", message="The check stopped before this ran."))

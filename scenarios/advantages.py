@@ -115,13 +115,13 @@ SCENARIOS = [
     ),
     Parity(
         "rewards/text",
-        "A reward function gets each completion's own text, without special tokens, and its own prompt.",
+        "A reward function gets each completion's text, without special tokens, and the matching prompt.",
         BASE.but(reads_text=True, recording=Recording(junk=False)),
         {"another reward": BASE.but(rewards=("brevity",))},
     ),
     Parity(
         "rewards/dynamic-sampling",
-        "A group of equal rewards gives way to one from the next prompts, for a bounded number of tries.",
+        "A group of equal rewards is replaced by one from the next prompts, for a bounded number of tries.",
         FLAT.but(dynamic_sampling_tries=1, max_steps=2),
         {"no replacement": FLAT.but(max_steps=2)},
         metrics=("dynamic_sampling/tries", "dynamic_sampling/flat_groups_left", "num_tokens"),
@@ -146,7 +146,7 @@ SCENARIOS = [
     ),
     Parity(
         "rewards/streamed",
-        "Each row of a streaming dataset makes a group of its own.",
+        "Each row of a streaming dataset makes a separate group.",
         BASE.but(streamed=True, max_steps=2),
         {"groups of two": BASE.but(num_generations=2, max_steps=2)},
     ),

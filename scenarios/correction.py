@@ -1,4 +1,4 @@
-"""Importance sampling for a sampler that gives other log-probs than the trainer's. These need no server."""
+"""Truncated and masked importance sampling, for a sampler that gives other log-probs than the trainer's. These need no server."""
 
 from .kinds import Parity, Run
 from .recordings import Recording

@@ -43,7 +43,7 @@ SCENARIOS = [
     ),
     Graphs(
         "graphs/three-buckets",
-        "With prompts of up to 16, 64 and 128 tokens, nothing compiles once each has been met.",
+        "With prompts of up to 16, 64 and 128 tokens, nothing compiles once each bucket is warm.",
         RUN.but(recording=Recording(THREE_BUCKETS), max_steps=9),
         warm_steps=3,
         most_graphs=24,
@@ -116,7 +116,7 @@ SCENARIOS = [
     ),
     Graphs(
         "graphs/sharded",
-        "FSDP and tensor parallelism on 2 x 2 devices, with cut prompts and offloading, compile nothing after step 1.",
+        "FSDP and tensor parallelism on 2 x 2 devices, with truncated prompts and offloading, compile nothing after step 1.",
         RUN.but(
             recording=Recording(THREE_BUCKETS),
             max_prompt_length=16,
@@ -133,11 +133,11 @@ SCENARIOS = [
     ),
     Graphs(
         "graphs/zero1",
-        "Two replicas with ZeRO-1 compile nothing after step 1.",
+        "Two data-parallel ranks with ZeRO-1 compile nothing after step 1.",
         RUN.but(recording=Recording(ONE_BUCKET), devices=2, zero1=True, max_steps=3),
         warm_steps=1,
         most_graphs=8,
-        most_reads_per_step=READS + 2,  # XLA's CPU devices sum the gradients, and gather the weights, by the host.
+        most_reads_per_step=READS + 2,  # XLA's CPU devices all-reduce and all-gather through the host.
         full_only=True,
     ),
 ]

@@ -41,13 +41,13 @@ SCENARIOS = [
     ),
     Parity(
         "invariance/small-rows",
-        "Splitting groups over rows, and logits into chunks, changes nothing.",
+        "Splitting groups over packed sequences, and logits into chunks, changes nothing.",
         WHOLE.but(tuning={"max_row_tokens": 32, "logit_chunk_tokens": 12}),
         {"groups cut in two": WHOLE.but(num_generations=2)},
     ),
     Parity(
         "invariance/no-checkpointing",
-        "Keeping activations instead of recomputing them changes nothing.",
+        "Turning activation checkpointing off changes nothing.",
         BASE.but(tuning={"activation_checkpointing": False}),
         {"half the step": BASE.but(learning_rate=0.125)},
     ),

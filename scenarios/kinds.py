@@ -8,7 +8,7 @@ from .recordings import Recording
 from .vocabulary import EOS, SMALL
 
 # Options that say how a run is made, and not what it learns
-MEANS = (
+EXECUTION_OPTIONS = (
     *("fsdp", "tensor_parallel_size", "zero1", "activation_offloading", "use_vllm", "vllm_sync", "vllm_overlap"),
     *("vllm_server_timeout", "vllm_request_timeout"),
 )
@@ -25,7 +25,7 @@ class Model:
     vocabulary: int = SMALL
     generation: tuple[tuple[str, Any], ...] = ()  # For its generation config
     shunned: tuple[int, ...] = ()  # Tokens with log-probs near -100,000, which one update moves by hundreds
-    modules_to_save: tuple[str, ...] = ()  # Trained whole, beside LoRA
+    modules_to_save: tuple[str, ...] = ()  # Trained in full, beside LoRA
     wrappers: tuple[str, ...] = ()  # Around each layer, innermost first: "checkpoint" or "compile"
 
     def but(self, **options: Any) -> "Model":
@@ -53,9 +53,9 @@ class Run:
 
     def but(self, **changes: Any) -> "Run":
         """A copy with other fields or options."""
-        own = {name: changes.pop(name) for name in list(changes) if name in self.__dataclass_fields__}
-        own.setdefault("options", {**self.options, **changes})
-        return replace(self, pinned=self.pinned | set(changes), **own)
+        fields = {name: changes.pop(name) for name in list(changes) if name in self.__dataclass_fields__}
+        fields.setdefault("options", {**self.options, **changes})
+        return replace(self, pinned=self.pinned | set(changes), **fields)
 
     def preferring(self, options: Mapping[str, Any]) -> "Run":
         return replace(self, options={**self.options, **options, **{name: self.options[name] for name in self.pinned}})
@@ -66,7 +66,7 @@ class Run:
 
     def plainly(self) -> "Run":
         """The same training on one device, with nothing that must not change the result."""
-        options = {name: value for name, value in self.options.items() if name not in MEANS}
+        options = {name: value for name, value in self.options.items() if name not in EXECUTION_OPTIONS}
         options["per_device_train_batch_size"] *= self.devices // self.options.get("tensor_parallel_size", 1)
         plain = {"devices": 1, "saves": False, "streamed": False, "interrupted_after": None, "as_neuron": False}
         return self.but(options=options, model=replace(self.model, wrappers=()), **plain)
@@ -107,7 +107,7 @@ class Parity(Scenario):
 
 @dataclass(frozen=True)
 class Sharded(Parity):
-    """And no device may hold more than these shares of the bytes."""
+    """And no device may hold more than these fractions of the bytes."""
 
     most_weights: float = 1
     most_optimizer: float = 1
@@ -115,18 +115,21 @@ class Sharded(Parity):
 
 @dataclass(frozen=True)
 class Offload(Parity):
-    """And no more than this share of what the forward pass saves may stay on the device."""
+    """And no more than this fraction of what the forward pass saves may stay on the device."""
 
     most_left: float = 0.3
     most_left_on_xla: float = 0.5  # Or under any compiler: of the working memory, where a recomputed layer counts too
 
 
 @dataclass(frozen=True)
-class Trouble:
-    """What goes wrong with the vLLM server, by the name of its method in `conformance.sync.troubles`."""
+class ServerFault:
+    """What goes wrong with the vLLM server, by the name of its method in `conformance.fixtures.vllm.faults`."""
 
     name: str
     after_rollouts: int = 0
+
+
+Trouble = ServerFault  # Its released name
 
 
 @dataclass(frozen=True)
@@ -134,14 +137,14 @@ class Sync(Parity):
     """And each rollout must come from a vLLM server that holds the policy as it then stands."""
 
     sends_adapter: bool = False  # Nothing else may be sent.
-    trouble: Trouble | None = None
+    trouble: ServerFault | None = None
 
 
 @dataclass(frozen=True)
 class Refusal(Scenario):
-    """The run must stop with an error, having taken the steps of the rollouts before the trouble and no others."""
+    """The run must stop with an error, having taken the steps of the rollouts before the fault and no others."""
 
-    trouble: Trouble
+    trouble: ServerFault
     names: str  # What the error must mention
 
 
@@ -150,7 +153,7 @@ class Distribution(Scenario):
     """The tokens that the subject samples must follow its policy, as it stood at each step."""
 
     controls: Mapping[str, Mapping[str, Any]]  # Wrong sampling options, which the same tokens must rule out
-    most_gathers: float | None = None  # The bytes that a rollout may gather, over those of the weights
+    most_gathers: float | None = None  # The bytes that a rollout may all-gather, over those of the weights
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,7 @@ class Compilable(Scenario):
 
 @dataclass(frozen=True)
 class AheadOfTime(Scenario):
-    """With NEURON_EXTRACT_GRAPHS_ONLY=1, the subject must meet the graphs of the real run, and do nothing else."""
+    """With NEURON_EXTRACT_GRAPHS_ONLY=1, the subject must compile the graphs of the real run, and do nothing else."""
 
 
 def of_function(function: str, *scenarios: Parity) -> list[Parity]:

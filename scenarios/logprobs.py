@@ -1,4 +1,4 @@
-"""The log-probs that are trained on must be the model's own."""
+"""The log-probs that are trained on must be those of the model's plain forward pass."""
 
 from dataclasses import replace
 
@@ -67,7 +67,7 @@ SCENARIOS = [
         attn_logit_softcapping=None,
         sliding_window=64,
     ),
-    family("gpt2", "Absolute positions start from 0 in every row.", scale_attn_by_inverse_layer_idx=False),
+    family("gpt2", "Absolute position ids start from 0 in every row.", scale_attn_by_inverse_layer_idx=False),
     family("lfm2", "A convolution over tokens reads neither padding nor another completion.", conv_L_cache=1),
     family("qwen2", "A window in some layers, and biased projections, hold.", sliding_window=64),
     family("qwen3", "A head that is tied to the embeddings gets both gradients.", tie_word_embeddings=False),
@@ -81,7 +81,7 @@ SCENARIOS = [
     ),
     Parity(
         "logprobs/long-rows",
-        "Long prompts and completions, which a packed row attends to in blocks, hold.",
+        "Long prompts and completions, which a packed sequence attends to in blocks, hold.",
         LONG,
         {"a window": LONG.but(model=Model("mistral").but(sliding_window=64))},
     ),
@@ -99,7 +99,7 @@ SCENARIOS = [
     ),
     Parity(
         "logprobs/long-and-large",
-        "A vocabulary of 150,000 holds in rows of 2,000 tokens.",
+        "A vocabulary of 150,000 holds in sequences of 2,000 tokens.",
         LONG_AND_LARGE,
         {"another temperature": LONG_AND_LARGE.but(temperature=1.1)},
         full_only=True,

@@ -33,7 +33,7 @@ SCENARIOS = [
     ),
     Parity(
         "metrics/flat-groups",
-        "frac_reward_zero_std is the share of groups with equal rewards, however advantages are scaled.",
+        "frac_reward_zero_std is the fraction of groups with equal rewards, however advantages are scaled.",
         FLAT,
         {"the group's spread": FLAT.but(scale_rewards="group")},
         metrics=("frac_reward_zero_std",),
@@ -68,7 +68,7 @@ SCENARIOS = [
     ),
     Parity(
         "metrics/cispo",
-        "cispo_clip_ratio is the share of tokens that are good and capped.",
+        "cispo_clip_ratio is the fraction of tokens that are capped and have a positive advantage.",
         FLAT_TWICE.but(loss_type="cispo", epsilon_high=1.1),
         {"no cap": FLAT_TWICE.but(loss_type="cispo", epsilon_high=1e6)},
         metrics=("cispo_clip_ratio",),

@@ -5,8 +5,8 @@ from .recordings import Recording
 from .runs import BASE, GENTLE, KL, REUSED, TWICE
 
 ON_POLICY = {
-    "dapo": "Every token of a rollout counts the same.",
-    "grpo": "Every completion counts the same.",
+    "dapo": "The loss is a token-level mean: every token of a rollout counts the same.",
+    "grpo": "The loss is a sequence-level mean: every completion counts the same.",
     "dr_grpo": "Tokens are summed, and divided by a constant.",
 }
 SHORT = BASE.but(loss_type="dr_grpo", recording=Recording(completion_lengths=(5, 1, 3, 2, 4)))
@@ -37,7 +37,7 @@ SCENARIOS = of_function(
     "objective",
     Parity(
         "objective/one-step",
-        "One step on fresh samples follows the policy gradient, at its right size.",
+        "One on-policy step follows the policy gradient, at its right size.",
         BASE,
         {"half the step": BASE.but(learning_rate=0.125)},
         core=True,
@@ -105,7 +105,7 @@ SCENARIOS = of_function(
     ),
     Parity(
         "objective/clip",
-        "A reused rollout is clipped against the policy that sampled it.",
+        "On a reused rollout, the surrogate is clipped against the policy that sampled it.",
         REUSED,
         {"no clipping": REUSED.but(epsilon=100.0), "no lower clip": REUSED.but(epsilon=100.0, epsilon_high=0.2)},
     ),
@@ -117,7 +117,7 @@ SCENARIOS = of_function(
     ),
     Parity(
         "objective/far-apart",
-        "After a long step, a bad token whose ratio has grown many times over is still pushed down in full.",
+        "With a negative advantage, a token whose ratio has grown many times over keeps its full gradient.",
         FAR,
         {"a ratio capped at 3": FAR.but(delta=3.0), "no clipping": FAR.but(epsilon=1e6)},
     ),
@@ -150,13 +150,13 @@ SCENARIOS = of_function(
     ),
     Parity(
         "objective/sequence-ratio-kl",
-        "With sequence-level ratios, the KL term is still corrected by each token's own ratio.",
+        "With sequence-level ratios, the KL term is still corrected by each token's ratio.",
         CORRECTED.but(importance_sampling_level="sequence", max_steps=2),
         {"no bias correction": KL.but(importance_sampling_level="sequence", max_steps=2, use_bias_correction_kl=False)},
     ),
     Parity(
         "objective/kl",
-        "The KL term pulls towards the model as it arrived, and is weighted by the ratio.",
+        "The KL term pulls towards the initial model, and is weighted by the ratio.",
         CORRECTED,
         {"no KL": CORRECTED.but(beta=0.0), "no bias correction": KL.but(use_bias_correction_kl=False)},
     ),
@@ -180,7 +180,7 @@ SCENARIOS = of_function(
     ),
     Parity(
         "objective/off-policy-mask",
-        "A bad completion that has become unlikely is dropped from the policy loss, and a good one never is.",
+        "A completion that has become unlikely leaves the policy loss only if its advantage is negative.",
         MASKED,
         {"no mask": TWICE.but(epsilon=0.9), "a threshold of 0": MASKED.but(off_policy_mask_threshold=0.0)},
     ),

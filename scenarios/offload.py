@@ -32,7 +32,7 @@ SCENARIOS = [
     ),
     against_half_a_step(
         "offload/checkpointed",
-        "Offloading changes nothing when layers are also recomputed.",
+        "Offloading changes nothing under activation checkpointing.",
         OFFLOADED.but(model=CHECKPOINTED, tuning={"activation_checkpointing": True}),
     ),
     Offload(
@@ -43,12 +43,12 @@ SCENARIOS = [
     ),
     against_half_a_step(
         "offload/names",
-        "A model whose layers are wrapped twice is saved under its own names.",
+        "A model whose layers are wrapped twice is saved under its unwrapped parameter names.",
         BASE.but(model=Model(wrappers=NESTED).but(tie_word_embeddings=True), saves=True),
     ),
     against_half_a_step(
         "offload/adapter-names",
-        "So is an adapter, with the trained copy of a module that it saves whole and not the stale one.",
+        "So is an adapter, with the trained copy of a module in modules_to_save, and not the stale one.",
         BASE.but(model=replace(LORA, wrappers=NESTED, modules_to_save=("lm_head",)), saves=True),
     ),
 ]

@@ -1,4 +1,4 @@
-"""Prompts, and the completions that are played to a subject in place of its own."""
+"""Prompts, and the completions that are played to a subject in position of sampling."""
 
 import random
 from collections.abc import Collection, Iterator, Sequence
@@ -22,8 +22,10 @@ class RecordedPrompt:
 
     def cut_to(self, length: int | None, protected: Collection[int]) -> "RecordedPrompt":
         """Protected tokens go first into the room that there is, and then the latest."""
-        by_claim = sorted(range(len(self.ids)), key=lambda place: (self.ids[place] not in protected, -place))
-        return replace(self, ids=tuple(self.ids[place] for place in sorted(by_claim[:length])))
+        by_priority = sorted(
+            range(len(self.ids)), key=lambda position: (self.ids[position] not in protected, -position)
+        )
+        return replace(self, ids=tuple(self.ids[position] for position in sorted(by_priority[:length])))
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Recording:
     in_completions: int | None = None  # And third in every completion that goes on after it
     tools: str = ""  # "masked" or "unmasked": completions come from a rollout_func, and hold a tool's answer.
     sampler_gap: float = 0  # The sampler gives log-probs, up to this far from those of the starting weights.
-    answers: tuple[Answer, ...] = ()  # What a server gave in a live run, to play in place of made-up completions
+    answers: tuple[Answer, ...] = ()  # What a server gave in a live run, to play in position of made-up completions
 
     def prompts(self, group_size: int, length: int) -> list[RecordedPrompt]:
         endings = zip(cycle(self.completion_lengths), cycle(self.stops))
@@ -74,9 +76,9 @@ class Recording:
         if self.in_completions is not None:
             raw[2] = self.in_completions
         # The junk holds a second stop token, for a subject that cuts at the last.
-        for place in (end - 1, end + 1):
-            if end != NEVER_STOPS and place < length:
-                raw[place] = stop
+        for position in (end - 1, end + 1):
+            if end != NEVER_STOPS and position < length:
+                raw[position] = stop
         if not self.junk and end != NEVER_STOPS:
             raw[end:] = [PAD] * (length - end)
         return tuple(raw)

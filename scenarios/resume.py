@@ -1,4 +1,4 @@
-"""A run that is saved, and resumed in a new trainer, must go on as if unbroken."""
+"""A run that is saved, and resumed in a new trainer, must go on as if uninterrupted."""
 
 from .kinds import Parity
 from .runs import ADAM, ADAPTIVE, BASE, LORA, REUSED, SHUFFLED, SYNCED
@@ -8,7 +8,7 @@ STATEFUL = ADAM.but(beta=0.5, lr_scheduler_type="linear", max_steps=4)
 SCENARIOS = [
     Parity(
         "resume/between-rollouts",
-        "The weights, the optimizer, the schedule, the place in the data and the reference policy are kept.",
+        "The weights, the optimizer, the schedule, the position in the data and the reference policy are kept.",
         STATEFUL.but(interrupted_after=2),
         {"no KL": STATEFUL.but(beta=0.0), "no momentum": STATEFUL.but(adam_beta1=0.0)},
     ),

@@ -1,4 +1,4 @@
-"""The subject's own sampler."""
+"""The subject's sampler."""
 
 from .kinds import Distribution, Model
 from .recordings import Recording
@@ -42,7 +42,7 @@ SCENARIOS = [
     ),
     Distribution(
         "sampling/min-p",
-        "min-p is a share of the likeliest token's probability.",
+        "min-p is a fraction of the likeliest token's probability.",
         MANY.but(min_p=0.3),
         {"wider": {"min_p": 0.2}, "narrower": {"min_p": 0.31}},
     ),
@@ -67,14 +67,14 @@ SCENARIOS = [
     ),
     Distribution(
         "sampling/small-waves",
-        "Sampling in waves that fit a small cache changes nothing.",
+        "Sampling in batches that fit a small KV cache changes nothing.",
         GREEDY.but(tuning={"max_cache_bytes": 48_000}),
         {"unfiltered": {"top_k": 0}},
     ),
     *(
         Distribution(
             f"sampling/greedy-{name}",
-            f"With top_k=1, each token is the likeliest by {name}'s own forward pass.",
+            f"With top_k=1, each token is the likeliest by {name}'s plain forward pass.",
             GREEDY.but(model=FAMILIES[name]),
             {"unfiltered": {"top_k": 0}},
             full_only=name not in ("gemma2", "gpt2", "lfm2"),

@@ -41,7 +41,7 @@ def sharded(name: str, claim: str, run: Run, weights: float = 1, optimizer: floa
 SCENARIOS = [
     sharded(
         "replicas-lora",
-        "Two replicas sum the adapter's gradient, with the token count and the entropy quantile of both.",
+        "Two data-parallel ranks all-reduce the adapter's gradient, with the token count and the entropy quantile of both.",
         on(2, 6, model=LORA, top_entropy_quantile=0.53),
     ),
     sharded(
@@ -60,9 +60,9 @@ SCENARIOS = [
     ),
     sharded(
         "tensor-parallel",
-        "Two devices that split each layer sum the gradient of a norm that each applies to its own heads.",
+        "Two tensor-parallel ranks all-reduce the gradient of a norm that each applies to its local heads.",
         on(2, 8, model=Model("qwen3").but(tie_word_embeddings=True), tensor_parallel_size=2),
-        weights=0.55,  # The embeddings stay whole.
+        weights=0.55,  # The embeddings are replicated.
         optimizer=0.55,
     ),
     sharded(
@@ -70,17 +70,17 @@ SCENARIOS = [
         "FSDP and tensor parallelism on a 2 x 2 mesh train an adapter.",
         on(4, 6, model=LORA, fsdp=True, tensor_parallel_size=2),
         weights=0.3,
-        optimizer=0.4,  # One matrix of each pair is whole in its tensor-parallel group.
+        optimizer=0.4,  # One matrix of each pair is replicated in its tensor-parallel group.
     ),
     sharded(
         "zero1",
-        "Three replicas that each keep a third of the optimizer's state end with the same weights.",
+        "Three ZeRO-1 ranks that each keep a third of the optimizer's state end with the same weights.",
         on(3, 4, zero1=True, weight_decay=0.1),
         optimizer=1 / 3,
     ),
     sharded(
         "resume",
-        "Full training on a 2 x 2 mesh that is resumed in the middle of a rollout goes on as if unbroken.",
+        "Full training on a 2 x 2 mesh that is resumed in the middle of a rollout goes on as if uninterrupted.",
         on(4, 6, fsdp=True, tensor_parallel_size=2, num_iterations=2, interrupted_after=1, epsilon=10.0),
         weights=0.3,
         optimizer=0.3,
@@ -94,7 +94,7 @@ SCENARIOS = [
     ),
     Distribution(
         "sharding/sampling",
-        "Under FSDP no two devices draw the same samples, none waits for another, and the weights are gathered once.",
+        "Under FSDP no two ranks draw the same samples, none waits for another, and the weights are all-gathered once.",
         on(
             2,
             48,

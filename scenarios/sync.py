@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .kinds import Refusal, Run, Sync, Trouble
+from .kinds import Refusal, Run, ServerFault, Sync
 from .recordings import Recording
 from .runs import BASE, GRPO_ONLY, SERVED
 from .vocabulary import END_OF_TURN, EOS, ORDINARY
@@ -20,17 +20,17 @@ OVERLAP = LORA.but(vllm_overlap=True, vllm_importance_sampling_mode="token_trunc
 RLOO = Run({name: value for name, value in LORA.options.items() if name not in GRPO_ONLY}, LORA.model, algorithm="rloo")
 
 
-def sync(name: str, claim: str, run: Run, trouble: Trouble | None = None, full: bool = False) -> Sync:
+def sync(name: str, claim: str, run: Run, fault: ServerFault | None = None, full: bool = False) -> Sync:
     controls = {"half the step": run.but(learning_rate=run.options["learning_rate"] / 2)}
     if run.options.get("vllm_overlap"):
         controls = {"no correction": run.but(vllm_importance_sampling_correction=False)}
     is_plain = run.model.lora and not run.model.modules_to_save and run.options.get("vllm_sync") != "merged"
-    sends_adapter = is_plain and trouble != Trouble("without_adapters")
-    return Sync(f"sync/{name}", claim, run, controls, sends_adapter=sends_adapter, trouble=trouble, full_only=full)
+    sends_adapter = is_plain and fault != ServerFault("without_adapters")
+    return Sync(f"sync/{name}", claim, run, controls, sends_adapter=sends_adapter, trouble=fault, full_only=full)
 
 
-def refusal(name: str, claim: str, run: Run, trouble: Trouble, names: str) -> Refusal:
-    return Refusal(f"sync/{name}", claim, run, trouble, names)
+def refusal(name: str, claim: str, run: Run, fault: ServerFault, names: str) -> Refusal:
+    return Refusal(f"sync/{name}", claim, run, fault, names)
 
 
 SCENARIOS = [
@@ -39,34 +39,34 @@ SCENARIOS = [
     sync("merged", "An adapter is merged into what is sent, and the frozen weights stay bit for bit.", MERGED),
     sync(
         "modules-to-save",
-        "A module that is trained whole beside the adapter reaches the server, and its frozen copy does not.",
+        "A module in modules_to_save reaches the server, and its frozen copy does not.",
         LORA.but(model=replace(LORA.model, modules_to_save=("lm_head",))),
     ),
-    sync("tied", "A tied head reaches a server that holds it apart from the embedding.", FULL.but(model=TIED)),
+    sync("tied", "A tied head reaches a server that holds it untied.", FULL.but(model=TIED)),
     sync(
         "wrappers",
-        "Weights go under the model's own names, through the wrappers of checkpointing and of torch.compile.",
+        "Weights go under their unwrapped names, through the wrappers of checkpointing and of torch.compile.",
         FULL.but(model=replace(SERVED, wrappers=WRAPPERS)),
     ),
     sync(
         "wrappers-adapter",
-        "So does an adapter, whose wrong names vLLM would take without a word.",
+        "So does an adapter, whose wrong names vLLM would accept silently.",
         LORA.but(model=replace(LORA.model, wrappers=WRAPPERS)),
     ),
     sync(
         "fsdp-merged",
-        "Under FSDP, an adapter is merged with the whole of each weight.",
+        "Under FSDP, an adapter is merged with each all-gathered weight.",
         MERGED.but(devices=2, fsdp=True, per_device_train_batch_size=4),
     ),
     sync(
         "fsdp-adapter",
-        "Under FSDP, the whole adapter is sent, and a group that spans devices comes from one request.",
+        "Under FSDP, the all-gathered adapter is sent, and a group that spans devices comes from one request.",
         LORA.but(devices=2, fsdp=True, per_device_train_batch_size=6, max_steps=2),
         full=True,
     ),
     sync(
         "prefix-cache",
-        "A prefix that was cached under the old weights is not used with the new.",
+        "The prefix cache holds no KV blocks of the old weights once the new are loaded.",
         FULL.but(recording=ONE_PREFIX, max_steps=2),
     ),
     sync("filters", "The server samples with the temperature and the filters, and its gap allows for them.", FILTERED),
@@ -90,70 +90,75 @@ SCENARIOS = [
         OVERLAP.but(interrupted_after=2),
         full=True,
     ),
-    sync("late-server", "A server that is not up yet is waited for.", LORA, Trouble("late")),
+    sync("late-server", "A server that is not up yet is waited for.", LORA, ServerFault("late")),
     sync(
-        "killed", "A server that dies in a sync gets the weights once it is back.", FULL, Trouble("killed_in_a_sync", 1)
+        "killed",
+        "A server that dies in a sync gets the weights once it is back.",
+        FULL,
+        ServerFault("killed_in_a_sync", 1),
     ),
     sync(
         "restarted",
         "What a server samples after a restart with its first weights is not trained on.",
         FULL,
-        Trouble("restarted", 1),
+        ServerFault("restarted", 1),
     ),
-    sync("restarted-adapter", "An adapter that a restart has lost is loaded again.", LORA, Trouble("restarted", 1)),
-    sync("slow", "A request that hangs is made again.", LORA.but(vllm_request_timeout=3.0), Trouble("slow", 1)),
+    sync("restarted-adapter", "An adapter that a restart has lost is loaded again.", LORA, ServerFault("restarted", 1)),
+    sync("slow", "A request that hangs is retried.", LORA.but(vllm_request_timeout=3.0), ServerFault("slow", 1)),
     sync(
         "malformed",
-        "A reply with too few completions, an unknown token or broken JSON is asked for again.",
+        "A reply with too few completions, an unknown token or broken JSON is retried.",
         LORA,
-        Trouble("malformed"),
+        ServerFault("malformed"),
     ),
-    sync("no-adapters", "A server that takes no adapter is sent merged weights.", LORA, Trouble("without_adapters")),
+    sync(
+        "no-adapters", "A server that takes no adapter is sent merged weights.", LORA, ServerFault("without_adapters")
+    ),
     refusal(
         "deaf",
         "A server that ignores new weights stops the run before step 1, however small the steps.",
         FULL.but(learning_rate=1e-7),
-        Trouble("deaf"),
+        ServerFault("deaf"),
         "stale",
     ),
-    refusal("stale", "A server that goes stale stops the run, which is saved.", LORA, Trouble("deaf", 1), "stale"),
+    refusal("stale", "A server that goes stale stops the run, which is saved.", LORA, ServerFault("deaf", 1), "stale"),
     refusal(
         "unbound-module",
-        "A server that passes over one module of the adapter stops the run.",
+        "A server that skips one module of the adapter stops the run.",
         LORA,
-        Trouble("half_deaf"),
+        ServerFault("half_deaf"),
         "adapter",
     ),
-    refusal("another-model", "A server on another base stops the run.", LORA, Trouble("another_model"), "model"),
+    refusal("another-model", "A server on another base stops the run.", LORA, ServerFault("another_model"), "model"),
     refusal(
-        "another-tokenizer", "So does one with another tokenizer.", FULL, Trouble("another_tokenizer"), "tokenizer"
+        "another-tokenizer", "So does one with another tokenizer.", FULL, ServerFault("another_tokenizer"), "tokenizer"
     ),
     refusal(
         "raw-log-probs",
         "A server whose log-probs leave out the temperature stops the run, and the flag is named.",
         FILTERED,
-        Trouble("raw_log_probs"),
+        ServerFault("raw_log_probs"),
         "--logprobs-mode",
     ),
     refusal(
         "no-dev-mode",
         "A server that cannot reload stops the run, and the variable is named.",
         FULL,
-        Trouble("without_dev_mode"),
+        ServerFault("without_dev_mode"),
         "VLLM_SERVER_DEV_MODE",
     ),
     refusal(
         "no-lora-updating",
         "A server that takes no adapter stops a run that insists on one, and the variable is named.",
         LORA.but(vllm_sync="adapter"),
-        Trouble("without_adapters"),
+        ServerFault("without_adapters"),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     ),
     refusal(
         "gone",
         "A server that does not come back stops the run, which is saved.",
         LORA.but(vllm_server_timeout=1.0),
-        Trouble("gone", 2),
+        ServerFault("gone", 2),
         "vllm_server_timeout",
     ),
 ]

@@ -51,14 +51,14 @@ SCENARIOS = [
     ),
     Parity(
         "trainium/zero1-resume",
-        "Two such replicas with ZeRO-1 that are resumed go on as if unbroken.",
+        "Two such data-parallel ranks with ZeRO-1 that are resumed go on as if uninterrupted.",
         AS_NEURON.but(devices=2, per_device_train_batch_size=4, zero1=True, interrupted_after=1),
         {"no momentum": AS_NEURON.but(adam_beta1=0.0)},
         full_only=True,
     ),
     Parity(
         "trainium/tensor-parallel",
-        "Two such processes that split each layer, with the collectives written out, give the update of one.",
+        "Two such tensor-parallel ranks, with explicit collectives, give the update of one.",
         AS_NEURON.but(model=LORA, devices=2, tensor_parallel_size=2, max_steps=1, beta=0.0, tuning={}),
         {"half the step": AS_NEURON.but(model=LORA, max_steps=1, beta=0.0, learning_rate=0.025)},
         full_only=True,
@@ -81,7 +81,7 @@ SCENARIOS = [
     ),
     AheadOfTime(
         "trainium/ahead-of-time",
-        "Under neuron_parallel_compile a run meets exactly its real graphs, with no reward called and nothing saved.",
+        "Under neuron_parallel_compile a run compiles exactly its real graphs, with no reward called and nothing saved.",
         SHORT.but(recording=TWO_BUCKETS, max_steps=2, saves=True, sync_ref_model=True),
     ),
     AheadOfTime(

@@ -1,4 +1,4 @@
-"""Prompts that are cut to a length. The sampler must be given exactly the ids that are then scored."""
+"""Prompt truncation. The sampler must be given exactly the ids that are then scored."""
 
 from .kinds import Parity
 from .recordings import Recording
@@ -16,7 +16,7 @@ COUNTS = ("prompts/truncated", "prompts/truncated_ratio")
 SCENARIOS = [
     Parity(
         "truncation/from-the-left",
-        "A long prompt keeps its last tokens, and a short one all of them.",
+        "A truncated prompt keeps its last tokens, and a short one all of them.",
         CUT,
         {"no cut": CUT.but(max_prompt_length=None), "one more token": CUT.but(max_prompt_length=9)},
     ),
@@ -40,14 +40,14 @@ SCENARIOS = [
     ),
     Parity(
         "truncation/count",
-        "The prompts that were cut are counted, and one of exactly the length is not.",
+        "The truncated prompts are counted, and one of exactly the length is not.",
         CUT,
         {"no cut": CUT.but(max_prompt_length=None)},
         metrics=COUNTS,
     ),
     Parity(
         "truncation/rloo",
-        "RLOO cuts its prompts in the same way.",
+        "RLOO truncates its prompts in the same way.",
         RLOO.but(max_prompt_length=8, protected_tokens=[BOS]),
         {"nothing protected": RLOO.but(max_prompt_length=8)},
     ),

@@ -67,13 +67,13 @@ SCENARIOS = [
     ),
     Parity(
         "objective/reused-in-turn",
-        "A reused rollout is gone through whole before any of it comes again.",
+        "A reused rollout is trained on in full before any micro-batch of it comes again.",
         BASE.but(steps_per_generation=2, num_iterations=2, max_steps=4, loss_type="grpo"),
         {"used once": BASE.but(steps_per_generation=2, max_steps=4, loss_type="grpo")},
     ),
     Parity(
         "objective/lora-kl",
-        "With LoRA only the adapter moves, and the reference policy is the adapter as it arrived.",
+        "With LoRA only the adapter moves, and the reference policy is the initial adapter.",
         KL.but(model=LORA),
         {"no KL": KL.but(model=LORA, beta=0.0)},
     ),
@@ -120,7 +120,7 @@ SCENARIOS = [
     ),
     Parity(
         "objective/schedule",
-        "Each step takes its own learning rate.",
+        "Each step takes its learning rate from the schedule.",
         BASE.but(lr_scheduler_type="cosine", warmup_steps=1, max_steps=4),
         {"a linear schedule": BASE.but(lr_scheduler_type="linear", warmup_steps=1, max_steps=4)},
     ),
@@ -132,13 +132,13 @@ SCENARIOS = [
     ),
     Parity(
         "objective/bf16",
-        "In bf16, several steps with KL stay as close to fp64 as the reference's own do.",
+        "In bf16, several steps with KL stay as close to fp64 as the reference's do.",
         KL.but(bf16=True, learning_rate=0.05),
         {"twice the step": KL.but(learning_rate=0.1), "loss_type=grpo": KL.but(learning_rate=0.05, loss_type="grpo")},
     ),
     Parity(
         "objective/bf16-small-step",
-        "In bf16, a step below the spacing of bf16 weights is not lost.",
+        "In bf16, master weights keep an update that is below the spacing of bf16.",
         BASE.but(bf16=True, model=LORA, learning_rate=1e-3),
         {"no step": BASE.but(model=LORA, learning_rate=0.0)},
     ),

@@ -33,7 +33,8 @@ class Step:
     log: dict[str, float]
     gradients: dict[str, Tensor] | None
     samples: list[TrainedSample] | None
-    held: dict[str, float] = field(default_factory=dict)  # One device's share of the weights, and of Adam's moments
+    # The fraction of the weights' bytes, and of the optimizer state's, that is on one device
+    shard_fractions: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -66,17 +67,9 @@ class Job:
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""
-        import torch
-        from peft import PeftModel
-        from transformers import AutoModelForCausalLM
+        from .loading import load_model, wrapped
 
-        from ..fixtures.models import wrapped
-
-        # The other kinds of attention leave out some models' soft caps.
-        model = AutoModelForCausalLM.from_pretrained(self.model_path, dtype=torch.float32, attn_implementation="eager")
-        if self.adapter_path:
-            model = PeftModel.from_pretrained(model, self.adapter_path, is_trainable=True, torch_device="cpu")
-        return wrapped(model, self.wrappers)
+        return wrapped(load_model(self.model_path, self.adapter_path), self.wrappers)
 
     def load_tokenizer(self) -> Any:
         from transformers import PreTrainedTokenizerFast
@@ -106,10 +99,11 @@ class Job:
         if self.inspecting:
             step = Step(copies(weights), numbers, copies(gradients) if gradients else None, samples or None)
             if self.devices > 1:
-                step.held["weights"] = bytes_on_one_device(weights.values()) / (4 * count_values(weights.values()))
+                total = count_values(weights.values())
+                step.shard_fractions["weights"] = bytes_on_one_device(weights.values()) / (4 * total)
             if self.devices > 1 and (moments := list(moments or [])):
                 trained = count_values(weight for weight in weights.values() if weight.requires_grad)
-                step.held["optimizer state"] = bytes_on_one_device(moments) / (2 * 4 * trained)
+                step.shard_fractions["optimizer state"] = bytes_on_one_device(moments) / (2 * 4 * trained)
         else:
             step = Step({}, numbers, None, None)
         self.steps.append(step)
@@ -122,9 +116,9 @@ def count_values(tensors: Iterable[Tensor]) -> int:
 class Subject(Protocol):
     """A trainer under test.
 
-    It may also have `device`, "cpu" by default: `graphs/` runs if that starts with "xla". And it may have
-    `conformance`, a dict of what it does differently on purpose. With `spmd = True`, a job whose weights are split
-    comes to one process that has all the devices.
+    It may also have `conformance`, a dict of what it supports and of what it does differently on purpose, and any
+    field of `Capabilities` as an attribute: `graphs/` runs if `device` starts with "xla", and with `spmd = True` a
+    job whose weights are sharded comes to one process that has all the devices.
     """
 
     def train(self, job: Job) -> None: ...

@@ -1,6 +1,7 @@
 """The outcome of a scenario."""
 
 from dataclasses import dataclass, field
+from traceback import format_exception
 from typing import Any, Literal, get_args
 
 Stage = Literal[
@@ -36,7 +37,7 @@ class Finding:
     message: str
     details: dict[str, Any] = field(default_factory=dict)
     cause: str = ""
-    is_clue: bool = False  # It only places a fault in the update, and is not one by itself.
+    is_diagnostic: bool = False  # It only locates a fault in the update, and is not one by itself.
 
     @property
     def excess(self) -> float:
@@ -44,6 +45,10 @@ class Finding:
         if self.error is None or self.bound is None or self.error != self.error:
             return float("inf")
         return self.error / self.bound if self.bound else float("inf") if self.error else 0.0
+
+    @property
+    def fails(self) -> bool:
+        return self.excess > 1
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Change:
 
 
 class Mismatch(Exception):
-    """The subject did something wrong that has no size."""
+    """The subject did something wrong that no error or bound measures."""
 
     def __init__(self, stage: Stage, message: str, cause: str = "") -> None:
         super().__init__(message)
@@ -70,22 +75,21 @@ class Mismatch(Exception):
 class Crash(Exception):
     """The subject raised, or its process ended."""
 
-    def __init__(self, message: str, traceback: str) -> None:
+    def __init__(self, message: str, traceback: str, ended_by: str) -> None:
         super().__init__(message)
-        self.traceback = traceback
+        # The exception's class, or DEATH. A baseline compares this, as the message may differ in every run.
+        self.traceback, self.ended_by = traceback, ended_by
 
-    @property
-    def ended_by(self) -> str:
-        """The exception's class. The rest of the message may hold a path or a number that differs in every run."""
-        name = str(self).partition(":")[0]
-        return name if name.isidentifier() else DEATH
+    @classmethod
+    def of(cls, error: BaseException) -> "Crash":
+        return cls(f"{type(error).__name__}: {error}", "".join(format_exception(error)), type(error).__name__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.traceback)
+        return type(self), (str(self), self.traceback, self.ended_by)
 
 
 class ScenarioError(Exception):
-    """The scenario cannot judge anyone, whatever the subject did."""
+    """The scenario cannot check anything, whatever the subject did."""
 
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)

@@ -1,6 +1,48 @@
-"""The environment variables by which `grpo-check` tells its workers of the run."""
+"""The settings of one `grpo-check` run. They reach its workers, and their ranks, in one environment variable."""
 
-# Names a folder that the command removes, as a worker that is stopped cannot remove its own.
-SCRATCH_VARIABLE = "GRPO_CHECK_SCRATCH"
-COMPILER_VARIABLE = "GRPO_CHECK_COMPILER"
-CORES_VARIABLE = "GRPO_CHECK_NEURON_CORES"
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+
+VARIABLE = "GRPO_CHECK_SETTINGS"
+COMPILER_VARIABLE = "GRPO_CHECK_COMPILER"  # Former name
+
+Environment = Mapping[str, str | None]  # None removes a variable.
+
+
+@dataclass(frozen=True)
+class Settings:
+    subject: str = ""
+    time_limit: float = 0  # Seconds for each scenario, or 0 for no limit
+    scratch: str | None = None  # A folder that the command removes, as a worker that is killed cannot clean up
+    compiler: str = "inductor"  # The torch.compile back end of the subject `compile`
+    neuron_cores: int = 0  # How many the machine has, if the run is on Trainium
+    vllm_url: str | None = None  # A real server, in place of the fake one
+
+    @classmethod
+    def current(cls) -> "Settings":
+        return cls(**json.loads(os.environ.get(VARIABLE, "{}")))
+
+    def as_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self))}
+
+
+def update_environment(changes: Environment) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextmanager
+def environment(changes: Environment) -> Iterator[None]:
+    """Afterwards the whole environment is as it was, whatever the block has set."""
+    before = dict(os.environ)
+    update_environment(changes)
+    try:
+        yield
+    finally:
+        update_environment(dict.fromkeys(os.environ) | before)

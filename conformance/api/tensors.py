@@ -1,4 +1,4 @@
-"""Reading a subject's tensors, which may be split over devices."""
+"""Reading a subject's tensors, which may be sharded over devices."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,50 +6,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The suite wraps models in these itself, so it knows that no layer has such a name.
-OWN_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+from ..private.torch import WRAPPER_ATTRIBUTES
+from ..private.xla import local_shards
 
 
 def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Whole, in fp64 on the CPU, and under the names that they had before the suite wrapped the model."""
+    """Unsharded, in fp64 on the CPU, and under the names that they had before the suite wrapped the model."""
     return {
-        ".".join(step for step in name.split(".") if step not in OWN_WRAPPERS): whole(tensor).double().clone()
+        unwrapped_name(name): full_tensor(tensor).to(torch.float64, copy=True)
         for name, tensor in tensors.items()
         if tensor is not None
     }
 
 
+def unwrapped_name(name: str) -> str:
+    """The suite builds the models itself, so it knows that no layer is named like a wrapper's attribute."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
+
+
 @torch.no_grad()
-def whole(tensor: Any) -> Tensor:
-    if not (shards := xla_shards(tensor)):
+def full_tensor(tensor: Any) -> Tensor:
+    if not (shards := local_shards(tensor)):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
-    joined = torch.empty(tensor.shape, dtype=tensor.dtype)  # `.cpu()` would compile a graph for each tensor.
-    for place, shard in shards:
-        joined[place] = shard[tuple(slice(size) for size in joined[place].shape)]
-    return joined
-
-
-def xla_shards(tensor: Tensor) -> list[tuple[Any, Tensor]]:
-    if tensor.device.type != "xla":
-        return []
-    from torch_xla import _XLAC
-
-    if _XLAC._get_xla_sharding_spec(tensor) in ("", "{replicated}"):
-        return []
-    _XLAC._xla_wait_device_ops([])
-    places, shards = _XLAC._get_local_shard_replica_and_indices([tensor])[0], _XLAC._get_local_shards([tensor])[0]
-    return [(tuple(place), shard) for (_, place), (shard, _) in zip(places, shards, strict=True)]
+    full = torch.empty(tensor.shape, dtype=tensor.dtype)  # `.cpu()` would compile a graph for each tensor.
+    for index, padded_shard in shards:
+        full[index] = padded_shard[tuple(slice(size) for size in full[index].shape)]
+    return full
 
 
 def bytes_on_one_device(tensors: Iterable[Any]) -> int:
-    def own(tensor: Any) -> int:
-        if shards := xla_shards(tensor):
+    def local_bytes(tensor: Any) -> int:
+        if shards := local_shards(tensor):
             return shards[0][1].nbytes
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-        # By its storage, since a shard that is a view would keep the whole alive
+        # By its storage, since a shard that is a view would keep the full tensor alive
         return local.untyped_storage().nbytes() if local is not tensor else local.nbytes
 
-    return sum(map(own, tensors))
+    return sum(map(local_bytes, tensors))
 
 
 def moments_of(optimizer: Any) -> list[Tensor]:

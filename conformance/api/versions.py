@@ -1,6 +1,7 @@
 """The versions of what is installed, found without importing it."""
 
 import platform
+import re
 from importlib.metadata import PackageNotFoundError, version
 
 REPORTED = (
@@ -23,6 +24,12 @@ def installed_version(package: str) -> str:
         return version(package)
     except PackageNotFoundError:
         return ""
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """Its leading numbers, so that a development or local build counts as its release. (0,) if it has none."""
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, numbers[0].split("."))) if numbers else (0,)
 
 
 def installed_versions() -> dict[str, str]:

@@ -1,42 +1,55 @@
 """Counting what a run costs an XLA device or torch.compile. In a new process, so nothing is compiled already."""
 
-import itertools
-from typing import Any
+from itertools import pairwise
+from typing import TypedDict
 
 from scenarios.kinds import Run
 
-from ..api.declaration import declaration_of
+from ..api.capabilities import Capabilities
 from ..fixtures.runs import make_job, train
-from ..subjects import device_of, load_subject
-from ..trainium.watching import count_of, fallbacks
+from ..private.torch import dynamo_graph_breaks, dynamo_graph_count
+from ..private.xla import wait_for_device
+from ..subjects import load_subject
+from ..subjects.declarations import declaration_of
+from ..trainium.counters import compile_count, fallback_counts, read_count
 
 
-def dynamo_counters() -> dict[str, Any]:
+class Totals(TypedDict):
+    compiles: int
+    reads: int
+    fallbacks: list[str]
+
+
+class Counts(TypedDict):
+    """As they stand in a result's details."""
+
+    compiles: list[int]  # In each step
+    reads: list[int]
+    fallbacks: list[str]
+    padding: float | None
+
+
+def dynamo_counters() -> Totals:
     """Reads are not counted: nothing sees them on a CPU."""
-    from torch._dynamo.utils import counters
-
-    return {"compiles": counters["stats"]["unique_graphs"], "reads": 0, "fallbacks": sorted(counters["graph_break"])}
+    return Totals(compiles=dynamo_graph_count(), reads=0, fallbacks=dynamo_graph_breaks())
 
 
-def xla_counters() -> dict[str, Any]:
-    import torch_xla
-
-    torch_xla._XLAC._xla_wait_device_ops([])
-    compiles, reads = count_of("CompileTime"), count_of("TransferFromDeviceTime")
-    return {"compiles": compiles, "reads": reads, "fallbacks": sorted(fallbacks())}
+def xla_counters() -> Totals:
+    wait_for_device()
+    return Totals(compiles=compile_count(), reads=read_count(), fallbacks=sorted(fallback_counts()))
 
 
-def count(subject_name: str, run: Run) -> dict[str, Any]:
+def count(subject_name: str, run: Run) -> Counts:
     subject = load_subject(subject_name)
     job, _ = make_job(declaration_of(subject).applied_to(run), inspecting=False)
-    counters = xla_counters if device_of(subject).startswith("xla") else dynamo_counters
-    totals = [{"compiles": 0, "reads": 0}]
+    counters = xla_counters if Capabilities.of(subject).on_xla else dynamo_counters
+    totals = [Totals(compiles=0, reads=0, fallbacks=[])]
     job.after_step = lambda: totals.append(counters())
     train(subject, job)
     totals[-1] = counters()  # Work that was put off until after the last report belongs to the last step.
-    per_step = {
-        name: [after[name] - before[name] for before, after in itertools.pairwise(totals)]
-        for name in ("compiles", "reads")
-    }
-    padding = [step.log["padding_ratio"] for step in job.steps if "padding_ratio" in step.log]
-    return per_step | {"fallbacks": totals[-1]["fallbacks"], "padding": max(padding, default=None)}
+    return Counts(
+        compiles=[after["compiles"] - before["compiles"] for before, after in pairwise(totals)],
+        reads=[after["reads"] - before["reads"] for before, after in pairwise(totals)],
+        fallbacks=totals[-1]["fallbacks"],
+        padding=max((step.log["padding_ratio"] for step in job.steps if "padding_ratio" in step.log), default=None),
+    )

@@ -3,79 +3,92 @@
 import math
 import time
 import traceback
-from dataclasses import replace
+from collections.abc import Callable
 from fnmatch import fnmatch
+from typing import Any
 
 from scenarios.kinds import AheadOfTime, Compilable, Distribution, Graphs, Parity, Refusal, Scenario, Sync
 
-from ..api.declaration import declaration_of
 from ..api.job import Subject, Unsupported
 from ..api.results import Crash, Finding, Mismatch, Result, ScenarioError
-from ..launch.distributed import COMPILE_SECONDS
-from ..subjects import NOT_APPLICABLE, device_of
+from ..launch.distributed import Launcher
+from ..subjects import NOT_APPLICABLE
 from ..subjects.functions import FunctionsSubject
-from .graphs import judge_graphs
-from .parity import judge_parity
-from .sampling import judge_distribution
-from .trainium import judge_ahead_of_time, judge_compilable
-from .weight_sync import judge_refusal, judge_sync
+from ..subjects.loaded import LoadedSubject
+from .graphs import check_graphs
+from .parity import check_parity
+from .sampling import check_distribution
+from .trainium import check_ahead_of_time, check_compilable
+from .weight_sync import check_refusal, check_sync
+
+CHECKS: dict[type, Callable[[Any, Launcher], Finding]] = {
+    Parity: check_parity,
+    Sync: check_sync,
+    Refusal: check_refusal,
+    Distribution: check_distribution,
+    Graphs: check_graphs,
+    Compilable: check_compilable,
+    AheadOfTime: check_ahead_of_time,
+}
 
 
 def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Result:
     """`subject_name` is what another process can load the subject by."""
-    started = time.perf_counter()
-    COMPILE_SECONDS.clear()
+    started, launcher = time.perf_counter(), None
     try:
-        finding = find(scenario, subject, subject_name)
-        # JSON has no NaN, and the message says what happened.
-        error = finding.error if finding.error is None or math.isfinite(finding.error) else None
-        status = "fail" if finding.excess > 1 else "pass"
-        result = Result(scenario.id, status, finding.stage, error, finding.bound, finding.message)
-        result.details, result.cause = finding.details, finding.cause
-    except Mismatch as mismatch:
-        result = Result(scenario.id, "fail", mismatch.stage, message=str(mismatch), cause=mismatch.cause)
-    except Unsupported as reason:
-        excused = any(fnmatch(scenario.id, pattern) for pattern in NOT_APPLICABLE.get(subject_name, ["*"]))
-        result = Result(scenario.id, "unsupported" if excused else "fail", message=str(reason))
-    except Crash as crash:
-        details = {"traceback": crash.traceback, "ended_by": crash.ended_by}
-        result = Result(scenario.id, "error", "run", message=str(crash), details=details)
-    except ScenarioError as error:
-        result = Result(scenario.id, "error", message=str(error), details={"traceback": error.traceback})
+        launcher = Launcher(LoadedSubject.of(part_under_test(scenario, subject), subject_name))
+        require_support(scenario, launcher.subject)
+        check = next(CHECKS[kind] for kind in type(scenario).__mro__ if kind in CHECKS)
+        result = result_of_finding(scenario, check(scenario, launcher))
     except Exception as error:
-        message = f"The suite raised {type(error).__name__}: {error}"
-        result = Result(scenario.id, "error", message=message, details={"traceback": traceback.format_exc()})
-    if (known := getattr(subject, "inherited_failures", {}).get(scenario.id)) and known.covers(result):
+        result = result_of_error(scenario, error, subject_name)
+    if launcher and (known := launcher.subject.inherited_failures.get(scenario.id)) and known.covers(result):
         result.cause = f"{result.cause} This release of TRL is known to fail here (--known trl): {known.reason}".strip()
-    if COMPILE_SECONDS:
-        result.details = result.details | {"compile_seconds": list(COMPILE_SECONDS)}
+    if launcher and launcher.compile_seconds:
+        result.details["compile_seconds"] = launcher.compile_seconds
     result.seconds = round(time.perf_counter() - started, 2)
     return result
 
 
-def find(scenario: Scenario, subject: Subject, subject_name: str) -> Finding:
-    if isinstance(subject, FunctionsSubject):
-        if scenario.function not in subject.names:
-            raise Unsupported(f"This needs {f'`{scenario.function}`' if scenario.function else 'the whole trainer'}.")
-        subject = subject.only(scenario.function)
-    declaration = declaration_of(subject)
-    if lacking := sorted(scenario.run.needs - set(declaration.supports)):
+def part_under_test(scenario: Scenario, subject: Subject) -> Subject:
+    if not isinstance(subject, FunctionsSubject):
+        return subject
+    if scenario.function not in subject.names:
+        raise Unsupported(f"This needs {f'`{scenario.function}`' if scenario.function else 'the whole trainer'}.")
+    return subject.only(scenario.function)
+
+
+def require_support(scenario: Scenario, subject: LoadedSubject) -> None:
+    run, capabilities = scenario.run, subject.capabilities
+    if lacking := sorted(run.needs - set(subject.declaration.supports)):
         raise Unsupported(f"The subject does not support {' or '.join(map(repr, lacking))}.")
-    if scenario.run.as_neuron and not device_of(subject).startswith("xla"):
+    if run.as_neuron and not capabilities.on_xla:
         raise Unsupported("Only a subject on XLA can be run as Neuron runs it.")
-    if scenario.run.devices not in getattr(subject, "world_sizes", [scenario.run.devices]):
-        raise Unsupported(f"AWS documents no run on {scenario.run.devices} cores of one trn1 host.")
-    if isinstance(scenario, Compilable):
-        return judge_compilable(scenario, subject, subject_name)
-    if isinstance(scenario, AheadOfTime):
-        return judge_ahead_of_time(scenario, subject, subject_name)
-    if isinstance(scenario, Sync):
-        return judge_sync(scenario, subject, declaration, subject_name)
-    if isinstance(scenario, Refusal):
-        return judge_refusal(replace(scenario, run=declaration.applied_to(scenario.run)), subject, subject_name)
-    if isinstance(scenario, Parity):
-        return judge_parity(scenario, subject, declaration, subject_name)
-    if isinstance(scenario, Distribution):
-        return judge_distribution(replace(scenario, run=declaration.applied_to(scenario.run)), subject, subject_name)
-    assert isinstance(scenario, Graphs)
-    return judge_graphs(scenario, subject, subject_name)
+    if capabilities.world_sizes is not None and run.devices not in capabilities.world_sizes:
+        raise Unsupported(f"AWS documents no run on {run.devices} cores of one trn1 host.")
+
+
+def result_of_finding(scenario: Scenario, finding: Finding) -> Result:
+    # JSON has no NaN, and the message says what happened.
+    error = finding.error if finding.error is None or math.isfinite(finding.error) else None
+    status = "fail" if finding.fails else "pass"
+    result = Result(scenario.id, status, finding.stage, error, finding.bound, finding.message)
+    result.details, result.cause = finding.details, finding.cause
+    return result
+
+
+def result_of_error(scenario: Scenario, error: Exception, subject_name: str) -> Result:
+    message = str(error)
+    match error:
+        case Mismatch():
+            return Result(scenario.id, "fail", error.stage, message=message, cause=error.cause)
+        case Unsupported():
+            may_decline = any(fnmatch(scenario.id, pattern) for pattern in NOT_APPLICABLE.get(subject_name, ["*"]))
+            return Result(scenario.id, "unsupported" if may_decline else "fail", message=message)
+        case Crash():
+            details = {"traceback": error.traceback, "ended_by": error.ended_by}
+            return Result(scenario.id, "error", "run", message=message, details=details)
+        case ScenarioError():
+            return Result(scenario.id, "error", message=message, details={"traceback": error.traceback})
+    details = {"traceback": "".join(traceback.format_exception(error))}
+    return Result(scenario.id, "error", message=f"The suite raised {type(error).__name__}: {error}", details=details)

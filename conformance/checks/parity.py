@@ -1,7 +1,7 @@
-"""Judging a parity scenario."""
+"""Checking that a subject trains as the oracle does."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,79 +9,86 @@ from typing import Any
 from scenarios.kinds import Offload, Parity, Sharded
 
 from ..api.declaration import Declaration
-from ..api.job import Subject, Unsupported
+from ..api.job import Unsupported
 from ..api.results import Finding
 from ..compare.controls import check_sound
 from ..compare.diagnosis import diagnose
 from ..compare.patterns import NOT_FINITE
-from ..compare.stages import comparison_for, update_error
+from ..compare.stages import Comparison, comparison_for, update_error
 from ..fixtures.runs import Observation
-from ..launch.distributed import observe_on_devices
-from ..subjects import device_of
-from .memory import SavedTensors, compiled_saving
-from .saved import saved_weights, shares_held
+from ..launch.distributed import Launcher
+from .offloading import SavedTensors, compiled_memory
+from .saved import saved_weights
 
 
-def judge_parity(scenario: Parity, subject: Subject, declaration: Declaration, subject_name: str = "") -> Finding:
-    run = declaration.applied_to(scenario.run)
-    saved, on_xla = SavedTensors(), device_of(subject).startswith("xla")
-    is_compiled = on_xla or device_of(subject).startswith("compile")
-    with saved.watching() if isinstance(scenario, Offload) and not is_compiled else nullcontext():
-        found = observe_on_devices(subject, subject_name, run)
+def check_parity(scenario: Parity, launcher: Launcher) -> Finding:
+    declaration, capabilities = launcher.subject.declaration, launcher.subject.capabilities
+    run, saved = declaration.applied_to(scenario.run), SavedTensors()
+    with saved.watching() if isinstance(scenario, Offload) and not capabilities.is_compiled else nullcontext():
+        found = launcher.observe(run)
 
-    def beyond_the_update() -> list[Finding]:
-        findings = [saved_weights(run, found)] if run.saves else []
+    def further_findings() -> Iterator[Finding]:
+        if run.saves:
+            yield saved_weights(run, found)
         if isinstance(scenario, Sharded):
-            findings += shares_held(scenario, found)
+            yield from shard_sizes(scenario, found)
         # Only XLA's CPU device tells how much memory a graph works in.
-        if isinstance(scenario, Offload) and device_of(subject) != "xla:NEURON":
-            findings.append(
-                compiled_saving(scenario, run, subject_name, on_xla) if is_compiled else saved.finding(scenario)
-            )
-        return findings
+        if isinstance(scenario, Offload) and not capabilities.on_neuron:
+            yield compiled_memory(scenario, run, launcher) if capabilities.is_compiled else saved.finding(scenario)
 
-    return judge_observation(scenario, declaration, found, beyond_the_update)
+    return check_observation(scenario, declaration, found, further_findings())
 
 
-def judge_observation(
-    scenario: Parity, declaration: Declaration, found: Observation, beyond_the_update: Callable[[], list[Finding]]
+def shard_sizes(scenario: Sharded, found: Observation) -> Iterator[Finding]:
+    for kind, limit in {"weights": scenario.most_weights, "optimizer state": scenario.most_optimizer}.items():
+        fraction = found.steps[-1].shard_fractions.get(kind)
+        if limit < 1 and fraction is not None:
+            yield Finding("memory", fraction, limit, f"One device holds {fraction:.0%} of the {kind}.")
+
+
+def check_observation(
+    scenario: Parity, declaration: Declaration, found: Observation, further_findings: Iterable[Finding]
 ) -> Finding:
+    """`further_findings` are read only if the run agrees with the oracle's."""
     run = declaration.applied_to(scenario.run)
-    is_blind = declaration.micro_batches == "observed" and not all(step.samples for step in found.steps)
+    is_order_unknown = declaration.micro_batches == "observed" and not all(step.samples for step in found.steps)
     logs_by_micro_batch = bool(scenario.metrics and declaration.conventions.get("metrics_by_micro_batch"))
-    if is_blind and depends_on_order(run.options, logs_by_micro_batch):
+    if is_order_unknown and depends_on_order(run.options, logs_by_micro_batch):
         raise Unsupported("This depends on the order of the micro-batches, and no samples were reported.")
     comparison = comparison_for(scenario, declaration, found)
     findings = comparison.findings(found)
-    if failure := next((finding for finding in findings if finding.excess > 1), None):
-        updates = [finding for finding in findings if finding.stage == "update"]
-        error = update_error(found, comparison.exact)
-        if failure.stage != "masks" and all(finding.excess <= 1 for finding in updates):
-            failure.message += " Every update is right all the same, so only what is reported differs."
-        elif math.isfinite(error):
-            failure.message += f" The update is off by up to {float(f'{100 * error:.3g}'):g}%."
-            # One number has no pattern, but the gradient that comes of it may.
-            if failure.stage == "loss":
-                failure.cause = next(
-                    (finding.cause for finding in findings if finding.excess > 1 and finding.cause), ""
-                )
-        else:
-            failure.message += " The update is not finite."
-            failure.cause = NOT_FINITE
-        failure.details = {"update_error": error if math.isfinite(error) else None}
+    if failure := next((finding for finding in findings if finding.fails), None):
+        describe_update(failure, findings, comparison, found)
         diagnose(failure, scenario, declaration, comparison, found)
         return failure
 
-    beyond = beyond_the_update()
-    if failure := next((finding for finding in beyond if finding.excess > 1), None):
+    further = list(further_findings)
+    if failure := next((finding for finding in further if finding.fails), None):
         return failure
 
-    notes = [check_sound(scenario, declaration, comparison, found), *(finding.message for finding in beyond)]
+    notes = [check_sound(scenario, declaration, comparison, found), *(finding.message for finding in further)]
     if missing := comparison.not_logged(found):
         raise Unsupported(f"All that is logged agrees, but the log has no {', '.join(missing)}.")
     closest = max(findings, key=lambda finding: finding.excess)
-    stages = list(dict.fromkeys(each.stage for each in findings + beyond))
+    stages = list(dict.fromkeys(each.stage for each in findings + further))
     return replace(closest, message=" ".join(filter(None, notes)), cause="", details={"stages": stages})
+
+
+def describe_update(failure: Finding, findings: list[Finding], comparison: Comparison, found: Observation) -> None:
+    """Add to the first failure what it does to the update."""
+    updates = [finding for finding in findings if finding.stage == "update"]
+    error = update_error(found, comparison.exact)
+    if failure.stage != "masks" and not any(finding.fails for finding in updates):
+        failure.message += " Every update is right all the same, so only what is reported differs."
+    elif math.isfinite(error):
+        failure.message += f" The update is off by up to {float(f'{100 * error:.3g}'):g}%."
+        # One number has no pattern, but the gradient that comes of it may.
+        if failure.stage == "loss":
+            failure.cause = next((finding.cause for finding in findings if finding.fails and finding.cause), "")
+    else:
+        failure.message += " The update is not finite."
+        failure.cause = NOT_FINITE
+    failure.details = {"update_error": error if math.isfinite(error) else None}
 
 
 def depends_on_order(options: Mapping[str, Any], logs_by_micro_batch: bool) -> bool:

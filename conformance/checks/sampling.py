@@ -1,6 +1,6 @@
-"""Judging sampled tokens against the policy that should have drawn them.
+"""Checking sampled tokens against the policy that should have drawn them.
 
-Each token is turned into its quantile in the distribution at its own position, likeliest token first. If the sampler
+Each token is turned into its quantile in the distribution at its position, likeliest token first. If the sampler
 is right these are independent and uniform, whatever the contexts were, and the Dvoretzky-Kiefer-Wolfowitz inequality
 bounds their distance from uniform.
 """
@@ -15,10 +15,9 @@ from torch import Tensor
 
 from scenarios.kinds import Distribution, Run
 
-from ..api.job import Subject
 from ..api.results import Finding, Mismatch, ScenarioError
 from ..fixtures.runs import Observation, Sequences, make_job
-from ..launch.distributed import observe_on_devices
+from ..launch.distributed import Launcher
 from ..oracle import load as oracle
 
 FALSE_ALARM_RATE = 1e-6
@@ -26,13 +25,11 @@ FALSE_ALARM_RATE = 1e-6
 CUT_OFF_MARGIN = 1e-4
 
 
-def judge_distribution(scenario: Distribution, subject: Subject, subject_name: str = "") -> Finding:
-    run = scenario.run
-    found = observe_on_devices(subject, subject_name, run)
-    gathers = gathers_per_rollout(
-        scenario, found, getattr(subject, "gathers_in_graphs", getattr(subject, "spmd", False))
-    )
-    if gathers.excess > 1:
+def check_distribution(scenario: Distribution, launcher: Launcher) -> Finding:
+    run = launcher.subject.declaration.applied_to(scenario.run)
+    found = launcher.observe(run)
+    gathers = gathers_per_rollout(scenario, found, launcher.subject.capabilities.gathers_in_graphs)
+    if gathers.fails:
         return gathers
     model = make_job(run)[0].load_model().double().eval()
     findings = []
@@ -43,13 +40,13 @@ def judge_distribution(scenario: Distribution, subject: Subject, subject_name: s
         finding = fit(logits_NV, tokens_N, run.options)
         moved = index and run.options["learning_rate"]
         stale = fit(logits_at_tokens(model, found.start, sequences)[0], tokens_N, run.options) if moved else None
-        if finding.excess > 1:
-            hint = " They fit the weights that the run began with." if stale and stale.excess <= 1 else ""
+        if finding.fails:
+            hint = " They fit the weights that the run began with." if stale and not stale.fails else ""
             finding.message = f"Step {index + 1}: {finding.message}{hint}"
             return finding
         drawn.update(sequences)
         check_independent(sequences, drawn, logits_NV, tokens_N, run.options)
-        if stale and stale.excess <= 1:
+        if stale and not stale.fails:
             raise ScenarioError("The update was too small to tell fresh weights from stale ones.")
         for name, wrong in scenario.controls.items():
             if fit(logits_NV, tokens_N, {**run.options, **wrong}).excess <= 1:
@@ -62,7 +59,7 @@ def gathers_per_rollout(scenario: Distribution, found: Observation, in_graphs: b
     if scenario.most_gathers is None or in_graphs:  # Those inside a graph cannot be counted from outside.
         return Finding("gathers", 0, 0, "")
     most, weights = max(found.gathered_bytes, default=0), 4 * sum(each.numel() for each in found.start.values())
-    text = f"Sampling gathered {most:,} bytes in a rollout, for weights of {weights:,}."
+    text = f"Sampling all-gathered {most:,} bytes in a rollout, for weights of {weights:,}."
     return Finding("gathers", most / weights if most else None, scenario.most_gathers, text)
 
 
@@ -105,30 +102,30 @@ def logits_at_tokens(model: Any, weights: dict[str, Tensor], sequences: list[Seq
     ids = [torch.tensor(prompt + tokens) for prompt, tokens in sequences]
     with oracle.module("logprobs").Float64():
         logits_BLV = model(input_ids=torch.nn.utils.rnn.pad_sequence(ids, batch_first=True), use_cache=False).logits
-    pieces = [
+    completions = [
         logits_LV[len(prompt) - 1 :][: len(tokens)]
         for logits_LV, (prompt, tokens) in zip(logits_BLV, sequences, strict=True)
     ]
-    return torch.cat(pieces), torch.tensor([token for _, tokens in sequences for token in tokens])
+    return torch.cat(completions), torch.tensor([token for _, tokens in sequences for token in tokens])
 
 
 def fit(logits_NV: Tensor, tokens_N: Tensor, options: Mapping[str, Any]) -> Finding:
     next_token_probs = oracle.module("sampling").next_token_probs
     temperature, top_k, top_p, min_p = options["temperature"], options["top_k"], options["top_p"], options.get("min_p")
-    own_N1 = logits_NV.gather(1, tokens_N[:, None])
+    sampled_N1 = logits_NV.gather(1, tokens_N[:, None])
 
     wider_NV = next_token_probs(logits_NV, temperature, top_k, top_p + CUT_OFF_MARGIN, min_p)
     lowest_N1 = logits_NV.masked_fill(wider_NV == 0, math.inf).amin(1, keepdim=True)
     floor_N1 = logits_NV.amax(1, keepdim=True) + temperature * math.log(min_p or 1e-300)
-    near_min_p_N1 = (own_N1 - floor_N1).abs() < CUT_OFF_MARGIN
-    if outside := int(((own_N1 < lowest_N1 - CUT_OFF_MARGIN) & ~near_min_p_N1).sum()):
+    near_min_p_N1 = (sampled_N1 - floor_N1).abs() < CUT_OFF_MARGIN
+    if outside := int(((sampled_N1 < lowest_N1 - CUT_OFF_MARGIN) & ~near_min_p_N1).sum()):
         return Finding(
             "sampling", None, None, f"{outside} of {len(tokens_N)} tokens lie outside what the filters keep."
         )
 
     probs_NV = next_token_probs(logits_NV, temperature, top_k, top_p, min_p)
     jitter_N = torch.rand(len(tokens_N), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    quantiles_N = (probs_NV * (logits_NV > own_N1)).sum(1) + jitter_N * probs_NV.gather(1, tokens_N[:, None])[:, 0]
+    quantiles_N = (probs_NV * (logits_NV > sampled_N1)).sum(1) + jitter_N * probs_NV.gather(1, tokens_N[:, None])[:, 0]
     count = len(quantiles_N)
     distance = (quantiles_N.sort().values - (torch.arange(count) + 0.5) / count).abs().max().item() + 0.5 / count
     bound = math.sqrt(math.log(2 / FALSE_ALARM_RATE) / (2 * count))

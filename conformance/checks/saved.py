@@ -1,6 +1,5 @@
-"""What a subject holds beyond a right update: its share of the bytes, and the files that it saved."""
+"""Checking the model or adapter that a subject saved."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -8,19 +7,12 @@ from peft import PeftModel
 from peft.utils import get_peft_model_state_dict, load_peft_weights
 from transformers import AutoModelForCausalLM
 
-from scenarios.kinds import Run, Sharded
+from scenarios.kinds import Run
 
 from ..api.results import Finding
 from ..api.tensors import copies
 from ..fixtures.models import saved_model
 from ..fixtures.runs import Observation
-
-
-def shares_held(scenario: Sharded, found: Observation) -> Iterator[Finding]:
-    for kind, limit in {"weights": scenario.most_weights, "optimizer state": scenario.most_optimizer}.items():
-        share = found.steps[-1].held.get(kind)
-        if limit < 1 and share is not None:
-            yield Finding("memory", share, limit, f"One device holds {share:.0%} of the {kind}.")
 
 
 def saved_weights(run: Run, found: Observation) -> Finding:
@@ -44,7 +36,7 @@ def saved_weights(run: Run, found: Observation) -> Finding:
     except (RuntimeError, KeyError, ValueError, OSError) as error:
         return wrong(f"What was saved does not load: {type(error).__name__}: {error}")
     if unknown:
-        return wrong(f"{len(unknown)} saved names are not the model's own, such as {min(unknown)}.")
+        return wrong(f"{len(unknown)} saved names are not among the model's, such as {min(unknown)}.")
     trained = found.start | found.steps[-1].weights
     for name, weight in copies(dict(model.named_parameters())).items():
         if not torch.equal(weight, trained[name]):

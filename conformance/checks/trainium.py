@@ -1,31 +1,34 @@
-"""Judging the trainium/ scenarios, which need no Trainium."""
+"""Checking the trainium/ scenarios, which need no Trainium."""
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from scenarios.kinds import AheadOfTime, Compilable, Run
 
-from ..api.declaration import declaration_of
-from ..api.job import Subject, Unsupported
+from ..api.capabilities import Capabilities
+from ..api.job import Job, Subject, Unsupported
 from ..api.results import Finding, Mismatch
-from ..fixtures.runs import make_job, train
+from ..fixtures.runs import Sequences, make_job, train
 from ..fixtures.vllm.proxy import served_if_needed
-from ..launch.distributed import environments_for
-from ..launch.processes import apart
-from ..subjects import device_of, load_subject
+from ..launch.distributed import NO_COMPILE_CACHE, Launcher
+from ..private.xla import read_only_zeros
+from ..subjects import load_subject
+from ..subjects.declarations import declaration_of
 from ..trainium.compiler import has_compiler
 from ..trainium.hlo import Graph
 from ..trainium.sizes import described, size_of
 from ..trainium.watching import Watch, dumps_in, enable, watch_xla
-from .graphs import NO_COMPILE_CACHE
+
+T = TypeVar("T")
 
 
-def judge_compilable(scenario: Compilable, subject: Subject, subject_name: str) -> Finding:
+def check_compilable(scenario: Compilable, launcher: Launcher) -> Finding:
     with served_if_needed(scenario.run) as (run, _):
-        watch: Watch = in_new_process(watched, run, subject, subject_name)
+        watch = in_new_process(watched, run, launcher)
     if not watch.graphs:
         return Finding("compiles", None, None, "Nothing was compiled, so the run was not on XLA.")
     if watch.fallbacks:
@@ -40,24 +43,23 @@ def judge_compilable(scenario: Compilable, subject: Subject, subject_name: str) 
     return Finding("rules", len(watch.violations), 0, "\n".join(map(str, watch.violations[:5])) or summary, details)
 
 
-def judge_ahead_of_time(scenario: AheadOfTime, subject: Subject, subject_name: str) -> Finding:
+def check_ahead_of_time(scenario: AheadOfTime, launcher: Launcher) -> Finding:
     with served_if_needed(scenario.run) as (run, _):
-        real = in_new_process(graphs_met, run, subject, subject_name)
+        real = in_new_process(graphs_of_real_run, run, launcher)
     offline = run.but(vllm_server_timeout=0) if "vllm" in run.needs else run  # The server has stopped.
-    walked = in_new_process(graphs_walked, offline, subject, subject_name)
-    missed, spare = len(real - walked), len(walked - real)
-    text = f"Of the real run's {len(real)} graphs {missed} were missed, and {spare} others were met."
+    precompiled = in_new_process(graphs_precompiled, offline, launcher)
+    missed, spare = len(real - precompiled), len(precompiled - real)
+    text = f"Of the real run's {len(real)} graphs {missed} were missed, and {spare} others were compiled."
     return Finding("compiles", missed + spare if real else None, 0, text)
 
 
-def in_new_process(function: Any, run: Run, subject: Subject, subject_name: str) -> Any:
-    if device_of(subject) != "xla:CPU":
+def in_new_process(function: Callable[[str, Run], T], run: Run, launcher: Launcher) -> T:
+    if not launcher.subject.capabilities.on_xla_cpu:
         raise Unsupported("Graphs are read from XLA's CPU device only.")
-    environments = [{**own, **NO_COMPILE_CACHE} for own in environments_for(run, subject)]
-    return apart(function, (subject_name, run), environments)[0]
+    return launcher.on_ranks(function, run, extra=NO_COMPILE_CACHE)[0]
 
 
-def job_for(subject_name: str, run: Run) -> tuple[Any, Any, Any]:
+def job_for(subject_name: str, run: Run) -> tuple[Subject, Job, list[list[Sequences]]]:
     subject = load_subject(subject_name)
     return subject, *make_job(declaration_of(subject).applied_to(run), inspecting=False)
 
@@ -65,7 +67,7 @@ def job_for(subject_name: str, run: Run) -> tuple[Any, Any, Any]:
 def watched(subject_name: str, run: Run) -> Watch:
     enable()
     subject, job, _ = job_for(subject_name, run)
-    if run.splits_weights and getattr(subject, "spmd", False):
+    if run.splits_weights and Capabilities.of(subject).spmd:
         import torch_xla
 
         torch_xla.runtime.use_spmd()  # The watch opens the device, and the mode must be chosen before that.
@@ -81,20 +83,16 @@ def texts_in(folder: Path) -> set[str]:
     return {re.sub(r"SyncTensorsGraph\.\d+", "", path.read_text()) for path in dumps_in(folder)}
 
 
-def graphs_met(subject_name: str, run: Run) -> set[str]:
+def graphs_of_real_run(subject_name: str, run: Run) -> set[str]:
     folder = enable()
     train(*job_for(subject_name, run)[:2])
     return texts_in(folder)
 
 
-def graphs_walked(subject_name: str, run: Run) -> set[str]:
+def graphs_precompiled(subject_name: str, run: Run) -> set[str]:
     """As under neuron_parallel_compile, every graph gives zeros."""
-    import torch
-    from torch_xla import _XLAC
-
     folder, os.environ["NEURON_EXTRACT_GRAPHS_ONLY"] = enable(), "1"
-    read = _XLAC._xla_get_cpu_tensors
-    _XLAC._xla_get_cpu_tensors = lambda tensors: list(map(torch.zeros_like, read(tensors)))
+    read_only_zeros()
     subject, job, rewarded = job_for(subject_name, run)
     subject.train(job)
     if rewarded:

@@ -1,4 +1,4 @@
-"""Judging a run that samples from a server, by what the server gave and was sent."""
+"""Checking a run that samples from a server, by what the server gave and was sent."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,18 +10,17 @@ from torch import Tensor
 
 from scenarios.kinds import Refusal, Run, Sync
 
-from ..api.declaration import Declaration
 from ..api.job import Subject
 from ..api.results import Crash, Finding, Mismatch, ScenarioError
-from ..fixtures.models import new_folder
-from ..fixtures.runs import Observation, make_job, train
-from ..fixtures.vllm.fake_server import processed
-from ..fixtures.vllm.faults import Troubles
-from ..fixtures.vllm.proxy import Record, served
-from ..launch.distributed import observe_on_devices, runs_apart
-from ..launch.processes import apart
+from ..fixtures.folders import new_folder
+from ..fixtures.runs import Observation, make_job, pristine_model, train
+from ..fixtures.vllm.fake_server import FakeVllm, processed_log_probs
+from ..fixtures.vllm.faults import FaultInjector
+from ..fixtures.vllm.proxy import served
+from ..fixtures.vllm.traffic import Traffic
+from ..launch.distributed import Launcher
 from ..subjects import load_subject
-from .parity import judge_observation
+from .parity import check_observation
 from .sampling import check_endings, logits_at_tokens
 
 BOUND = 1e-4  # On each token's log-prob, between the engine in fp32 and the policy in fp64
@@ -30,44 +29,45 @@ GAP = "sampling/sampling_logp_difference/max"
 MOST_KEPT = 2  # Versions: the one in use, and the next
 
 
-def judge_sync(scenario: Sync, subject: Subject, declaration: Declaration, subject_name: str) -> Finding:
-    with served(declaration.applied_to(scenario.run), scenario.trouble) as (run, troubles):
+def check_sync(scenario: Sync, launcher: Launcher) -> Finding:
+    declaration = launcher.subject.declaration
+    with served(declaration.applied_to(scenario.run), scenario.trouble) as (run, injector):
         try:
-            found = observe_on_devices(subject, subject_name, run)
+            found = launcher.observe(run)
         except Crash as crash:
-            check_names(troubles)
-            if troubles.has_struck:
-                raise Mismatch("recovery", f"The run did not survive a fault that passes. {crash}") from crash
+            check_names(injector)
+            if injector.was_triggered:
+                raise Mismatch("recovery", f"The run did not survive a transient fault. {crash}") from crash
             raise
-    check_names(troubles)
+    check_names(injector)
     check_frozen(run, found)
-    agreement = max(agreements(run, found, troubles.record), key=lambda finding: finding.excess)
-    if agreement.excess > 1:
+    agreement = max(agreements(run, found, injector.traffic), key=lambda finding: finding.excess)
+    if agreement.fails:
         return agreement
-    check_traffic(scenario, troubles)
+    check_traffic(scenario, injector)
 
     def replayed(live: Run) -> Run:
-        answers = tuple((*each, troubles.record.log_probs[each]) for step in found.rewarded for each in step)
+        answers = tuple((*each, injector.traffic.log_probs[each]) for step in found.rewarded for each in step)
         return live.but(live=False, recording=replace(live.recording, answers=answers))
 
     controls = {name: replayed(control) for name, control in scenario.controls.items()}
     scenario = replace(scenario, same_as=replayed(scenario.run), controls=controls)
-    finding = judge_observation(scenario, declaration, found, lambda: [agreement])
+    finding = check_observation(scenario, declaration, found, [agreement])
     finding.details["sync_error"] = agreement.error
     return finding
 
 
-def check_names(troubles: Troubles) -> None:
-    if wrong := getattr(troubles.engine, "wrong_names", None):
+def check_names(injector: FaultInjector) -> None:
+    if isinstance(injector.engine, FakeVllm) and (wrong := injector.engine.wrong_names):
         raise Mismatch(
             "sync",
             f"The engine was sent the wrong weights: {wrong[0]}.",
-            "vLLM may load these without an error. Send each whole, under the name that the bare model gives it.",
+            "vLLM may load these without an error. Send each unsharded, under the name that the bare model gives it.",
         )
 
 
 def check_frozen(run: Run, found: Observation) -> None:
-    weights = dict(make_job(run)[0].load_model().named_parameters())
+    weights = dict(pristine_model(make_job(run)[0]).named_parameters())
     for index, step in enumerate(found.steps):
         for name in (name for name in found.start if name in weights and not weights[name].requires_grad):
             if name in step.weights and not torch.equal(step.weights[name], found.start[name]):
@@ -75,7 +75,7 @@ def check_frozen(run: Run, found: Observation) -> None:
                 raise Mismatch("sync", f"Step {index + 1}: the frozen {name} has changed.", cause)
 
 
-def agreements(run: Run, found: Observation, record: Record) -> Iterator[Finding]:
+def agreements(run: Run, found: Observation, traffic: Traffic) -> Iterator[Finding]:
     """For each rollout, how far the engine's log-probs are from those of the weights that it should have held."""
     model = make_job(replace(run, model=replace(run.model, wrappers=())))[0].load_model().double().eval()
     rollouts = [index for index, sequences in enumerate(found.rewarded) if sequences]
@@ -85,13 +85,13 @@ def agreements(run: Run, found: Observation, record: Record) -> Iterator[Finding
     for number, index in enumerate(rollouts):
         sequences = found.rewarded[index]
         check_endings(sequences, run)
-        if not all(each in record.log_probs for each in sequences):
+        if not all(each in traffic.log_probs for each in sequences):
             raise Mismatch("sync", f"Step {index + 1}: a completion was rewarded that the server never gave.")
-        given_N = torch.tensor([value for each in sequences for value in record.log_probs[each]], dtype=torch.float64)
+        given_N = torch.tensor([value for each in sequences for value in traffic.log_probs[each]], dtype=torch.float64)
 
         def gap_N(step: int, options: Any = run.options, sequences: Any = sequences, given_N: Any = given_N) -> Tensor:
             logits_NV, tokens_N = logits_at_tokens(model, found.weights_before(step), sequences)
-            return (processed(logits_NV, options).gather(1, tokens_N[:, None])[:, 0] - given_N).abs()
+            return (processed_log_probs(logits_NV, options).gather(1, tokens_N[:, None])[:, 0] - given_N).abs()
 
         due = rollouts[max(number - lag, 0)]
         gaps = {step: gap_N(step).max().item() for step in rollouts[: number + 1]}
@@ -112,19 +112,19 @@ def agreements(run: Run, found: Observation, record: Record) -> Iterator[Finding
         raise ScenarioError(f"A step moved log-probs by only {least_move:.2g}, so stale weights might pass.")
 
 
-def check_traffic(scenario: Sync, troubles: Troubles) -> None:
-    record = troubles.record
-    if scenario.trouble and not troubles.has_struck:
-        raise ScenarioError("The subject made no call that the trouble could strike.")
-    if troubles.was_waited_for:
+def check_traffic(scenario: Sync, injector: FaultInjector) -> None:
+    traffic = injector.traffic
+    if scenario.trouble and not injector.was_triggered:
+        raise ScenarioError("The subject made no call that could trigger the fault.")
+    if injector.was_waited_for:
         raise Mismatch("recovery", "A request that hung was not given up on after vllm_request_timeout.")
     faults = {
-        "Every weight was sent, where the adapter would do.": scenario.sends_adapter and record.reloads,
+        "Every weight was sent, where the adapter would do.": scenario.sends_adapter and traffic.reloads,
         "An adapter's name was used for two versions. vLLM keys its prefix cache by that name.": (
-            len(set(record.adapters)) < len(record.adapters)
+            len(set(traffic.adapters)) < len(traffic.adapters)
         ),
-        f"{record.most_loaded} adapters were loaded at once. Unload the old.": record.most_loaded > MOST_KEPT,
-        f"The files of {record.most_folders} versions were kept. Remove the old.": record.most_folders > MOST_KEPT,
+        f"{traffic.most_loaded} adapters were loaded at once. Unload the old.": traffic.most_loaded > MOST_KEPT,
+        f"The files of {traffic.most_folders} versions were kept. Remove the old.": traffic.most_folders > MOST_KEPT,
     }
     for message in (message for message, is_found in faults.items() if is_found):
         raise Mismatch("sync", message)
@@ -140,14 +140,14 @@ def attempt(subject: Subject | str, run: Run, output_dir: str) -> tuple[int, Cra
     return len(job.steps), None
 
 
-def judge_refusal(scenario: Refusal, subject: Subject, subject_name: str = "") -> Finding:
+def check_refusal(scenario: Refusal, launcher: Launcher) -> Finding:
     allowed, folder = scenario.trouble.after_rollouts, str(new_folder())
-    with served(scenario.run, scenario.trouble) as (run, troubles):
-        if runs_apart(subject, run):
-            ((steps, error),) = apart(attempt, (subject_name, run, folder), [{}])
+    with served(launcher.subject.declaration.applied_to(scenario.run), scenario.trouble) as (run, injector):
+        if launcher.needs_processes(run):
+            ((steps, error),) = launcher.on_ranks(attempt, run, folder)
         else:
-            steps, error = attempt(subject, run, folder)
-    if error and (not troubles.has_struck or steps < allowed):
+            steps, error = attempt(launcher.subject.adapter, run, folder)
+    if error and (not injector.was_triggered or steps < allowed):
         raise error
     if not error or steps > allowed:
         raise Mismatch("refusal", f"The run took {steps} steps, where it had to stop after {allowed}.")

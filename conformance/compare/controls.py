@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from scenarios import CATALOGUE
 from scenarios.kinds import Parity, Run
 
 from ..api.declaration import Declaration
@@ -13,7 +14,7 @@ from ..fixtures.runs import Observation
 from ..oracle.run import by_oracle
 from .stages import Comparison
 
-# The widest bound on an update, as a share of it, that still checks anything.
+# The widest bound on an update, as a fraction of it, that still checks anything.
 WIDEST_BOUNDS = {"fp32": 1e-3, "bf16": 0.5}
 # How many times over its bound a control must be.
 CONTROL_MARGINS = {"fp32": 100, "bf16": 2}
@@ -35,9 +36,12 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
     if not widest <= WIDEST_BOUNDS[precision]:
         raise refusal(f"{preface}A bound is {widest:.2g} of its update, which is too wide for {precision}.")
 
+    is_proved = is_proved_by_the_tests(scenario, declaration)
+    # What another model does is up to the installed transformers, so such a control is run every time.
+    controls = {name: each for name, each in scenario.controls.items() if not is_proved or each.model != run.model}
     unreached = [
         repr(name)
-        for name, control in scenario.controls.items()
+        for name, control in controls.items()
         if excess(comparison, *with_steps(by_control(control, run, declaration, found))) < CONTROL_MARGINS[precision]
     ]
     if unreached and (declaration.is_plain or len(unreached) == len(scenario.controls)):
@@ -46,9 +50,21 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
         )
 
     has_thresholds = run.options["num_iterations"] > 1 or any(map(run.options.get, WITH_THRESHOLDS))
-    if declaration.is_plain and has_thresholds and is_near_threshold(run, declaration, comparison, found):
+    needs_nudge = declaration.is_plain and has_thresholds and not is_proved
+    if needs_nudge and is_near_threshold(run, declaration, comparison, found):
         raise ScenarioError("A value lies so near a threshold that rounding could put it on either side.")
     return f"With what the subject declares, {' or '.join(unreached)} would pass too." if unreached else ""
+
+
+def is_proved_by_the_tests(scenario: Parity, declaration: Declaration) -> bool:
+    """tests/catalogue/test_judging.py runs the controls and the nudges on a copy of each scenario of the catalogue.
+
+    That holds for any subject that has agreed with the same oracle run. A declaration changes that run, and so do a
+    subject's shuffle, its rounding in bf16, and the completions that a server gave it.
+    """
+    options = scenario.run.options
+    follows_subject = options["shuffle_dataset"] or options["bf16"] or scenario.run.live
+    return CATALOGUE.get(scenario.id) is scenario and declaration.is_plain and not follows_subject
 
 
 def is_near_threshold(run: Run, declaration: Declaration, comparison: Comparison, found: Observation) -> bool:

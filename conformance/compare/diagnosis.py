@@ -39,8 +39,8 @@ def matching_faults(failure: Finding, scenario: Parity, declaration: Declaration
         for name, control in scenario.controls.items()
     }
     if failure.stage == "log-probs" or not found.steps[0].samples:
-        for shift, place in {1: "its own place", -1: "two places before it"}.items():
-            cause = f"A shift by one token: each is scored by the logits at {place}, and not at the place before it."
+        for shift, position in {1: "its position", -1: "two positions before it"}.items():
+            cause = f"A shift by one token: each is scored by the logits at {position}, and not at the one before it."
             suspects[cause] = lambda each=shift: by_oracle(run, declaration, found, logit_shift=each)
     for cause, make_run in suspects.items():
         try:
@@ -78,7 +78,7 @@ def passing_convention(
         )
         if (entries := chosen | reported) and not is_broken:
             findings = comparison_for(scenario, declaration.but(**entries), found).findings(found)
-            if all(finding.excess <= 1 for finding in findings):
+            if not any(finding.fails for finding in findings):
                 return entries
     return None
 

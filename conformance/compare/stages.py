@@ -18,13 +18,13 @@ from scenarios.kinds import Parity
 from ..api.declaration import Declaration
 from ..api.job import TrainedSample
 from ..api.results import Finding, Stage
-from ..fixtures.playback import shown
 from ..fixtures.runs import Observation, Sequences
+from ..fixtures.tokens import completion_pattern, prompt_pattern, shown
 from ..oracle.run import by_oracle
-from .patterns import completion_pattern, padding_pattern, prompt_pattern, tensor_pattern, unscored_pattern
+from .patterns import padding_pattern, tensor_pattern, unscored_pattern
 
 GAPS_ALLOWED = 4
-# Added to each bound, as a share of the value: one gap is a single draw, and may be near zero by luck.
+# Added to each bound, as a fraction of the value: one gap is a single draw, and may be near zero by luck.
 FLOORS = {"fp32": 32 * 2.0**-23, "bf16": 2.0**-7}
 # Rewards and advantages do not pass through the model, so bf16 is no excuse for them.
 HOST_STAGES = ("rewards", "advantages")
@@ -51,9 +51,9 @@ class Comparison:
                 finding.message = f"Step {index + 1}: {finding.message}"
                 findings.append(finding)
         updates = [finding for finding in findings if finding.stage == "update"]
-        if updates and all(finding.excess <= 1 for finding in updates):
+        if updates and not any(finding.fails for finding in updates):
             # A right trainer may keep its advantages, log-probs or gradients in another form.
-            return [finding for finding in findings if finding.excess <= 1 or not finding.is_clue]
+            return [finding for finding in findings if not finding.fails or not finding.is_diagnostic]
         return findings
 
     def of_step(self, found: Observation, index: int) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ class Comparison:
                 differing.cause = "A rollout was sampled while the last one was still in use."
             yield differing
             return
-        yield from (replace(finding, is_clue=True) for finding in self.before_loss(found, index))
+        yield from (replace(finding, is_diagnostic=True) for finding in self.before_loss(found, index))
         step = found.steps[index]
         if self.compares_loss:
             if "loss" not in step.log:
@@ -72,35 +72,35 @@ class Comparison:
         # Subjects differ on whether the gradient that they show is clipped yet.
         if step.gradients and not self.options["max_grad_norm"]:
             gradients = (each.steps[index].gradients or {} for each in observations)
-            yield from (replace(finding, is_clue=True) for finding in self.by_tensor("gradient", *gradients))
+            yield from (replace(finding, is_diagnostic=True) for finding in self.by_tensor("gradient", *gradients))
         yield from self.by_tensor("update", *(each.update(index) for each in observations))
         for name in self.metrics:
             yield from self.logged("metrics", name, found, index)
 
     def before_loss(self, found: Observation, index: int) -> Iterator[Finding]:
         samples = [each.steps[index].samples for each in (found, self.exact, self.rounded)]
-        own_keys, keys = ([key_of(sample) for sample in counted(each)] for each in samples[:2])
-        if samples[0] and (differing := unmatched(own_keys, keys, "trained on")):
-            if len(own_keys) < len(keys) and not differing.cause:
+        given_keys, keys = ([key_of(sample) for sample in counted(each)] for each in samples[:2])
+        if samples[0] and (differing := unmatched(given_keys, keys, "trained on")):
+            if len(given_keys) < len(keys) and not differing.cause:
                 differing.cause = "Whole completions are masked, or a mask that ends early has emptied the shortest."
             yield differing
             return
         yield Finding("masks", 0, 0, "the tokens agree.")
         by_sample = {
-            stage: self.by_sample(stage, keys, *(gathered(each, attribute) for each in samples))
+            stage: self.by_sample(stage, keys, *(sorted_values(each, attribute) for each in samples))
             for stage, attribute in OF_A_SAMPLE.items()
             if samples[0] and all(getattr(sample, attribute) is not None for sample in samples[0])
         }
         # If the advantages are right, a wrong logged reward is a matter for metrics/.
-        is_excused = "advantages" in by_sample and by_sample["advantages"].excess <= 1
-        yield from (
-            each for each in self.logged("rewards", "reward", found, index) if each.excess <= 1 or not is_excused
-        )
+        is_excused = "advantages" in by_sample and not by_sample["advantages"].fails
+        yield from (each for each in self.logged("rewards", "reward", found, index) if not each.fails or not is_excused)
         yield from by_sample.values()
 
     def not_logged(self, found: Observation) -> list[str]:
         pairs = list(zip(found.steps, self.exact.steps, strict=True))
-        return [name for name in self.metrics if any(name in right.log and name not in own.log for own, right in pairs)]
+        return [
+            name for name in self.metrics if any(name in right.log and name not in given.log for given, right in pairs)
+        ]
 
     def logged(self, stage: Stage, name: str, found: Observation, index: int) -> Iterator[Finding]:
         exact, value = self.exact.steps[index].log.get(name), found.steps[index].log.get(name)
@@ -109,16 +109,16 @@ class Comparison:
         pairs = zip(self.exact.steps, self.rounded.steps, strict=True)
         gaps = [abs(one.log[name] - other.log[name]) for one, other in pairs if name in one.log]
         gap = max(filter(math.isfinite, gaps), default=0)
-        # A loss is a sum of terms of about 1 that may cancel, so its own size says little about its rounding.
+        # A loss is a sum of terms of about 1 that may cancel, so its size says little about its rounding.
         bound = GAPS_ALLOWED * gap + self.floor(stage) * max(abs(exact), 1)
         yield Finding(stage, abs(value - exact), bound, f"{name} is {value:.7g}, and should be {exact:.7g}.")
 
     def by_sample(
         self, stage: Stage, keys: list[Sequences], found: list[Tensor], exact: list[Tensor], rounded: list[Tensor]
     ) -> Finding:
-        finding = self.measure(stage, f"the {stage}", *map(joined, (found, exact, rounded)))
-        if finding.excess > 1 and list(map(len, found)) == list(map(len, exact)):
-            finding.cause = tensor_pattern(joined(found), joined(exact), self.options)
+        finding = self.measure(stage, f"the {stage}", *map(flattened, (found, exact, rounded)))
+        if finding.fails and list(map(len, found)) == list(map(len, exact)):
+            finding.cause = tensor_pattern(flattened(found), flattened(exact), self.options)
             if stage == "log-probs" and not finding.cause:
                 errors = [(one - other).abs().max().item() for one, other in zip(found, exact, strict=True)]
                 lengths = [len(prompt) for prompt, _ in sorted(keys)]
@@ -129,19 +129,19 @@ class Comparison:
         self, stage: Stage, found: Mapping[str, Tensor], *references: Mapping[str, Tensor]
     ) -> Iterator[Finding]:
         exact, rounded = references
-        own = {name: found.get(name, torch.zeros_like(value)) for name, value in exact.items()}
+        given = {name: found.get(name, torch.zeros_like(value)) for name, value in exact.items()}
         findings = [
-            self.measure(stage, f"the {stage} of {name}", own[name], exact[name], rounded[name]) for name in own
+            self.measure(stage, f"the {stage} of {name}", given[name], exact[name], rounded[name]) for name in given
         ]
-        wrong = sum(finding.excess > 1 for finding in findings)
+        wrong = sum(finding.fails for finding in findings)
         findings.sort(key=lambda finding: -finding.excess)
-        if wrong and all(own[name].shape == exact[name].shape for name in own):
+        if wrong and all(given[name].shape == exact[name].shape for name in given):
             findings[0].message += f" {wrong} of {len(findings)} tensors differ."
-            findings[0].cause = tensor_pattern(joined(own.values()), joined(exact.values()), self.options)
+            findings[0].cause = tensor_pattern(flattened(given.values()), flattened(exact.values()), self.options)
         yield from findings
 
     def measure(self, stage: Stage, what: str, found: Tensor, exact: Tensor, rounded: Tensor) -> Finding:
-        """The error and the bound are shares of the norm of the exact value, unless that is 0."""
+        """The error and the bound are fractions of the norm of the exact value, unless that is 0."""
         if found.shape != exact.shape:
             return Finding(stage, None, None, f"{what}: {list(found.shape)} values, not {list(exact.shape)}.")
         size = exact.norm().item()
@@ -165,15 +165,15 @@ def comparison_for(scenario: Parity, declaration: Declaration, found: Observatio
 
 
 def update_error(found: Observation, exact: Observation) -> float:
-    """The largest error of any step's whole update, as a share of that update."""
+    """The largest error of any step's whole update, as a fraction of that update."""
     errors = []
     for index in range(min(len(found.steps), len(exact.steps))):
-        own, right = joined(found.update(index).values()), joined(exact.update(index).values())
-        errors.append(((own - right).norm() / (right.norm() or 1)).item() if own.shape == right.shape else math.inf)
+        given, right = flattened(found.update(index).values()), flattened(exact.update(index).values())
+        errors.append(((given - right).norm() / (right.norm() or 1)).item() if given.shape == right.shape else math.inf)
     return max(math.inf if math.isnan(error) else error for error in errors)
 
 
-def joined(tensors: Iterable[Tensor]) -> Tensor:
+def flattened(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([torch.zeros(0, dtype=torch.float64), *(tensor.flatten() for tensor in tensors)])
 
 
@@ -200,7 +200,7 @@ def unmatched(found: list[Sequences], exact: list[Sequences], verb: str) -> Find
     return Finding("masks", None, None, message, cause=completion_pattern(wrong, right[1]))
 
 
-def gathered(samples: list[TrainedSample] | None, attribute: str) -> list[Tensor]:
+def sorted_values(samples: list[TrainedSample] | None, attribute: str) -> list[Tensor]:
     """Equal completions of one prompt may be in different groups, so their values are put in order too."""
     pairs = [
         (key_of(sample), torch.as_tensor(getattr(sample, attribute), dtype=torch.float64, device="cpu").flatten())

@@ -11,32 +11,38 @@ import pytest
 from scenarios.kinds import Scenario
 
 from ..api.results import CannotRun
-from ..launch.timeout import watched
-from ..subjects import described, load_subject
+from ..api.settings import Settings
+from ..launch.timeout import time_limited
+from ..private.pytest import is_worker
+from ..subjects import load_subject
 
 LEAST_TIME_TO_IMPORT = 60
 
 
 def test_it(scenario: Scenario, request: pytest.FixtureRequest) -> None:
-    name, traces, seconds = map(request.config.getoption, ("subject", "traces", "time_limit"))
+    settings = Settings.current()
+    # Only a worker can be ended and replaced. Under `-n 0` this is the command itself.
+    scratch = Path(settings.scratch) if settings.scratch and is_worker(request.config) else None
 
-    def within(limit: float) -> AbstractContextManager[None]:
-        return watched(Path(traces), scenario.id, limit) if traces else nullcontext()
+    def within(seconds: float) -> AbstractContextManager[None]:
+        return time_limited(scratch, scenario.id, seconds) if scratch else nullcontext()
 
-    with within(seconds and max(seconds, LEAST_TIME_TO_IMPORT)):
+    with within(settings.time_limit and max(settings.time_limit, LEAST_TIME_TO_IMPORT)):
         try:
-            subject = load_subject(name)
+            subject = load_subject(settings.subject)
         except CannotRun as error:
             request.node.user_properties.append(("cannot_run", str(error)))
             request.session.shouldstop = str(error)
             raise
-        request.node.user_properties.append(("subject", description := described(subject)))
-        if traces:  # A worker that dies reports nothing.
-            Path(traces, f"subject-{os.getpid()}.json").write_text(json.dumps(description))
         # Only now, as loading the subject sets the environment that transformers reads on import.
         from ..checks.dispatch import judge
-    with within(seconds):
-        result = judge(scenario, subject, name)
+        from ..subjects.loaded import LoadedSubject
+
+        request.node.user_properties.append(("subject", description := LoadedSubject.of(subject).described()))
+        if scratch:  # A worker that dies reports nothing.
+            (scratch / f"subject-{os.getpid()}.json").write_text(json.dumps(description))
+    with within(settings.time_limit):
+        result = judge(scenario, subject, settings.subject)
     request.node.user_properties.append(("result", asdict(result)))
     if result.status == "unsupported":
         pytest.skip(result.message)

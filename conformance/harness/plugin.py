@@ -6,16 +6,15 @@ import pytest
 
 from scenarios import CATALOGUE
 
+from ..private.pytest import is_worker, match_only
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--subject")
-    parser.addoption("--traces")
-    parser.addoption("--time-limit", type=float, default=0)
     parser.addoption("--full", action="store_true")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if hasattr(config, "workerinput"):  # The libraries make a million objects, which each full collection would walk.
+    if is_worker(config):  # The libraries make a million objects, which each full collection would walk.
         gc.set_threshold(100_000)
 
 
@@ -26,10 +25,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    # `-k` reads the names of an item and of its parents. It should match scenario ids, and not this suite's files.
-    item.name = scenario_id(item.nodeid)
-    for parent in item.listchain()[:-1]:
-        parent.name = ""
+    match_only(item, scenario_id(item.nodeid))  # And not the names of this suite's files
 
 
 def scenario_id(node_id: str) -> str:

@@ -1,4 +1,4 @@
-"""Running the catalogue under pytest, apart from any pytest settings of the folder that it is run in."""
+"""Running the catalogue under pytest, isolated from any pytest settings of the folder that it is run in."""
 
 import contextlib
 import io
@@ -7,25 +7,24 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import pytest
 
 from scenarios import CATALOGUE
 
 from ..api.results import CannotRun, Result
-from ..api.settings import SCRATCH_VARIABLE
-from ..fixtures.vllm.remote import URL_VARIABLE
+from ..api.settings import Settings, environment
 from ..launch.timeout import result_of_death
+from ..private.pytest import stop_workers
 from .plugin import scenario_id
 
 ITEMS = Path(__file__).with_name("items.py")
 # A subject that hangs or dies this often with no other result between is not tried further.
 DEATHS_IN_A_ROW = 3
-PYTESTS_OWN = re.compile(r"::test_it\[|tests? collected in")
+COLLECTION_OUTPUT = re.compile(r"::test_it\[|tests? collected in")
 
 
 @dataclass(eq=False)
@@ -34,10 +33,10 @@ class Collector:
     on_subject: Callable[..., None] = lambda **description: None
     cannot_run: str = ""
     selected: list[str] = field(default_factory=list)
-    traces: Path = Path()
+    scratch: Path = Path()
     time_limit: float = 0
     deaths: int = 0
-    config: Any = None
+    config: pytest.Config = field(init=False)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self.config = config
@@ -59,36 +58,28 @@ class Collector:
             self.deaths = 0 if result.status != "unsupported" else self.deaths
             self.on_result(result)
         elif report.failed:
-            for path in self.traces.glob("subject-*.json"):
+            for path in self.scratch.glob("subject-*.json"):
                 with contextlib.suppress(ValueError):  # Another worker may be writing it.
                     self.on_subject(**json.loads(path.read_text()))
-            self.on_result(result_of_death(self.traces, scenario_id(report.nodeid), self.time_limit))
+            self.on_result(result_of_death(self.scratch, scenario_id(report.nodeid), self.time_limit))
             self.deaths += 1
-            if self.deaths >= DEATHS_IN_A_ROW and (workers := self.config.pluginmanager.get_plugin("dsession")):
-                workers.shouldstop = "The subject keeps hanging or dying."
+            if self.deaths >= DEATHS_IN_A_ROW:
+                stop_workers(self.config, "The subject keeps hanging or dying.")
 
 
 def call_pytest(collector: Collector, expression: str | None, full: bool, *extra: str) -> None:
     arguments = [str(ITEMS), "-c", os.devnull, f"--rootdir={ITEMS.parent}", "--noconftest", "--import-mode=importlib"]
-    arguments += [
-        "-p",
-        "conformance.harness.plugin",
-        "-p",
-        "xdist.plugin",
-        "-p",
-        "no:cacheprovider",
-        "--assert=plain",
-        "-q",
-    ]
+    arguments += ["-p", "conformance.harness.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
+    arguments += ["--assert=plain", "-q"]
     arguments += [*(["--full"] if full else []), *(["-k", f" {expression}"] if expression else []), *extra]
     isolated = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     output = io.StringIO()
-    with patch.dict(os.environ, isolated), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+    with environment(isolated), contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = pytest.main(arguments, plugins=[collector])
     if collector.cannot_run:
         raise CannotRun(collector.cannot_run)
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
-        lines = [line for line in output.getvalue().splitlines() if not PYTESTS_OWN.search(line)]
+        lines = [line for line in output.getvalue().splitlines() if not COLLECTION_OUTPUT.search(line)]
         raise CannotRun("\n".join(lines).strip().removeprefix("ERROR: "))
 
 
@@ -101,17 +92,13 @@ def select(expression: str | None, full: bool) -> list[str]:
     return collector.selected
 
 
-def run(
-    subject: str, expression: str | None, full: bool, workers: int, collector: Collector, vllm_url: str | None = None
-) -> None:
+def run(settings: Settings, expression: str | None, full: bool, workers: int, collector: Collector) -> None:
     """Only the workers load the subject, since importing its libraries takes longer than a scenario does."""
     with tempfile.TemporaryDirectory(prefix="grpo-check-", ignore_cleanup_errors=True) as scratch:
-        collector.traces = Path(scratch)
+        collector.scratch, collector.time_limit = Path(scratch), settings.time_limit
         # The models are tiny, so more threads in a worker would only fight the other workers.
-        environment = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", SCRATCH_VARIABLE: scratch}
-        environment[URL_VARIABLE] = vllm_url or ""
-        # Even one worker is a process of its own, so that a subject which hangs or crashes cannot end the check.
-        apart = ["-n", str(workers), "--dist=worksteal", f"--max-worker-restart={len(CATALOGUE)}"]
-        apart += [f"--traces={scratch}", f"--time-limit={collector.time_limit}"]
-        with patch.dict(os.environ, environment):
-            call_pytest(collector, expression, full, f"--subject={subject}", *(apart if workers else []))
+        variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+        # Even one worker is a separate process, so that a subject which hangs or crashes cannot end the check.
+        in_workers = ["-n", str(workers), "--dist=worksteal", f"--max-worker-restart={len(CATALOGUE)}"]
+        with environment(variables | replace(settings, scratch=scratch).as_environment()):
+            call_pytest(collector, expression, full, *(in_workers if workers else []))

@@ -1,34 +1,50 @@
-"""The start of a process that `apart` launches. It sets the environment before any library can read it."""
+"""The entry point of a launched process. It sets the environment before it imports the function to call."""
 
 import gc
 import os
 import pickle
 import sys
-import traceback
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..api.job import Unsupported
 from ..api.results import Crash, Mismatch
+from ..api.settings import Environment, update_environment
 
-Environment = Mapping[str, str | None]  # None removes a variable.
+
+@dataclass(frozen=True)
+class Files:
+    """What a launcher and its processes exchange. Unlike a pipe, a file outlasts a process that is killed."""
+
+    folder: Path
+
+    @property
+    def call(self) -> Path:
+        return self.folder / "call"
+
+    def result(self, rank: int) -> Path:
+        return self.folder / f"result-{rank}"
+
+    def log(self, rank: int) -> Path:
+        return self.folder / f"log-{rank}"
 
 
-def call(environment: Environment, output: Path) -> None:
-    gc.freeze()  # A collection would walk the server's million objects, and so copy every page that holds one.
+def main(rank: int, environments: Sequence[Environment], files: Files) -> None:
+    gc.freeze()  # A collection would walk the fork server's million objects, and so copy every page that holds one.
     os.environ.clear()
-    os.environ.update({name: value for name, value in environment.items() if value is not None})
-    with output.with_suffix(".log").open("w") as log:
+    update_environment(environments[rank])
+    with files.log(rank).open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     try:
-        function, arguments = pickle.loads(output.with_name("call").read_bytes())
+        function, arguments = pickle.loads(files.call.read_bytes())
         result = function(*arguments)
     except (Unsupported, Mismatch, Crash) as error:
         result = error
     except Exception as error:
-        result = Crash(f"{type(error).__name__}: {error}", traceback.format_exc())
-    output.write_bytes(pickle.dumps(result))
+        result = Crash.of(error)
+    files.result(rank).write_bytes(pickle.dumps(result))
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(isinstance(result, Exception))  # A rank's own threads may still be waiting for another.
+    os._exit(isinstance(result, Exception))  # Its other threads may still be waiting for another rank.

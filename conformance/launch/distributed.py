@@ -1,68 +1,103 @@
-"""Making a run on several devices: real processes joined by gloo, or one process with several XLA devices."""
+"""Running a subject on several devices: ranks joined by gloo, or one SPMD process with several XLA devices."""
 
 import socket
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from scenarios.kinds import Run
 
-from ..api.job import Job, Subject
+from ..api.capabilities import Capabilities
+from ..api.job import Job
 from ..api.results import Mismatch, ScenarioError
-from ..fixtures.models import new_folder
+from ..api.settings import Environment
+from ..fixtures.folders import new_folder
 from ..fixtures.runs import Observation, observe
-from ..subjects import device_of, load_subject
+from ..private.torch import is_functionalized
+from ..subjects import load_subject
+from ..subjects.loaded import LoadedSubject
+from ..trainium.cores import free_port
+from ..trainium.counters import compile_seconds
 from ..trainium.narrowing import ThirtyTwoBits
-from .processes import Environment, apart
+from .processes import run_in_processes
 
 AS_NEURON = {"XLA_DISABLE_FUNCTIONALIZATION": "1"}
-COMPILE_SECONDS: list[float] = []  # Of each graph of the scenario that is being judged, for its report
+NO_COMPILE_CACHE = dict.fromkeys(("XLA_PERSISTENT_CACHE_PATH", "XLA_PERSISTENT_CACHE_READ_ONLY"))
+
+T = TypeVar("T")
 
 
-def runs_apart(subject: Subject, run: Run) -> bool:
-    """A process keeps a Neuron core until it ends, so a worker never opens one itself."""
-    return run.devices > 1 or run.as_neuron or getattr(subject, "holds_cores", False)
+@dataclass
+class Launcher:
+    """Makes the runs of one scenario on a subject, in this process where that will do."""
+
+    subject: LoadedSubject
+    compile_seconds: list[float] = field(default_factory=list)  # Of each XLA graph that rank 0 has compiled
+
+    def needs_processes(self, run: Run) -> bool:
+        """A process keeps a Neuron core until it ends, so a worker never opens one itself."""
+        return run.devices > 1 or run.as_neuron or self.subject.capabilities.holds_cores
+
+    def observe(self, run: Run) -> Observation:
+        if not self.needs_processes(run):
+            return observe(self.subject.adapter, run)
+        ranks = self.on_ranks(observe_rank, run, str(new_folder()))
+        self.compile_seconds += ranks[0].compile_seconds
+        check_same_weights(ranks)
+        return joined_ranks(ranks, run.options.get("tensor_parallel_size", 1))
+
+    def on_ranks(
+        self, function: Callable[..., T], run: Run, *arguments: Any, extra: Environment | None = None
+    ) -> list[T]:
+        """Call `function(subject_name, run, *arguments)` in a new process for each rank, with `extra` variables."""
+        if not self.subject.name:
+            raise ScenarioError("Other processes can load a subject only by its name, and none was given.")
+        environments = [{**each, **(extra or {})} for each in environments_for(run, self.subject.capabilities)]
+        return run_in_processes(function, (self.subject.name, run, *arguments), environments)
 
 
-def environments_for(run: Run, subject: Subject) -> list[Environment]:
+def environments_for(run: Run, capabilities: Capabilities) -> list[Environment]:
     """What torchrun would set for each process."""
     base = AS_NEURON if run.as_neuron else {}
     if run.devices == 1:
         return [base]
-    if getattr(subject, "spmd", False) and run.splits_weights and not run.as_neuron:
+    if run.splits_weights and not run.as_neuron and capabilities.spmd:
         return [{"CPU_NUM_DEVICES": str(run.devices)}]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = base | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    shared |= {"WORLD_SIZE": str(run.devices), "LOCAL_WORLD_SIZE": str(run.devices), "OMP_NUM_THREADS": "1"}
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    return [shared | {"RANK": str(n), "LOCAL_RANK": str(n), "GLOO_SOCKET_IFNAME": loopback} for n in range(run.devices)]
+    shared = base | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+    shared |= {"WORLD_SIZE": str(run.devices), "LOCAL_WORLD_SIZE": str(run.devices)}
+    shared["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(run.devices)]
 
 
-def observe_on_devices(subject: Subject, subject_name: str, run: Run) -> Observation:
-    if not runs_apart(subject, run):
-        return observe(subject, run)
-    if not subject_name:
-        raise ScenarioError("Other processes can load a subject only by its name, and none was given.")
-    ranks = apart(observe_rank, (subject_name, run, str(new_folder())), environments_for(run, subject))
-    first = ranks[0]
-    COMPILE_SECONDS.extend(first.compile_seconds)
-    for rank, other in enumerate(ranks):
-        for index, (own, step) in enumerate(zip(first.steps, other.steps, strict=True)):
-            for name, weight in own.weights.items():
+def check_same_weights(ranks: list[Observation]) -> None:
+    for rank, other in enumerate(ranks[1:], 1):
+        for index, (first, step) in enumerate(zip(ranks[0].steps, other.steps, strict=True)):
+            for name, weight in first.weights.items():
                 if not torch.equal(weight.nan_to_num(), step.weights[name].nan_to_num()):
                     raise Mismatch(
                         "update",
                         f"Step {index + 1}: rank {rank} has another {name} than rank 0.",
-                        "The gradients were not summed over the ranks, or each rank clipped by its own norm.",
+                        "The gradients were not all-reduced, or each rank clipped by its local norm.",
                     )
-            own.held = {kind: max(share, step.held[kind]) for kind, share in own.held.items()}
-    shares = ranks[:: run.options.get("tensor_parallel_size", 1)]
-    rewarded = [[each for share in step for each in share] for step in zip(*(s.rewarded for s in shares), strict=True)]
-    return replace(first, rewarded=rewarded)
+
+
+def joined_ranks(ranks: list[Observation], tensor_parallel_size: int) -> Observation:
+    """Rank 0's, with the completions of every data-parallel rank, and the largest shard of any rank."""
+    steps = [
+        replace(
+            first,
+            shard_fractions={
+                kind: max(step.shard_fractions[kind] for step in (first, *others)) for kind in first.shard_fractions
+            },
+        )
+        for first, *others in zip(*(rank.steps for rank in ranks), strict=True)
+    ]
+    by_step = zip(*(rank.rewarded for rank in ranks[::tensor_parallel_size]), strict=True)
+    return replace(ranks[0], steps=steps, rewarded=[[each for local in step for each in local] for step in by_step])
 
 
 def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
@@ -70,33 +105,34 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
 
     def prepare(job: Job) -> None:
         job.output_dir = output_dir
-        count_gathers(job, gathered.append)
+        count_all_gathers(job, gathered.append)
 
     subject = load_subject(subject_name)
     with ThirtyTwoBits() if run.as_neuron else nullcontext():
         found = replace(observe(subject, run, prepare), gathered_bytes=gathered)
-    if device_of(subject).startswith("xla"):
-        from torch_xla.debug import metrics
-
-        _, _, samples = metrics.metric_data("CompileTime") or (0, 0, ())
-        found.compile_seconds = [round(nanoseconds / 1e9, 2) for _, nanoseconds in samples]
-        if run.as_neuron and torch._is_functional_tensor(torch.zeros(1).to("xla")):
+    if Capabilities.of(subject).on_xla:
+        found.compile_seconds = compile_seconds()
+        if run.as_neuron and is_functionalized(torch.zeros(1).to("xla")):
             raise ScenarioError("Functionalization could not be turned off.")
     return found
 
 
-def count_gathers(job: Job, note: Callable[[int], None]) -> None:
-    """Note the bytes that FSDP gathers from the end of one step to the rewards of the next, which is its sampling."""
-    total, gather, reward = [0], dist.all_gather_into_tensor, job.reward_funcs[0]
+def count_all_gathers(job: Job, record: Callable[[int], None]) -> None:
+    """Record the bytes that FSDP all-gathers from the end of one step to the rewards of the next: its sampling."""
+    total, all_gather, reward = 0, dist.all_gather_into_tensor, job.reward_funcs[0]
 
-    def counted(output_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        total[0] += output_tensor.nbytes
-        return gather(output_tensor, *args, **kwargs)
+    def counted_all_gather(output_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal total
+        total += output_tensor.nbytes
+        return all_gather(output_tensor, *args, **kwargs)
 
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        note(total[0])
+    def recording_reward(*args: Any, **kwargs: Any) -> Any:
+        record(total)
         return reward(*args, **kwargs)
 
-    noting.__name__ = reward.__name__
-    dist.all_gather_into_tensor, job.reward_funcs[0] = counted, noting
-    job.after_step = lambda: total.__setitem__(0, 0)
+    def reset() -> None:
+        nonlocal total
+        total = 0
+
+    recording_reward.__name__ = reward.__name__
+    dist.all_gather_into_tensor, job.reward_funcs[0], job.after_step = counted_all_gather, recording_reward, reset

@@ -1,4 +1,4 @@
-"""Calling a function in new processes, which have touched no device and joined no group.
+"""Calling a function in new processes, which have touched no device and joined no process group.
 
 They are forked from a server that has only imported the heavy libraries, so a process starts in well under a second.
 """
@@ -6,20 +6,23 @@ They are forked from a server that has only imported the heavy libraries, so a p
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..api.results import Crash
-from ..api.settings import CORES_VARIABLE, SCRATCH_VARIABLE
-from ..fixtures.models import new_folder, scratch
-from ..trainium.cores import on_own_cores
-from .child import Environment, call
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
-HEAVY = (
+from ..api.results import DEATH, Crash
+from ..api.settings import Environment, Settings, environment
+from ..fixtures.folders import new_folder, process_scratch
+from ..trainium.cores import on_leased_cores
+from . import child
+
+PRELOADED = (
+    "torch",
     "torch_xla",
     "peft",
     "datasets",
@@ -29,63 +32,68 @@ HEAVY = (
 )
 TIME_TO_FOLLOW = 5  # Seconds that the others get once one process has failed, as they may be waiting for it
 
+T = TypeVar("T")
 
-def apart(function: Callable[..., Any], arguments: tuple[Any, ...], environments: Sequence[Environment]) -> list[Any]:
+
+def run_in_processes(
+    function: Callable[..., T], arguments: tuple[Any, ...], environments: Sequence[Environment]
+) -> list[T]:
     """The result of one process for each environment. If any fails, this raises the error nearest to the cause."""
-    if CORES_VARIABLE not in os.environ:
-        multiprocessing.set_forkserver_preload([name for name in HEAVY if name in sys.modules])
-        return launch(multiprocessing.get_context("forkserver"), function, arguments, environments)
-    # Not forked, since AWS's libraries read their cores and their flags when they are imported
-    with on_own_cores(environments, Path(os.environ.get(SCRATCH_VARIABLE) or scratch().name)) as own:
-        return launch(multiprocessing.get_context("spawn"), function, arguments, own)
+    settings = Settings.current()
+    if not settings.neuron_cores:
+        multiprocessing.set_forkserver_preload([name for name in PRELOADED if name in sys.modules])
+        return launch("forkserver", function, arguments, environments)
+    # Spawned with their cores and flags already set, since AWS's libraries read those when they are imported
+    locks = Path(settings.scratch or process_scratch().name)
+    with on_leased_cores(len(environments), settings.neuron_cores, locks) as neuron, environment(neuron):
+        return launch("spawn", function, arguments, environments)
 
 
 def launch(
-    context: Any, function: Callable[..., Any], arguments: tuple[Any, ...], environments: Sequence[Environment]
-) -> list[Any]:
-    folder = new_folder()
-    outputs = [folder / f"result-{index}" for index in range(len(environments))]
-    processes = [
-        context.Process(target=call, args=({**os.environ, SCRATCH_VARIABLE: str(folder), **own}, path))
-        for own, path in zip(environments, outputs, strict=True)
-    ]
-    # By file, so that a process unpickles it, and imports what that takes, only once its environment is set.
-    (folder / "call").write_bytes(pickle.dumps((function, arguments)))
+    start_method: str, function: Callable[..., T], arguments: tuple[Any, ...], environments: Sequence[Environment]
+) -> list[T]:
+    files, count = child.Files(new_folder()), len(environments)
+    files.call.write_bytes(pickle.dumps((function, arguments)))
+    inherited = {**os.environ, **replace(Settings.current(), scratch=str(files.folder)).as_environment()}
+    complete = [{**inherited, **each} for each in environments]
+    context = start_processes(child.main, (complete, files), count, join=False, start_method=start_method)
+    first_to_fail = None
     try:
-        for process in processes:
-            process.start()
-        deadline = None
-        while running := [process.sentinel for process in processes if process.exitcode is None]:
-            if any(process.exitcode for process in processes):
-                deadline = deadline or time.monotonic() + TIME_TO_FOLLOW
-            if not wait(running, deadline and max(deadline - time.monotonic(), 0)):
-                break
-        statuses = [process.exitcode for process in processes]
+        while not context.join(grace_period=TIME_TO_FOLLOW):
+            continue
+    except (ProcessExitedException, ProcessRaisedException) as failure:
+        first_to_fail = failure.error_index
+        if isinstance(failure, ProcessRaisedException):  # Outside the function, as when its result does not pickle
+            with files.log(first_to_fail).open("a") as log:
+                log.write(str(failure))
     finally:
-        for process in processes:
-            if process.is_alive():
-                process.kill()
-                process.join()
-    return results_of(outputs, statuses)
+        for process in context.processes:  # Any that an interrupt has left running
+            process.kill()
+            process.join()
+    return results_of(files, [process.exitcode for process in context.processes], first_to_fail)
 
 
-def results_of(outputs: list[Path], statuses: list[int | None]) -> list[Any]:
-    written = sorted((path for path in outputs if path.exists()), key=lambda path: path.stat().st_mtime_ns)
+def results_of(files: child.Files, statuses: list[int], first_to_fail: int | None) -> list[Any]:
+    paths = [files.result(rank) for rank in range(len(statuses))]
+    written = sorted((path for path in paths if path.exists()), key=lambda path: path.stat().st_mtime_ns)
     results = {path: pickle.loads(path.read_bytes()) for path in written}
     errors = [result for result in results.values() if isinstance(result, Exception)]
-    for index, (path, status) in enumerate(zip(outputs, statuses, strict=True)):
-        if status is not None and not path.exists():
-            errors.insert(0, Crash(f"Process {index} ended with status {status}.", log_of(path)[-4000:]))
-    for path in outputs:
-        print(log_of(path), end="")
+    for rank, status in enumerate(statuses):
+        log = files.log(rank).read_text(errors="replace") if files.log(rank).exists() else ""
+        print(log, end="")
+        was_stopped = first_to_fail not in (None, rank) and -status in (signal.SIGTERM, signal.SIGKILL)
+        if paths[rank] not in results and not was_stopped:
+            errors.insert(0, Crash(f"Process {rank} ended with status {status}.", log[-4000:], DEATH))
     if errors:
-        # A rank that was waiting for the one that failed reports only that.
-        raise min(
-            errors, key=lambda error: (isinstance(error, Crash), "RankError" in str(error) or "gloo" in str(error))
-        )
-    return [results[path] for path in outputs]
+        raise min(errors, key=distance_from_cause)
+    return [results[path] for path in paths]
 
 
-def log_of(output: Path) -> str:
-    log = output.with_suffix(".log")
-    return log.read_text(errors="replace") if log.exists() else ""
+def distance_from_cause(error: Exception) -> int:
+    """A rank that was waiting for the one that failed reports only that. gloo's errors have no class to go by."""
+    if not isinstance(error, Crash):
+        return 0
+    return 2 if error.ended_by == "RankError" or "gloo" in str(error) else 1
+
+
+apart = run_in_processes  # Former name

@@ -33,17 +33,16 @@ def html(report: Report) -> str:
         problems=[each for kind in ("fail", "error", "known") for each in report.results if each.status == kind],
         graph_runs=graph_runs(report.results),
         claims={name: scenario.claim for name, scenario in CATALOGUE.items()},
-        ticks={power: place(10.0**power) for power in range(LOWEST + 1, HIGHEST, 2)},
+        ticks={power: percent_of_axis(10.0**power) for power in range(LOWEST + 1, HIGHEST, 2)},
         marks=MARKS,
         number=number,
         position=position,
-        bound_position=place(1),
+        bound_position=percent_of_axis(1),
     )
     return printable(page)
 
 
-def place(ratio: float) -> float:
-    """In percent of the axis."""
+def percent_of_axis(ratio: float) -> float:
     power = math.log10(ratio) if ratio else LOWEST
     return round(100 * (min(max(power, LOWEST), HIGHEST) - LOWEST) / (HIGHEST - LOWEST), 2)
 
@@ -51,7 +50,7 @@ def place(ratio: float) -> float:
 def position(result: Result) -> float | None:
     if result.error is None or result.bound is None:
         return None
-    return place(result.error / result.bound if result.bound else math.inf if result.error else 0)
+    return percent_of_axis(result.error / result.bound if result.bound else math.inf if result.error else 0)
 
 
 def graph_runs(results: list[Result]) -> dict[str, Any]:

@@ -45,8 +45,8 @@ class Report:
         else:
             status, verdict = 0, "conforms in the scenarios that it supports" if counts["unsupported"] else "conforms"
             verdict += ", but for its known failures" if counts["known"] else ""
-        if own := [name for name in ("advantages", "objective") if name in self.declared]:
-            verdict += f" (held to its own {' and '.join(own)})"
+        if functions := [name for name in ("advantages", "objective") if name in self.declared]:
+            verdict += f" (held to its own {' and '.join(functions)})"
         if self.level == "functions":
             verdict += " (a partial check, of its functions and not of a trainer)"
         return status, f"{self.subject} {verdict}: {', '.join(f'{n} {kind}' for kind, n in counts.most_common())}."

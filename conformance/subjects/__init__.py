@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import sysconfig
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from ..api.importing import import_file
 from ..api.job import Subject
 from ..api.results import CannotRun
-from ..api.settings import CORES_VARIABLE
+from ..api.settings import Settings
 from ..api.versions import installed_version
 from ..trainium.machine import find_devices
 
@@ -23,7 +24,7 @@ QUICK_CODE = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
-# Our own subjects may leave out these scenarios, and no others.
+# The built-in subjects may leave out these scenarios, and no others.
 NOT_APPLICABLE = {
     "reference": ["graphs/*", "trainium/*", "sharding/zero1", "sync/overlap*"],
     "eager": ["graphs/*", "trainium/*"],
@@ -43,8 +44,8 @@ def load_subject(name: str) -> Subject:
         raise CannotRun(f"There is no subject {name!r}. Give {', '.join(BUILT_IN)}, file.py:Name or module:Name.")
     if name == "trainium":
         os.environ["USE_TORCH_XLA"] = "0"  # The oracle stays on the CPU.
-        if CORES_VARIABLE not in os.environ:
-            os.environ[CORES_VARIABLE] = str(len(find_devices().cores))
+        if not (settings := Settings.current()).neuron_cores:
+            os.environ.update(replace(settings, neuron_cores=len(find_devices().cores)).as_environment())
     elif name in ON_XLA:
         os.environ.setdefault("PJRT_DEVICE", "CPU")
         compile_quickly()
@@ -54,8 +55,8 @@ def load_subject(name: str) -> Subject:
         if installed_version("trl").startswith("1.15."):
             os.environ.setdefault("TRITON_INTERPRET", "1")  # That release scores with a Triton kernel, even on a CPU.
     try:
-        subject = built_in(name) if name in BUILT_IN else users_own(name)
-        from ..api.declaration import declaration_of
+        subject = built_in(name) if name in BUILT_IN else user_subject(name)
+        from .declarations import declaration_of
 
         declaration_of(subject)  # Refused now, if it is wrong, and not in every scenario
         return subject
@@ -103,7 +104,7 @@ def built_in(name: str) -> Subject:
     return ReferenceSubject(import_module("reference").GRPOTrainer)
 
 
-def users_own(name: str) -> Subject:
+def user_subject(name: str) -> Subject:
     where, _, class_name = name.rpartition(":")
     found: Any = getattr(import_from(where), class_name, None)
     if not hasattr(found, "__mro__"):
@@ -148,19 +149,3 @@ def import_from(where: str) -> ModuleType:
         raise CannotRun(f"There is no file {where}.")
     sys.path.insert(0, str(path.parent))
     return import_file(f"_grpo_subject_{path.stem}", path)
-
-
-def device_of(subject: Any) -> str:
-    return str(getattr(subject, "device", "cpu"))
-
-
-def described(subject: Any) -> dict[str, Any]:
-    from ..api.declaration import declaration_of
-    from .functions import FunctionsSubject
-
-    return {
-        "device": device_of(subject),
-        "path": inspect.getfile(getattr(subject, "trainer_class", type(subject))),
-        "level": "functions" if isinstance(subject, FunctionsSubject) else "trainer",
-        "declared": declaration_of(subject).described(),
-    }

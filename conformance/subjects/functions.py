@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from ..api.declaration import declaration_of, merged
+from ..api.declaration import merged
 from ..api.job import Job
 from ..oracle import load as oracle
 from ..oracle.run import Oracle
+from .declarations import declaration_of
 
 NAMES = ("advantages", "objective")
 

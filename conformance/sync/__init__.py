@@ -1,1 +1,1 @@
-"""The sync/ scenarios: subject -> relay, which records each call and makes the trouble -> stand-in or real vLLM."""
+"""The command `python -m conformance.sync`."""

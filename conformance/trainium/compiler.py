@@ -22,7 +22,7 @@ def compiler_violations(graph: Graph, target: str) -> list[Violation]:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if not done.returncode and Path(folder, "graph.neff").exists():
             return []
-    said = done.stdout + done.stderr
-    coded = re.search(r"NCC_(\w+)\]?:? *(.*)", said)
-    code, text = coded.groups() if coded else ("UNKNOWN", said.strip()[-500:] or f"It ended with {done.returncode}.")
+    output = done.stdout + done.stderr
+    coded = re.search(r"NCC_(\w+)\]?:? *(.*)", output)
+    code, text = coded.groups() if coded else ("UNKNOWN", output.strip()[-500:] or f"It ended with {done.returncode}.")
     return [Violation(code, "error", text, graph.name, "neuronx-cc")]

@@ -1,18 +1,20 @@
-"""Giving each run Neuron cores of its own, with the settings that make it comparable with the reference."""
+"""Leasing Neuron cores to a run, with the settings that make it comparable with the reference."""
 
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..api.settings import CORES_VARIABLE
+from filelock import FileLock, Timeout
+
+from ..api.settings import Environment
 
 CASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 
-def settings(environment: Mapping[str, str]) -> dict[str, str | None]:
+def exact_arithmetic(environment: Mapping[str, str]) -> dict[str, str | None]:
     """No automatic casts, and no stochastic rounding. Other flags of the user's, and their cache, are kept."""
     words = environment.get("NEURON_CC_FLAGS", "").split()
     kept = [
@@ -31,34 +33,33 @@ def settings(environment: Mapping[str, str]) -> dict[str, str | None]:
 
 @contextmanager
 def leased(count: int, total: int, locks: Path) -> Iterator[range]:
-    """Neighbours that begin at a multiple of `count`. The locks are the kernel's, so a killed worker frees its own."""
-    import fcntl
-
+    """Neighbours that begin at a multiple of `count`. The locks are the kernel's, so a killed worker frees them."""
     if count > total:
         raise ValueError(f"This takes {count} Neuron cores, and the machine has {total}.")
     while True:
         for start in range(0, total - count + 1, count):
+            cores = range(start, start + count)
             with ExitStack() as held:
                 try:
-                    for core in range(start, start + count):
-                        file = held.enter_context((locks / f"core-{core}").open("w"))
-                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
+                    for core in cores:
+                        held.enter_context(FileLock(locks / f"core-{core}", timeout=0))
+                except Timeout:
                     continue
-                yield range(start, start + count)
+                yield cores
                 return
         time.sleep(0.2)
 
 
 @contextmanager
-def on_own_cores(
-    environments: Sequence[Mapping[str, str | None]], locks: Path
-) -> Iterator[list[dict[str, str | None]]]:
+def on_leased_cores(count: int, total: int, locks: Path) -> Iterator[Environment]:
     """As under torchrun, each process is shown all the run's cores, and torch-xla takes that of its local rank."""
-    with leased(len(environments), int(os.environ[CORES_VARIABLE]), locks) as cores:
-        shared = settings(os.environ) | {"NEURON_RT_VISIBLE_CORES": ",".join(map(str, cores))}
-        if len(cores) > 1:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                shared["NEURON_RT_ROOT_COMM_ID"] = f"127.0.0.1:{free.getsockname()[1]}"
-            shared["TORCHELASTIC_RUN_ID"] = "grpo-check"
-        yield [{**own, **shared} for own in environments]
+    with leased(count, total, locks) as cores:
+        variables = exact_arithmetic(os.environ) | {"NEURON_RT_VISIBLE_CORES": ",".join(map(str, cores))}
+        if count > 1:
+            variables |= {"NEURON_RT_ROOT_COMM_ID": f"127.0.0.1:{free_port()}", "TORCHELASTIC_RUN_ID": "grpo-check"}
+        yield variables
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -57,8 +57,8 @@ class Operation:
     def source(self) -> str:
         """The user's line if it is known, and else the innermost one."""
         found = ANY_LINE.search(self.attributes)
-        own = ":".join(found.groups()) if found and not found[1].endswith("trainium/watching.py") else None
-        return self.line or own or "an unknown line"
+        innermost = ":".join(found.groups()) if found and not found[1].endswith("trainium/watching.py") else None
+        return self.line or innermost or "an unknown line"
 
 
 @dataclass

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api.results import CannotRun
+from ..api.versions import release_of
 
 # SDK 2.29.1 is the last that trains on PyTorch/XLA.
 SDK = {"torch-neuronx": "2.9.0.2.13.26312", "neuronx-cc": "2.24.8799.0", "libneuronxla": "2.2.16408.0"}
@@ -75,8 +76,8 @@ def installation_of(python: str) -> Installation:
     version, folder, glibc, found, libraries = json.loads(
         subprocess.run([python, "-c", ASK], capture_output=True, check=True).stdout
     )
-    own = {name: found[name] for name in SDK if name in found}
-    return Installation(python, ".".join(map(str, version)), folder, glibc, own, libraries or "")
+    of_sdk = {name: found[name] for name in SDK if name in found}
+    return Installation(python, ".".join(map(str, version)), folder, glibc, of_sdk, libraries or "")
 
 
 def problem_with(installation: Installation) -> str | None:
@@ -84,15 +85,15 @@ def problem_with(installation: Installation) -> str | None:
     versions, where = installation.versions, installation.python
     if installation.python_version not in PYTHONS:
         return f"{where} is Python {installation.python_version}. This needs {' or '.join(PYTHONS)} for the SDK."
-    if numbers(installation.glibc) < (2, 35):
+    if release_of(installation.glibc) < (2, 35):
         return f"torch-neuronx needs glibc 2.35, and this machine has {installation.glibc or 'none'}. Use Ubuntu 22.04."
     if missing := [name for name in SDK if versions and name not in versions]:
         return f"{where} has {', '.join(versions)}, but not {', '.join(missing)}. Install them from {INDEX}."
     for name, version in versions.items():
-        if numbers(version)[0] < 2:
+        if release_of(version)[0] < 2:
             return f"{name} {version} in {where} is PyPI's placeholder, or too old. Install it from {INDEX}."
-    plugin = numbers(versions.get("torch-neuronx", SDK["torch-neuronx"]))
-    if plugin[:2] != (2, 9) or plugin[:5] > numbers(SDK["torch-neuronx"])[:5]:
+    plugin = release_of(versions.get("torch-neuronx", SDK["torch-neuronx"]))
+    if plugin[:2] != (2, 9) or plugin[:5] > release_of(SDK["torch-neuronx"])[:5]:
         return (
             f"torch-neuronx {versions['torch-neuronx']} in {where} is not of Neuron SDK 2.27 to 2.29, which train on "
             f"PyTorch/XLA 2.9. Use an environment with {SDK['torch-neuronx']}, or one with no Neuron package."
@@ -100,18 +101,14 @@ def problem_with(installation: Installation) -> str | None:
     return None
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.partition("+")[0].split(".") if part.isdecimal()) or (0,)
-
-
 def find_installation() -> Installation:
     """This Python's if it has one, or else one of those of AWS's images, or else this Python to install it in."""
-    own = installation_of(sys.executable)
-    others = [] if own.versions else sorted(AWS_ENVIRONMENTS.glob("aws_neuronx_venv_pytorch_2_9*/bin/python"))
+    current = installation_of(sys.executable)
+    others = [] if current.versions else sorted(AWS_ENVIRONMENTS.glob("aws_neuronx_venv_pytorch_2_9*/bin/python"))
     fit = [each for each in map(installation_of, map(str, others)) if each.versions and not problem_with(each)]
-    if not fit and (problem := problem_with(own)):
+    if not fit and (problem := problem_with(current)):
         raise refusal(problem)
-    return [*fit, own][0]
+    return [*fit, current][0]
 
 
 def setup_commands(installation: Installation, folder: Path) -> list[list[str]]:

@@ -30,14 +30,14 @@ class Size:
 def size_of(graph: Graph) -> Size:
     entry = graph.entry
     inputs = sum(bytes_of(each) for each in entry if each.opcode == "parameter")
-    return Size(len(graph.operations), inputs, bytes_of(entry[-1]), most_alive(entry))
+    return Size(len(graph.operations), inputs, bytes_of(entry[-1]), peak_live_bytes(entry))
 
 
 def bytes_of(operation: Operation) -> int:
     return sum(array.bytes for array in operation.arrays)
 
 
-def most_alive(body: list[Operation]) -> int:
+def peak_live_bytes(body: list[Operation]) -> int:
     """In the order of the text. A stored value lives until the last use of anything that is computed from it."""
     multiplied = {operand for each in body if each.opcode == "dot" for operand in each.operands}
     for each in reversed(body):
@@ -75,5 +75,5 @@ def described(graph: Graph, target: str) -> str:
     size = size_of(graph)
     sizes = {"inputs": size.input_bytes, "outputs": size.output_bytes, "working": size.working_bytes}
     parts = ", ".join(f"{name} {in_units(each)}" for name, each in sizes.items())
-    share = size.total_bytes / CORE_BYTES[target]
-    return f"{graph.name}: {size.operations:,} operations; {parts}; {share:.0%} of a {target} core"
+    fraction = size.total_bytes / CORE_BYTES[target]
+    return f"{graph.name}: {size.operations:,} operations; {parts}; {fraction:.0%} of a {target} core"

@@ -1,10 +1,12 @@
 """Watching a block of torch-xla code: its compiles, its fallbacks to the host, and the rules that its graphs break."""
 
 import atexit
+import inspect
 import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,8 +14,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..api.settings import SCRATCH_VARIABLE
+from ..api.settings import Settings
+from ..private.xla import ir_debug, set_op_name_prefix
 from .compiler import compiler_violations, has_compiler
+from .counters import compile_count, fallback_counts, read_count
 from .hlo import Graph
 from .recompiles import cause_of
 from .rules import Violation, violations
@@ -60,11 +64,11 @@ class Watch:
 @cache
 def enable() -> Path:
     """Have XLA write out each graph that it compiles from now on, to the folder that this gives."""
-    if "torch_xla" in sys.modules and count_of("CompileTime"):
+    if "torch_xla" in sys.modules and compile_count():
         raise RuntimeError(TOO_LATE)
     if os.environ.setdefault("PJRT_DEVICE", "CPU") != "CPU":
         raise RuntimeError("Graphs are watched on XLA's CPU device. Set PJRT_DEVICE=CPU.")
-    folder = Path(tempfile.mkdtemp(prefix="xla-graphs-", dir=os.environ.get(SCRATCH_VARIABLE)))
+    folder = Path(tempfile.mkdtemp(prefix="xla-graphs-", dir=Settings.current().scratch))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     flags = f"--xla_dump_to={folder} --xla_dump_hlo_as_text --xla_dump_hlo_as_proto --xla_dump_hlo_pass_re=spmd-part"
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
@@ -82,39 +86,20 @@ def watch_xla(target: str = "trn1", compile_for_neuron: bool | None = None) -> I
     import torch_xla
 
     torch_xla.sync(wait=True)
-    earlier, compiles, reads, counts = (
-        dumps_in(folder),
-        count_of("CompileTime"),
-        count_of("TransferFromDeviceTime"),
-        fallbacks(),
-    )
+    earlier, compiles, reads, counts = dumps_in(folder), compile_count(), read_count(), fallback_counts()
     with lines_recorded():
         yield watch
         torch_xla.sync(wait=True)
     new = [path for path in dumps_in(folder) if path not in earlier]
-    if count_of("CompileTime") > compiles and not new:
+    if compile_count() > compiles and not new:
         raise RuntimeError(TOO_LATE)
     watch.graphs = [read_graph(path, f"graph {number}") for number, path in enumerate(new, 1)]
-    watch.reads = count_of("TransferFromDeviceTime") - reads
-    watch.fallbacks = {name: n - counts.get(name, 0) for name, n in fallbacks().items() if n > counts.get(name, 0)}
+    watch.reads = read_count() - reads
+    watch.fallbacks = dict(Counter(fallback_counts()) - Counter(counts))
     found = [each for graph in watch.graphs for each in violations(graph)]
     if has_compiler() if compile_for_neuron is None else compile_for_neuron:
         found += [each for graph in watch.graphs for each in compiler_violations(graph, target)]
     watch.violations = list(dict.fromkeys(found))
-
-
-def count_of(metric: str) -> int:
-    from torch_xla.debug import metrics
-
-    return (metrics.metric_data(metric) or [0])[0]
-
-
-def fallbacks() -> dict[str, int]:
-    """`.item()` is counted as an operator too, and is already among the reads."""
-    from torch_xla.debug import metrics
-
-    names = [name for name in metrics.counter_names() if name.startswith("aten::") and "_local_scalar" not in name]
-    return {name: metrics.counter_value(name) for name in names}
 
 
 def dumps_in(folder: Path) -> list[Path]:
@@ -140,14 +125,14 @@ def lines_recorded() -> Iterator[None]:
     """torch-xla notes the innermost Python line of an operation, often torch's own. This adds the caller's."""
     import torch
     import torch_xla
-    from torch_xla import _XLAC
 
     libraries = tuple(f"{Path(str(module.__file__)).parent}{os.sep}" for module in (torch, torch_xla))
 
     class Naming(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
-            frame: Any = sys._getframe(1)
+            frame: Any = inspect.currentframe()
+            frame = frame.f_back
             while frame.f_back and frame.f_code.co_filename.startswith(libraries):
                 frame = frame.f_back
             for each in result if isinstance(result, tuple) else (result,):
@@ -156,13 +141,8 @@ def lines_recorded() -> Iterator[None]:
                     and each.device.type == "xla"
                     and not any(each is given for given in args)
                 ):
-                    _XLAC._set_xla_custom_op_name_prefix(each, f"<<{frame.f_code.co_filename}:{frame.f_lineno}>>", 1)
+                    set_op_name_prefix(each, f"<<{frame.f_code.co_filename}:{frame.f_lineno}>>")
             return result
 
-    before = _XLAC._get_ir_debug()
-    _XLAC._set_ir_debug(True)
-    try:
-        with Naming():
-            yield
-    finally:
-        _XLAC._set_ir_debug(before)
+    with ir_debug(), Naming():
+        yield

@@ -1,13 +1,18 @@
-"""The suite's judgements, apart from the command."""
+"""The catalogue on the trainers that need no XLA, and the suite's verdicts on subjects that misbehave."""
 
+import math
 from dataclasses import replace
 
 import pytest
+import torch
 
 import reference
 from conformance import Unsupported
+from conformance.api.capabilities import Capabilities
+from conformance.api.declaration import Declaration
 from conformance.checks.dispatch import judge
 from conformance.checks.graphs import first_excess
+from conformance.compare.controls import CONTROL_MARGINS, is_proved_by_the_tests
 from conformance.subjects import load_subject
 from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.reference import ReferenceSubject
@@ -21,18 +26,76 @@ DAPO = CATALOGUE["objective/dapo"]
 
 
 class Adapter:
-    def __init__(self, train):
-        self.train = train
+    def __init__(self, train, **attributes):
+        vars(self).update(attributes, train=train)
 
 
-@pytest.mark.parametrize("name", ["reference", "eager"])
+OFF_XLA = {name: each for name, each in CATALOGUE.items() if not name.startswith(("graphs/", "trainium/"))}
+NOT_FOR_THE_REFERENCE = ("sharding/zero1", "sync/overlap")
+# The trainers share one vLLM client, and `grpo-check xla --full` gives it every server fault. In these the trainer
+# has a part too: it sends its weights again, merges its adapter, or saves before it stops.
+FAULTS_THAT_REACH_THE_TRAINER = ("sync/killed", "sync/no-adapters", "sync/stale")
+# The static-shape trainer has one code path for all its back ends, but for these.
+SPECIFIC_TO_EAGER = ("sharding/", "offload/", "sync/full", "sync/adapter", "sync/merged", "sync/fsdp-merged")
+
+
+def cases(is_routine):
+    return [
+        name if is_routine(each) else pytest.param(name, marks=pytest.mark.evidence) for name, each in OFF_XLA.items()
+    ]
+
+
 @pytest.mark.parametrize(
-    "scenario", [name for name, each in CATALOGUE.items() if not name.startswith(("graphs", "trainium"))]
+    "name", cases(lambda each: not getattr(each, "trouble", None) or each.id in FAULTS_THAT_REACH_THE_TRAINER)
 )
-def test_the_subjects_that_are_not_on_xla_conform(name, scenario):
-    result = judge(CATALOGUE[scenario], REFERENCE if name == "reference" else NeuronSubject(name), name)
-    is_lacking = name == "reference" and scenario.startswith(("sharding/zero1", "sync/overlap"))
-    assert result.status == ("unsupported" if is_lacking else "pass"), result.message
+def test_the_reference_conforms_and_the_scenario_is_sound(name):
+    result = judge(replace(CATALOGUE[name]), REFERENCE, "reference")  # A copy has its controls and its nudges run.
+    assert result.status == ("unsupported" if name.startswith(NOT_FOR_THE_REFERENCE) else "pass"), result.message
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, each in CATALOGUE.items()
+        if isinstance(each, Parity)
+        and is_proved_by_the_tests(each, Declaration())
+        and (name not in OFF_XLA or name.startswith(NOT_FOR_THE_REFERENCE))
+    ],
+)
+def test_a_scenario_that_the_reference_cannot_run_is_sound_on_one_device(name):
+    result = judge(replace(CATALOGUE[name], run=CATALOGUE[name].run.plainly()), REFERENCE)
+    assert result.status == "pass", result.message
+
+
+@pytest.mark.parametrize(
+    "name", cases(lambda each: each.core or each.run.options["bf16"] or each.id.startswith(SPECIFIC_TO_EAGER))
+)
+def test_the_static_trainer_conforms_in_eager_mode(name):
+    result = judge(CATALOGUE[name], NeuronSubject("eager"), "eager")
+    assert result.status == "pass", result.message
+
+
+def test_controls_are_run_unless_the_tests_have_proved_that_very_run(monkeypatch):
+    monkeypatch.setitem(CONTROL_MARGINS, "fp32", math.inf)  # Any control that is run now falls short.
+    declaring = Adapter(REFERENCE.train, conformance={"options": {"epsilon": 0.3}})
+    assert judge(DAPO, REFERENCE).status == "pass"
+    assert "not reached" in judge(replace(DAPO), REFERENCE).message
+    assert "not reached" in judge(DAPO, declaring).message
+    assert "not reached" in judge(CATALOGUE["logprobs/mistral"], REFERENCE).message
+
+
+@pytest.mark.parametrize(
+    ("attributes", "expected"),
+    [
+        ({}, Capabilities()),
+        ({"device": torch.device("xla")}, Capabilities("xla")),
+        ({"spmd": True}, Capabilities(spmd=True, gathers_in_graphs=True)),
+        ({"spmd": True, "gathers_in_graphs": False}, Capabilities(spmd=True)),
+    ],
+)
+def test_capabilities_are_read_from_an_adapters_attributes(attributes, expected):
+    assert Capabilities.of(Adapter(None, **attributes)) == expected
 
 
 def test_a_fork_under_another_name_conforms(tmp_path):
@@ -74,6 +137,7 @@ def test_a_subject_that_raises_is_an_error_with_its_traceback(train, kind):
     result = judge(DAPO, Adapter(train))
     assert (result.status, result.stage) == ("error", "run")
     assert result.message.startswith(kind)
+    assert result.details["ended_by"] == kind
     assert "test_judging.py" in result.details["traceback"]
 
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from conformance.api.declaration import declaration_of
 from conformance.compare.controls import is_near_threshold
 from conformance.compare.stages import comparison_for
 from conformance.fixtures.runs import observe
+from conformance.subjects.declarations import declaration_of
 from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.trl.trainer import TrlSubject
 from reference.losses import LOSS_TYPES

@@ -5,6 +5,7 @@ import torch
 import trl
 
 from conformance.checks.dispatch import judge
+from conformance.subjects.trl.releases import FEATURES_SINCE, LOSS_TYPES_SINCE, has_feature, lacks_loss_type
 from conformance.subjects.trl.trainer import TrlSubject, playing
 from scenarios import CATALOGUE
 
@@ -95,3 +96,32 @@ def test_only_a_refusal_with_a_reason_is_unsupported(reason, status):
             raise NotImplementedError(reason)
 
     assert result_of("objective/one-step", Unfinished).status == status
+
+
+@pytest.mark.parametrize(
+    ("version", "lacking"),
+    [
+        ("0.21.0", "dapo cispo sapo luspo vespo batch_scaling env_mask correction"),
+        ("0.26.0.dev0", "luspo vespo env_mask correction"),
+        ("1.0.0rc1", "correction"),
+        ("1.17.0", "correction"),
+        ("1.17.1+fork", ""),
+        ("0.0.3", ""),
+        ("unknown", ""),
+    ],
+)
+def test_features_go_by_the_release_and_an_unknown_one_tries_them_all(version, lacking, monkeypatch):
+    monkeypatch.setattr("trl.__version__", version)
+    found = [*filter(lacks_loss_type, LOSS_TYPES_SINCE), *(name for name in FEATURES_SINCE if not has_feature(name))]
+    assert found == lacking.split()
+
+
+def test_a_loss_that_no_release_has_is_tried(monkeypatch):
+    class Lacking(trl.GRPOTrainer):
+        def _compute_loss(self, model, inputs):
+            self.loss_type = "sapo, misspelt"
+            return super()._compute_loss(model, inputs)
+
+    assert result_of("objective/sapo", Lacking).status == "error"
+    monkeypatch.delitem(LOSS_TYPES_SINCE, "sapo")
+    assert [result_of("objective/sapo", each).status for each in (trl.GRPOTrainer, Lacking)] == ["pass", "unsupported"]

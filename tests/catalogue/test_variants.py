@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import reference
-from conformance.api.declaration import declaration_of
 from conformance.api.results import CannotRun
 from conformance.checks.dispatch import judge
 from conformance.compare.patterns import tensor_pattern
 from conformance.subjects import load_subject
+from conformance.subjects.declarations import declaration_of
 from conformance.subjects.functions import FunctionsSubject
 from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.reference import ReferenceSubject

@@ -92,7 +92,8 @@ def test_a_worker_that_dies_is_not_a_pass(check, tmp_path):
         (["refrence"], "There is no subject 'refrence'"),
         (["reference", "-k", "items"], "No scenario matches"),
         (["reference", "-k", "a and"], "grpo-check: Wrong expression"),
-        (["reference", "--vllm", "me:secret@"], "VLLM_API_KEY"),
+        (["reference", "--vllm", "me:secret@"], "--vllm must be an address"),
+        (["reference", "--vllm", "http://me:secret@127.0.0.1"], "VLLM_API_KEY"),
         (["compile", "--compiler", "nope"], "compiler='nope' is not known"),
         (["missing.py:X"], "There is no file missing.py"),
         (["json:JSONDecoder"], "An adapter is built with no arguments"),
@@ -109,6 +110,7 @@ def test_a_check_that_cannot_run_says_why(check, arguments, message):
     assert process.returncode == 2
     assert message in process.stderr
     assert "Traceback" not in process.stderr
+    assert "secret" not in process.stderr
 
 
 def test_a_broken_torch_xla_is_said(check, tmp_path):

@@ -1,6 +1,7 @@
 """The run on Trainium, with the probe of the device and the launcher replaced."""
 
 import json
+import multiprocessing
 import os
 import re
 import subprocess
@@ -14,8 +15,9 @@ import pytest
 from helpers import neuron_trainer
 
 from conformance.api.results import CannotRun
+from conformance.api.settings import Settings, environment
 from conformance.checks.dispatch import judge
-from conformance.launch import processes as apart
+from conformance.launch import processes
 from conformance.subjects.neuron import TrainiumSubject
 from conformance.trainium import cores, machine
 from grpo_cli.check import main
@@ -100,8 +102,8 @@ def test_the_machines_sdk_is_linked_and_else_the_last_that_trains_is_installed(t
 
 def test_no_two_runs_hold_a_core(tmp_path):
     def wait_for_two():
-        with cores.leased(2, 4, tmp_path) as own:
-            taken.append(own)
+        with cores.leased(2, 4, tmp_path) as pair:
+            taken.append(pair)
 
     taken, waiting = [], threading.Thread(target=wait_for_two)
     with cores.leased(1, 4, tmp_path) as first, ExitStack() as second:
@@ -122,15 +124,15 @@ class OnTheCpu(TrainiumSubject):
 def launched(monkeypatch):
     """Each launch is noted as it would be made, and then made on XLA's CPU device."""
 
-    def launch(context, function, arguments, environments):
-        calls.append((context.get_start_method(), environments))
-        on_cpu = [{**own, "PJRT_DEVICE": "CPU", "TORCHELASTIC_RUN_ID": None} for own in environments]
-        apart.multiprocessing.set_forkserver_preload(list(apart.HEAVY))
-        return real(apart.multiprocessing.get_context("forkserver"), function, arguments, on_cpu)
+    def launch(start_method, function, arguments, environments):
+        calls.append((start_method, [{**os.environ, **each} for each in environments]))
+        multiprocessing.set_forkserver_preload(list(processes.PRELOADED))
+        with environment({"PJRT_DEVICE": "CPU", "TORCHELASTIC_RUN_ID": None}):
+            return real("forkserver", function, arguments, environments)
 
-    calls, real = [], apart.launch
-    monkeypatch.setattr(apart, "launch", launch)
-    monkeypatch.setenv(cores.CORES_VARIABLE, "2")
+    calls, real = [], processes.launch
+    monkeypatch.setattr(processes, "launch", launch)
+    monkeypatch.setenv(*Settings(neuron_cores=2).as_environment().popitem())
     monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast all --model-type=transformer")
     monkeypatch.setenv("XLA_USE_BF16", "1")
     return calls
@@ -143,8 +145,10 @@ def test_a_run_across_cores_gets_its_cores_and_its_flags_and_is_right(launched):
     ((method, (first, second)),) = launched
     assert (method, first["LOCAL_RANK"], second["LOCAL_RANK"]) == ("spawn", "0", "1")
     expected = {"PJRT_DEVICE": "NEURON", "NEURON_RT_VISIBLE_CORES": "0,1", "NEURON_RT_STOCHASTIC_ROUNDING_EN": "0"}
-    expected |= {"NEURON_CC_FLAGS": "--model-type=transformer --auto-cast=none", "XLA_USE_BF16": None}
+    expected |= {"NEURON_CC_FLAGS": "--model-type=transformer --auto-cast=none"}
     assert expected.items() <= second.items()
+    assert "XLA_USE_BF16" not in second
+    assert os.environ["XLA_USE_BF16"] == "1"
 
 
 def test_a_run_that_lands_on_the_cpu_does_not_pass(launched):

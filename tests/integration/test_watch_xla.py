@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 
 from conformance.api.results import Crash
-from conformance.launch.processes import apart
+from conformance.launch.processes import run_in_processes
 from conformance.trainium import enable, watch_xla
 from conformance.trainium.hlo import Graph
 from conformance.trainium.sizes import size_of
@@ -26,8 +26,8 @@ open(sys.argv[-1], "w")
 """
 
 
-def alone(function, *arguments, **environment):
-    return apart(function, arguments, [environment])[0]
+def in_new_process(function, *arguments, **environment):
+    return run_in_processes(function, arguments, [environment])[0]
 
 
 def careless_code():
@@ -57,7 +57,7 @@ def line_of(text):
 
 
 def test_compiles_fallbacks_and_violations_come_with_their_causes_and_lines():
-    compiles, fallbacks, recompiles, found = alone(careless_code)
+    compiles, fallbacks, recompiles, found = in_new_process(careless_code)
     assert (compiles, fallbacks) == (4, {"aten::nansum": 1})
     assert f"{line_of('.sin()')} takes an input of f32[4] where it took an input of f32[3]" in recompiles[0]
     assert "takes the constant 1 where it took an input of f32[]" in recompiles[1]
@@ -75,7 +75,7 @@ def too_late():
 
 def test_a_watch_that_could_see_nothing_says_so():
     with pytest.raises(Crash, match="before any other XLA code"):
-        alone(too_late)
+        in_new_process(too_late)
 
 
 def compiled():
@@ -88,7 +88,9 @@ def compiled():
 def test_each_graph_goes_to_a_compiler_on_the_path(tmp_path):
     (tmp_path / "neuronx-cc").write_text(COMPILER)
     (tmp_path / "neuronx-cc").chmod(0o755)
-    assert alone(compiled, PATH=f"{tmp_path}:{os.environ['PATH']}") == [("EUOC002", "No such operator", "graph 2")]
+    assert in_new_process(compiled, PATH=f"{tmp_path}:{os.environ['PATH']}") == [
+        ("EUOC002", "No such operator", "graph 2")
+    ]
 
 
 def run_pytest(folder):
@@ -103,7 +105,7 @@ def test_the_fixture_works_after_another_test_has_compiled(tmp_path):
         "    with watch_xla() as watch:\n        torch.ones(2).to('xla').sort()[0].cpu()\n"
         "    assert [each.code for each in watch.violations] == ['EVRF029']\n"
     )
-    assert alone(run_pytest, tmp_path) == 0
+    assert in_new_process(run_pytest, tmp_path) == 0
 
 
 def estimate_and_truth():
@@ -124,7 +126,7 @@ def estimate_and_truth():
 
 
 def test_the_estimate_of_a_graphs_memory_is_near_xlas_own():
-    size, truth, count = alone(estimate_and_truth)
+    size, truth, count = in_new_process(estimate_and_truth)
     assert (size.input_bytes, size.output_bytes) == (4 * 256 * (4096 + count * 256), 4 * 256 * 256 * count)
     assert truth / 2 < size.working_bytes < truth * 2
 
@@ -138,10 +140,10 @@ def wide_model(tmp_path):
 
 def test_a_model_too_large_for_a_core_is_told_from_one_that_is_split(wide_model, capsys):
     flags = ["--model", wide_model, "--dry_run", "--target", "trn1", "--lora_r", "8", "--top_p", "0.9", "--beta", "0.1"]
-    assert alone(main, flags) == 1
+    assert in_new_process(main, flags) == 1
     assert "The gradient may not fit a core" in capsys.readouterr().out
     split = ["--devices", "8", "--tensor_parallel_size", "8", "--model_init_kwargs", '{"dtype": "bfloat16"}']
-    assert alone(main, [*flags, *split]) == 0
+    assert in_new_process(main, [*flags, *split]) == 0
     assert "No graph breaks a published rule" in capsys.readouterr().out
 
 

@@ -6,23 +6,18 @@ from typing import Any
 
 from ...api.job import Job, Unsupported
 from ...oracle import load as oracle
+from .releases import has_feature, lacks_loss_type
 
 # What a release does if it lacks the option
 WHEN_ABSENT = {"use_bias_correction_kl": False, "importance_sampling_level": "token"}
 
 
 def preferred_options(config_class: Any) -> dict[str, Any]:
-    """Stand-ins for what an old release lacks, so that it can run the scenarios that are about something else."""
-    options: dict[str, Any] = {} if offers(config_class, "loss_type", "dapo") else {"loss_type": "grpo"}
+    """Substitutes for what an old release lacks, so that it can run the scenarios that are about something else."""
+    options: dict[str, Any] = {"loss_type": "grpo"} if lacks_loss_type("dapo") else {}
     if "use_bias_correction_kl" not in config_class.__dataclass_fields__:
         options["use_bias_correction_kl"] = False
     return options
-
-
-def offers(config_class: Any, name: str, value: str) -> bool:
-    """An unknown value may be taken for another without an error, so go by the option's help in TRL's own class."""
-    base = next(cls for cls in config_class.__mro__ if cls.__module__.startswith("trl.trainer."))
-    return value in base.__dataclass_fields__[name].metadata["help"]
 
 
 def translated(job: Job, config_class: Any) -> dict[str, Any]:
@@ -32,14 +27,14 @@ def translated(job: Job, config_class: Any) -> dict[str, Any]:
         hint = "".join(f" Did you mean {near}?" for near in get_close_matches(lacking[0], known, 1, cutoff=0.85))
         raise Unsupported(f"{config_class.__name__} has no option {', '.join(lacking)}.{hint}")
     loss_type, scale = options.get("loss_type", ""), options.get("scale_rewards")
-    if loss_type in oracle.module("losses").LOSS_TYPES and not offers(config_class, "loss_type", loss_type):
+    if lacks_loss_type(loss_type):
         raise Unsupported(f"This release of TRL has no loss_type {loss_type!r}.")
-    if scale and not offers(config_class, "scale_rewards", "batch"):
+    if scale and not has_feature("batch_scaling"):
         if scale == "batch":
             raise Unsupported("This release of TRL has no scale_rewards 'batch'.")
         options["scale_rewards"] = scale == "group"
 
-    # What a job leaves out has the reference's default, whatever a subclass has made its own.
+    # What a job leaves out has the reference's default, whatever a subclass's default is.
     reference = settings.GRPOConfig if job.algorithm == "grpo" else settings.RLOOConfig
     defaults = {
         option.name: option.default

@@ -1,19 +1,19 @@
-"""Looking in on a TRL trainer, to sharpen the diagnosis and to see the order of its micro-batches."""
+"""Recording a TRL trainer's inputs and log-probs, for diagnosis and for the order of its micro-batches."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ...api.job import Job, TrainedSample
+from ...private.trl import after_computing_log_probs, after_each_call, after_preparing_micro_batch
 from ..callback import Reporter
 
 
 @dataclass
 class MicroBatch:
     inputs: Any
-    scores: list[Any] = field(default_factory=list)
+    log_probs: list[Any] = field(default_factory=list)
 
 
 class TrlReporter(Reporter):
@@ -21,13 +21,13 @@ class TrlReporter(Reporter):
         super().__init__(job, self.take)
         self.batches: list[MicroBatch] = []
         self.losses: list[float] = []
-        after_each_call(trainer, "_prepare_inputs", lambda inputs: self.batches.append(MicroBatch(inputs)))
-        after_each_call(trainer, "_get_per_token_logps_and_entropies", self.note_scores)
+        after_preparing_micro_batch(trainer, lambda inputs: self.batches.append(MicroBatch(inputs)))
+        after_computing_log_probs(trainer, self.record_log_probs)
         after_each_call(trainer, "training_step", lambda loss: self.losses.append(float(loss)))
 
-    def note_scores(self, result: Any) -> None:
+    def record_log_probs(self, result: Any) -> None:
         if torch.is_grad_enabled() and self.batches:
-            self.batches[-1].scores.append(result)
+            self.batches[-1].log_probs.append(result)
 
     def take(self) -> list[TrainedSample]:
         taken, self.batches = self.batches, []
@@ -43,19 +43,8 @@ class TrlReporter(Reporter):
         return logs | {"loss": loss} if was_rounded else logs
 
 
-def after_each_call(owner: Any, name: str, note: Callable[[Any], None]) -> None:
-    if method := getattr(owner, name, None):
-
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            note(result)
-            return result
-
-        setattr(owner, name, noted)
-
-
 def samples_of(batch: MicroBatch) -> list[TrainedSample]:
-    inputs, log_probs_BT = batch.inputs, batch.scores[0][0] if len(batch.scores) == 1 else None
+    inputs, log_probs_BT = batch.inputs, batch.log_probs[0][0] if len(batch.log_probs) == 1 else None
     advantages, masks_BT = inputs["advantages"], (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
     if log_probs_BT is not None and log_probs_BT.shape != masks_BT.shape:
         log_probs_BT = None

@@ -18,10 +18,12 @@ from ...api.declaration import merged
 from ...api.job import Job, Unsupported
 from ...api.known_failures import Known, read_known, trl_known_path
 from ...api.results import CannotRun
+from ...private.trl import attach_vllm
 from ..callback import QUIET
 from ..configs import config_class_of
 from .options import preferred_options, translated
 from .recording import TrlReporter
+from .releases import LOSS_TYPES_SINCE, has_feature
 
 
 class TrlSubject:
@@ -39,9 +41,7 @@ class TrlSubject:
     def conformance(self) -> dict[str, Any]:
         supports, options = [*self.trainer_classes, "resume", "streaming"], {}
         if "grpo" in self.trainer_classes:
-            source = inspect.getsource(trl.GRPOTrainer)
-            supports += ["env_mask"] if '"env_mask"' in source else []
-            supports += ["correction"] if "sampling_mask = self.vllm_generation.generate(" in source else []
+            supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
         conventions = {"micro_batches": "observed", "metrics_by_micro_batch": True}
         return merged(conventions | {"supports": supports, "options": options}, self.trainer_class)
@@ -72,11 +72,18 @@ class TrlSubject:
                 raise
             raise Unsupported(str(refusal)) from refusal
         if job.sampler and job.has_sampler_log_probs:
-            trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, RecordedVllm(job), -1
+            attach_vllm(trainer, RecordedVllm(job))
         elif job.sampler:
             trainer.model.generate = playing(job.sampler)
         trainer.add_callback(TrlReporter(job, trainer))
-        trainer.train(resume_from_checkpoint=job.resume or None)
+        try:
+            trainer.train(resume_from_checkpoint=job.resume or None)
+        except ValueError as error:
+            loss_type = job.options.get("loss_type", "grpo")
+            is_declared = loss_type == self.conformance["options"].get("loss_type")
+            if loss_type in LOSS_TYPES_SINCE or is_declared or loss_type not in str(error):
+                raise
+            raise Unsupported(f"This release of TRL has no loss_type {loss_type!r}.") from error
 
 
 @dataclass

@@ -1,0 +1,28 @@
+"""Loading a job's model."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from ..private.torch import with_checkpoint_wrapper, with_compile_wrapper
+
+WRAPPERS = {"checkpoint": with_checkpoint_wrapper, "compile": with_compile_wrapper}
+
+
+def load_model(model_path: str, adapter_path: str | None) -> Any:
+    # The other kinds of attention leave out some models' soft caps.
+    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32, attn_implementation="eager")
+    if adapter_path:
+        model = PeftModel.from_pretrained(model, adapter_path, is_trainable=True, torch_device="cpu")
+    return model
+
+
+def wrapped(model: Any, wrappers: tuple[str, ...]) -> Any:
+    """The model with each decoder layer inside these wrappers, innermost first."""
+    for name in wrappers:
+        layers = model.get_decoder().layers
+        for index, layer in enumerate(layers):
+            layers[index] = WRAPPERS[name](layer)
+    return model

@@ -1,0 +1,36 @@
+"""A subject, with all that the suite reads from it."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..api.capabilities import Capabilities
+from ..api.declaration import Declaration
+from ..api.job import Subject
+from ..api.known_failures import Known
+from .declarations import declaration_of
+from .functions import FunctionsSubject
+
+
+@dataclass(frozen=True)
+class LoadedSubject:
+    adapter: Subject
+    name: str  # What another process can load it by, or empty
+    declaration: Declaration
+    capabilities: Capabilities
+    inherited_failures: Mapping[str, Known]  # Those of the release of TRL that it is built on
+
+    @classmethod
+    def of(cls, adapter: Subject, name: str = "") -> "LoadedSubject":
+        inherited = getattr(adapter, "inherited_failures", {})
+        return cls(adapter, name, declaration_of(adapter), Capabilities.of(adapter), inherited)
+
+    def described(self) -> dict[str, Any]:
+        """For the head of a report."""
+        return {
+            "device": self.capabilities.device,
+            "path": inspect.getfile(getattr(self.adapter, "trainer_class", type(self.adapter))),
+            "level": "functions" if isinstance(self.adapter, FunctionsSubject) else "trainer",
+            "declared": self.declaration.described(),
+        }
