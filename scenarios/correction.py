@@ -1,4 +1,4 @@
-"""Truncated and masked importance sampling, for a sampler that gives other log-probs than the trainer's. These need no server."""
+"""Truncated and masked importance sampling, for a sampler whose log-probs are not the trainer's. No server is used."""
 
 from .kinds import Parity, Run
 from .recordings import Recording

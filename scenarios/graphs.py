@@ -116,7 +116,7 @@ SCENARIOS = [
     ),
     Graphs(
         "graphs/sharded",
-        "FSDP and tensor parallelism on 2 x 2 devices, with truncated prompts and offloading, compile nothing after step 1.",
+        "FSDP and tensor parallelism (2 x 2), with truncated prompts and offloading, compile nothing after step 1.",
         RUN.but(
             recording=Recording(THREE_BUCKETS),
             max_prompt_length=16,

@@ -41,7 +41,7 @@ def sharded(name: str, claim: str, run: Run, weights: float = 1, optimizer: floa
 SCENARIOS = [
     sharded(
         "replicas-lora",
-        "Two data-parallel ranks all-reduce the adapter's gradient, with the token count and the entropy quantile of both.",
+        "Two data-parallel ranks all-reduce the adapter's gradient, with a global token count and entropy quantile.",
         on(2, 6, model=LORA, top_entropy_quantile=0.53),
     ),
     sharded(

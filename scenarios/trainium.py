@@ -81,7 +81,7 @@ SCENARIOS = [
     ),
     AheadOfTime(
         "trainium/ahead-of-time",
-        "Under neuron_parallel_compile a run compiles exactly its real graphs, with no reward called and nothing saved.",
+        "Under neuron_parallel_compile a run compiles exactly its real graphs, calling no reward and saving nothing.",
         SHORT.but(recording=TWO_BUCKETS, max_steps=2, saves=True, sync_ref_model=True),
     ),
     AheadOfTime(
