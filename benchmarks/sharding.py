@@ -61,7 +61,7 @@ def train(arguments: argparse.Namespace) -> None:
         "weights": bytes_on_one_device(trainer.model.parameters()),
         "optimizer": bytes_on_one_device(moments_of(trainer.optimizer)),
         "peak of the run": peak[0] - imports,
-        "estimate": estimate(empty_model(arguments.model, lora, config), config, 4, bf16=False).peak,
+        "estimate": estimate(empty_model(arguments.model, lora, trainer.args), trainer.args, 4, bf16=False).peak,
         "imports": imports,
     }
     ranks = trainer.ranks.all_gather(figures)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from .config import NeuronGRPOConfig, NeuronRLOOConfig
     from .rollout.truncation import truncate_with_protected_tokens
-    from .trainer.loop import NeuronGRPOTrainer, NeuronRLOOTrainer
+    from .trainer import NeuronGRPOTrainer, NeuronRLOOTrainer
 
 __all__ = [
     "Completion",

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from trl import GRPOConfig, RLOOConfig
@@ -12,8 +12,9 @@ from grpo_runtime.validation import check_values
 from grpo_runtime.vllm.options import check_vllm_options
 
 from .algorithm.losses import LOSS_TYPES
-from .support import VALUE_RULES, check_supported
+from .options import OPTION_RULES, NeuronOptions
 from .topology import topology_of
+from .trl_options import check_supported
 
 TrlConfig: Any = object  # Whichever of them follows in a subclass's bases
 
@@ -33,7 +34,7 @@ class StaticOptions(TrlConfig):
     max_row_tokens: int | None = option(None, "The most tokens in a packed row. Lower it to save memory.")
     logit_chunk_tokens: int = option(256, "The tokens whose logits are held at once.")
     sampling_chunk_tokens: int = option(16, "The tokens sampled between two reads of the device.")
-    max_cache_bytes: int = option(2 << 30, "The most memory for the key-value cache of one wave of sampling.")
+    max_cache_bytes: int = option(2 << 30, "The most memory for the KV cache of one wave of sampling.")
     bf16: bool | None = option(None, "Compute in bf16. By default on, unless the device is a CPU.")
     disable_dropout: bool = option(True, "Dropout is always off.")
     experimental: bool = option(False, "Accepted, and not needed.")
@@ -41,7 +42,7 @@ class StaticOptions(TrlConfig):
     protected_tokens: list[int] | None = option(None, "The ids of tokens that are never cut from a prompt.")
     activation_offloading: bool = option(False, "Keep activations on the host, or on XLA recompute them.")
     tensor_parallel_size: int = option(1, "The devices that split each layer between them.")
-    zero1: bool = option(False, "Split the optimizer's state between plain replicas.")
+    zero1: bool = option(False, "Shard the optimizer's state over data-parallel replicas (ZeRO-1).")
     spmd_devices: int | None = option(None, "Train on this many XLA devices from one process, by SPMD.")
     vllm_sync: str = option("auto", "Send vLLM the 'adapter', or every weight 'merged'. 'auto' prefers the first.")
     vllm_sync_dir: str | None = option(None, "A folder that the server has at the same path. By default in output_dir.")
@@ -67,12 +68,12 @@ class StaticOptions(TrlConfig):
             )
         elif self.generation_batch_size == micro_batch * (self.steps_per_generation or 0):
             self.generation_batch_size: int | None = None  # A copied config has both, and TRL refuses that.
-        # TRL would ask the device about bf16, set up accelerate's FSDP, and want top_k for its own use of vLLM.
+        # TRL would ask the device about bf16, set up accelerate's FSDP, and want top_k for its use of vLLM.
         self.use_vllm: bool
-        own, self.bf16, self.fsdp, self.use_vllm = (self.bf16, self.fsdp, self.use_vllm), False, None, False
+        given, self.bf16, self.fsdp, self.use_vllm = (self.bf16, self.fsdp, self.use_vllm), False, None, False
         self.distributed_state = None
         super().__post_init__()
-        self.bf16, self.fsdp, self.use_vllm = own
+        self.bf16, self.fsdp, self.use_vllm = given
 
     @property
     def micro_batch_size(self) -> int:
@@ -88,9 +89,9 @@ class StaticOptions(TrlConfig):
             raise ValueError(f"row_buckets={self.row_buckets} goes over max_row_tokens={self.max_row_tokens}.")
 
     def check_values(self) -> None:
-        check_values(self, VALUE_RULES | {"loss_type": Literal[*LOSS_TYPES]})
-        check_combinations(self)
-        check_vllm_options(self)
+        check_values(self, OPTION_RULES | {"loss_type": Literal[*LOSS_TYPES]})
+        check_combinations(as_options(self))
+        check_vllm_options(as_options(self))
 
     # In transformers each of these starts accelerate, which claims the XLA device and joins a process group.
 
@@ -105,8 +106,8 @@ class StaticOptions(TrlConfig):
 
     @property
     def world_size(self) -> int:
-        """Into how many shares a batch is cut. The ranks of a tensor-parallel group count as one."""
-        return topology_of(self).data_size
+        """The data-parallel size. The ranks of a tensor-parallel group count as one."""
+        return topology_of(as_options(self)).data_size
 
     @property
     def process_index(self) -> int:
@@ -115,6 +116,11 @@ class StaticOptions(TrlConfig):
     @property
     def local_process_index(self) -> int:
         return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def as_options(config: StaticOptions) -> NeuronOptions:
+    """mypy sees none of TRL's fields in a config, and lets any name through. In the protocol it sees them all."""
+    return cast(NeuronOptions, config)
 
 
 def as_flag(fsdp: Any) -> Any:

@@ -1,4 +1,7 @@
-"""A model's own names, under whatever has wrapped it. This goes by the classes in the module tree, never by text."""
+"""Unwrapped parameter names (FQNs): what the bare model calls a weight, under PEFT, FSDP, DDP or torch.compile.
+
+This goes by the classes in the module tree, never by text.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +10,9 @@ from typing import Any
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
+from torch.nn import Module
+
+from .torch_private import submodules_of
 
 NameOf = Callable[[str], str | None]
 
@@ -21,24 +27,24 @@ TORCH_WRAPPERS = {
 PEFT_WRAPPERS = {"base_model": PeftModel, "model": BaseTuner, "base_layer": BaseTunerLayer}
 
 
-def wraps(module: Any, key: str) -> bool:
+def wraps(module: Module, key: str) -> bool:
     return key in TORCH_WRAPPERS and any(cls.__name__ in TORCH_WRAPPERS[key] for cls in type(module).__mro__)
 
 
-def wrapped_by(module: Any) -> Any:
-    return next((child for key, child in module._modules.items() if wraps(module, key)), None)
+def wrapped_by(module: Module) -> Module | None:
+    return next((child for key, child in submodules_of(module).items() if wraps(module, key)), None)
 
 
 def innermost(module: Any) -> Any:
     return module if (inner := wrapped_by(module)) is None else innermost(inner)
 
 
-def own_name(module: Any, name: str) -> str | None:
+def unwrapped_name(module: Any, name: str) -> str | None:
     """The name of a weight or a module in the bare model, or None for a copy that is not in use."""
     steps, kept = name.split("."), []
     while steps:
         step = steps.pop(0)
-        while step not in module._modules and (inner := wrapped_by(module)) is not None:
+        while step not in submodules_of(module) and (inner := wrapped_by(module)) is not None:
             module = inner  # Some wrappers leave themselves out of some names.
         if not hasattr(module, step):
             raise ValueError(f"The model has no weight or module {name!r}: nothing there is named {step!r}.")
@@ -55,41 +61,49 @@ def own_name(module: Any, name: str) -> str | None:
     return ".".join(kept)
 
 
-def own_names(model: Any, name_of: NameOf) -> dict[str, str]:
-    """From the name that each weight in use has now to its own. A weight that would be lost is an error."""
+def unwrapped_names(model: Module, name_of: NameOf) -> dict[str, str]:
+    """From the name that each weight in use has now to its unwrapped one. A weight that would be lost is an error."""
     names = {name: name_of(name) for name, _ in model.named_parameters(remove_duplicate=False)}
     holders: dict[str, str] = {}
-    for name, own in names.items():
-        if own in holders:
-            raise ValueError(f"{holders[own]} and {name} would both be named {own}.")
-        if own is not None:
-            holders[own] = name
+    for name, unwrapped in names.items():
+        if unwrapped in holders:
+            raise ValueError(f"{holders[unwrapped]} and {name} would both be named {unwrapped}.")
+        if unwrapped is not None:
+            holders[unwrapped] = name
     for path, layer in model.named_modules():
         if isinstance(layer, BaseTunerLayer):
-            home, base = name_of(path), set(layer.get_base_layer().parameters())
+            layer_name, base = name_of(path), set(layer.get_base_layer().parameters())
             for name, weight in layer.named_parameters(path):
-                if not (names[name] or "").startswith(f"{home}."):
+                if not (names[name] or "").startswith(f"{layer_name}."):
                     kind = "base" if weight in base else "LoRA"
                     raise ValueError(
-                        f"The {kind} weight {name} cannot be placed: it is named {names[name]}, in the layer {home}."
+                        f"The {kind} weight {name} cannot be placed: it is named {names[name]}, in the layer {layer_name}."
                     )
-    return {name: own for own, name in holders.items()}
+    return {name: unwrapped for unwrapped, name in holders.items()}
 
 
 class Wrappers:
     """The wrappers of PyTorch's that are in a model now."""
 
-    def __init__(self, model: Any) -> None:
-        children = [(parent, key, child) for parent in model.modules() for key, child in parent.named_children()]
-        self.places = [(*place, inner) for place in children if (inner := innermost(place[2])) is not place[2]]
+    def __init__(self, model: Module) -> None:
+        self.found = [
+            (submodules_of(parent), key, child, inner)
+            for parent in model.modules()
+            for key, child in parent.named_children()
+            if (inner := innermost(child)) is not child
+        ]
 
     @contextmanager
     def left_out(self) -> Iterator[None]:
-        places = [place for place in self.places if place[0]._modules.get(place[1]) is place[2]]
-        for parent, key, _, inner in places:
-            parent._modules[key] = inner
+        in_place = [
+            (siblings, key, wrapper, inner)
+            for siblings, key, wrapper, inner in self.found
+            if siblings.get(key) is wrapper
+        ]
+        for siblings, key, _, inner in in_place:
+            siblings[key] = inner
         try:
             yield
         finally:
-            for parent, key, wrapper, _ in places:
-                parent._modules[key] = wrapper
+            for siblings, key, wrapper, _ in in_place:
+                siblings[key] = wrapper

@@ -8,13 +8,11 @@ from conformance.subjects.neuron import NeuronSubject
 from neuron_impl.model import policy
 from neuron_impl.parallel.collectives import Collectives
 from neuron_impl.parallel.layout import Placement
-from neuron_impl.parallel.manual_tp_fsdp import ReplicaPlacement
-from neuron_impl.sampling import decode as decoding
-from neuron_impl.sampling import scheduler as sampler
-from neuron_impl.trainer.warmup import Rehearsal
-from neuron_impl.training import optimizer
-from neuron_impl.training import programs as learner
-from neuron_impl.training import step as updates
+from neuron_impl.parallel.manual_tp_fsdp import ManualPlacement
+from neuron_impl.sampling import decode, scheduler
+from neuron_impl.trainer.warmup import Warmup
+from neuron_impl.training import optimizer, programs
+from neuron_impl.training.step import Updater
 from neuron_impl.training.zero1 import Zero1Optimizer
 
 
@@ -29,7 +27,7 @@ class Faulty(NeuronSubject):
 
 class NoBuckets(Faulty):
     def plant(self, job):
-        sampler.round_up = lambda length, sizes: length
+        scheduler.round_up = lambda length, sizes: length
 
 
 class TightestRows(Faulty):
@@ -50,36 +48,36 @@ class StepCountInAShape(Faulty):
 
 class NansumInTheLog(Faulty):
     def plant(self, job):
-        summary = updates.Updater.summary
+        summary = Updater.summary
 
-        def with_fallback(self, parts, values):
-            parts[0].rows[0].ref_log_probs_T.nansum()
-            return summary(self, parts, values)
+        def with_fallback(self, batches, values):
+            batches[0].rows[0].ref_log_probs_T.nansum()
+            return summary(self, batches, values)
 
-        updates.Updater.summary = with_fallback
+        Updater.summary = with_fallback
 
 
 class LateSync(Faulty):
     def plant(self, job):
-        sync = updates.Updater.sync_reference
+        sync = Updater.sync_reference
 
         def only_when_due(self, run):
             self.has_mixed = True
             sync(self, run)
 
-        updates.Updater.sync_reference = only_when_due
+        Updater.sync_reference = only_when_due
 
 
 class PenaltyReadTwice(Faulty):
     def plant(self, job):
-        read = updates.Updater.completion_kl
-        updates.Updater.completion_kl = lambda self, rows: (read(self, rows) + read(self, rows)) / 2
+        read = Updater.completion_kl
+        Updater.completion_kl = lambda self, rows: (read(self, rows) + read(self, rows)) / 2
 
 
 class AdapterReadByLayer(Faulty):
     def plant(self, job):
-        read = Placement.for_saving
-        Placement.for_saving = lambda self, tensors: [whole for each in tensors for whole in read(self, [each])]
+        read = Placement.gather_for_saving
+        Placement.gather_for_saving = lambda self, tensors: [full for each in tensors for full in read(self, [each])]
 
 
 class MomentsUnsharded(Faulty):
@@ -89,39 +87,39 @@ class MomentsUnsharded(Faulty):
         ]
 
 
-class OneSumForEachWeight(Faulty):
+class OneAllReduceForEachWeight(Faulty):
     def plant(self, job):
-        summed = Collectives.summed
-        Collectives.summed = lambda self, tensors: [summed(self, [each])[0] for each in tensors]
+        all_reduce = Collectives.all_reduce
+        Collectives.all_reduce = lambda self, tensors: [all_reduce(self, [each])[0] for each in tensors]
 
 
 class EveryRankUpdatesTheFirstSlice(Faulty):
     def plant(self, job):
         slice_of = Zero1Optimizer.slice_of
-        Zero1Optimizer.slice_of = lambda self, whole, rank_1: slice_of(self, whole, rank_1 * 0)
+        Zero1Optimizer.slice_of = lambda self, full, rank_1: slice_of(self, full, rank_1 * 0)
 
 
 class TopKBySorting(Faulty):
     def plant(self, job):
-        odds = decoding.token_odds
-        decoding.token_odds = lambda logits, *rest: odds(logits - logits.topk(1).values, *rest)
+        probs = decode.filtered_probs
+        decode.filtered_probs = lambda logits, *rest: probs(logits - logits.topk(1).values, *rest)
 
 
 class TokensCountedByAScatter(Faulty):
     def plant(self, job):
-        values = learner.token_values
+        values = programs.token_values
 
-        def with_counts(log_probs, entropy, old, ref, credit, *rest):
-            owners = credit.owners_T.long()
-            return values(log_probs, entropy + 0 * owners.scatter_add(0, owners, owners), old, ref, credit, *rest)
+        def with_counts(log_probs, entropy, old, ref, inputs, *rest):
+            owners = inputs.owners_T.long()
+            return values(log_probs, entropy + 0 * owners.scatter_add(0, owners, owners), old, ref, inputs, *rest)
 
-        learner.token_values = with_counts
+        programs.token_values = with_counts
 
 
 class FiltersFoundBySorting(Faulty):
     def plant(self, job):
-        mass = learner.kept_log_mass
-        learner.kept_log_mass = lambda logits, *rest: mass(logits.sort().values, *rest)
+        mass = programs.kept_log_mass
+        programs.kept_log_mass = lambda logits, *rest: mass(logits.sort().values, *rest)
 
 
 class NormBySortedSquares(Faulty):
@@ -141,25 +139,27 @@ class NeedsSixtyFourBits(Faulty):
         policy.Policy.hidden = by_key
 
 
-class WalksOneBucket(Faulty):
+class WarmsUpOneBucket(Faulty):
     def plant(self, job):
-        walk = Rehearsal.walk_training
-        Rehearsal.walk_training = lambda self, lengths: walk(self, lengths[:1])
+        compile_training = Warmup.compile_training
+        Warmup.compile_training = lambda self, lengths: compile_training(self, lengths[:1])
 
 
-class WalksWithoutTheSamplersLogProbs(Faulty):
+class WarmsUpWithoutSamplerLogProbs(Faulty):
     def plant(self, job):
-        samples = Rehearsal.samples
-        Rehearsal.samples = lambda *args: [replace(each, sampler_log_probs=None) for each in samples(*args)]
+        trajectories = Warmup.trajectories
+        Warmup.trajectories = lambda *args: [replace(each, sampler_log_probs=None) for each in trajectories(*args)]
 
 
 class InputGradientNotSummed(Faulty):
     def plant(self, job):
-        ReplicaPlacement.by_column = lambda self, layer, style, whole: torch.nn.functional.linear(whole, layer.weight)
+        ManualPlacement.column_parallel = lambda self, layer, style, full: torch.nn.functional.linear(
+            full, layer.weight
+        )
 
 
 class MomentsOfTheFirstRankLoaded(Faulty):
     def plant(self, job):
-        Zero1Optimizer.from_host = lambda self, wholes: self.backend.upload(
-            [self.slice_of(whole, torch.tensor([0])) for whole in wholes]
+        Zero1Optimizer.from_host = lambda self, full_tensors: self.backend.upload(
+            [self.slice_of(full, torch.tensor([0])) for full in full_tensors]
         )

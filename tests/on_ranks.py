@@ -68,7 +68,7 @@ def train_own_adapter(build):
 def one_rank_finishes_at_once(build):
     """Rank 0 takes every token for a stop."""
     trainer = build({"fsdp": True, "per_device_train_batch_size": 4, "max_completion_length": 40})
-    sampler = trainer.sampler or trainer.roll_out.sampler
+    sampler = trainer.sampler or trainer.generator.sampler
     sampler.stop_ids = set() if rank() else set(range(61))
     lengths, sample = [], type(sampler).__call__
 
@@ -116,7 +116,7 @@ def only_one_rank_says_stop():
 
 
 def rank_1_fails(how, seconds=None):
-    from neuron_impl.parallel import heartbeat as failures
+    from neuron_impl.parallel import heartbeat
 
     class Fail(TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
@@ -126,9 +126,9 @@ def rank_1_fails(how, seconds=None):
                 os.kill(os.getpid(), signal.SIGKILL if how == "is killed" else signal.SIGSTOP)
 
     if seconds:
-        failures.GRACE = failures.GRACE_AFTER_ERROR = failures.SILENCE = seconds
+        heartbeat.GRACE = heartbeat.GRACE_AFTER_ERROR = heartbeat.SILENCE = seconds
     if how == "falls silent":
-        failures.process_space = lambda: f"host {rank()}"
+        heartbeat.process_space = lambda: f"host {rank()}"
     try:
         neuron_trainer({"fsdp": True}, callbacks=[Fail()]).train()
     except MemoryError:
@@ -145,7 +145,7 @@ def gathers_in_graphs(folder):
 def sample_into_a_wide_cache():
     model = build_model(Model().but(head_dim=256, max_position_embeddings=256))
     trainer = neuron_trainer({"backend": "xla", "max_completion_length": 128}, model=model)
-    trainer.roll_out.sampler.rehearse(4)
+    trainer.generator.sampler.warm_up(4)
     return 4 * 8 * model.config.num_key_value_heads * 128 * 256
 
 

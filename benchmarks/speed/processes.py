@@ -62,7 +62,7 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, op
     import torch
 
     kind = name.removesuffix("-compact")
-    import_module({"trl": "trl.trainer.grpo_trainer", "reference": "reference"}.get(kind, "neuron_impl.trainer.loop"))
+    import_module({"trl": "trl.trainer.grpo_trainer", "reference": "reference"}.get(kind, "neuron_impl.trainer"))
     from .sides import Side, compiles_so_far
 
     steps, tokens, started, on_gpu = 0, 0, 0.0, torch.cuda.is_available()

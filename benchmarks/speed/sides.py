@@ -103,15 +103,17 @@ class Side:
         sampler.sample_group = self.timed(on_time)
         trainer.train(self.after_step)
 
-    def static(self, backend: str, **own: Any) -> None:
+    def static(self, backend: str, **overrides: Any) -> None:
         from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 
-        options: dict[str, Any] = self.options | QUIET | {"backend": backend, "activation_checkpointing": False} | own
+        options: dict[str, Any] = (
+            self.options | QUIET | {"backend": backend, "activation_checkpointing": False} | overrides
+        )
         trainer = NeuronGRPOTrainer(
             self.model, args=NeuronGRPOConfig(**options), callbacks=[self.callback()], **self.arguments
         )
         trainer.remove_callback(PrinterCallback)
-        sampler: Any = trainer.roll_out.sampler
+        sampler: Any = trainer.generator.sampler
         read, lengths = sampler.read, self.work.completion_lengths
 
         def on_time(tokens_BC: Tensor, indices: list[int]) -> list[list[int]]:
@@ -121,7 +123,7 @@ class Side:
                 for index, tokens in zip(indices, read(tokens_BC, indices), strict=True)
             ]
 
-        sampler.read, trainer.roll_out.sampler = on_time, self.timed(sampler)
+        sampler.read, trainer.generator.sampler = on_time, self.timed(sampler)
         trainer.train()
 
 

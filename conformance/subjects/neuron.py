@@ -6,8 +6,10 @@ from itertools import compress
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import neuron_impl
+from neuron_impl.parallel.manual_tp_fsdp import ManualPlacement
 
 from ..api.declaration import EXTRAS, merged
 from ..api.job import Job, TrainedSample
@@ -17,21 +19,21 @@ from .configs import config_class_of
 from .reference import STRICT
 
 
-class Piece:
-    """A rank's plain tensor in the replica style, with what the suite uses of a DTensor."""
+class Shard:
+    """A rank's plain tensor under manual sharding, with what the suite uses of a DTensor."""
 
     device = torch.device("cpu")
 
-    def __init__(self, placement: Any, weight: Any, tensor: Any) -> None:
-        self.requires_grad, self.nbytes = weight.requires_grad, tensor.nbytes
-        self.numel, self.full_tensor = placement.whole_shape(weight).numel, partial(placement.whole, weight, tensor)
+    def __init__(self, placement: ManualPlacement, weight: Tensor, shard: Tensor) -> None:
+        self.requires_grad, self.nbytes = weight.requires_grad, shard.nbytes
+        self.numel, self.full_tensor = placement.full_shape(weight).numel, partial(placement.full_tensor, weight, shard)
 
 
 class NeuronSubject:
     def __init__(self, backend: str, trainer_class: Any = None) -> None:
-        own = [trainer_class] if trainer_class else [neuron_impl.NeuronGRPOTrainer, neuron_impl.NeuronRLOOTrainer]
-        self.backend, self.trainer_class = backend, own[0]
-        self.trainer_classes = {cls.config_base.algorithm: cls for cls in own}
+        classes = [trainer_class] if trainer_class else [neuron_impl.NeuronGRPOTrainer, neuron_impl.NeuronRLOOTrainer]
+        self.backend, self.trainer_class = backend, classes[0]
+        self.trainer_classes = {cls.config_base.algorithm: cls for cls in classes}
         self.compiler = os.environ.get(COMPILER_VARIABLE, "inductor")
         devices = {"xla": f"xla:{os.environ.get('PJRT_DEVICE')}", "compile": f"compile:{self.compiler}"}
         self.device, self.spmd, self.gathers_in_graphs = (
@@ -39,7 +41,7 @@ class NeuronSubject:
             backend == "xla",
             backend != "eager",
         )
-        self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS]}, own[0])
+        self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS]}, classes[0])
 
     def train(self, job: Job) -> None:
         def take_samples() -> list[TrainedSample]:
@@ -56,8 +58,8 @@ class NeuronSubject:
             ]
 
         def seen(weight: Any, tensor: Any) -> Any:
-            is_piece = tensor is not None and hasattr(trainer.placement, "whole")
-            return Piece(trainer.placement, weight, tensor) if is_piece else tensor
+            is_shard = tensor is not None and isinstance(trainer.placement, ManualPlacement)
+            return Shard(trainer.placement, weight, tensor) if is_shard else tensor
 
         options, trainer_class = STRICT | job.options | job.tuning | QUIET, self.trainer_classes[job.algorithm]
         # A recorded run may never reach its largest bucket, which would be compiled for nothing.

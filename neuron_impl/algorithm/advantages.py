@@ -1,11 +1,12 @@
 """From rewards to advantages, on the host in fp64. Axes: P prompts, G samples, B = P x G, F functions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ops import masked_mean, masked_std, masked_sum
+from ..options import NeuronOptions
 
 STD_EPSILON = 1e-4
 
@@ -23,8 +24,12 @@ class Rewards(NamedTuple):
         given_PGF = ~self.values_PGF.isnan()
         return Scores(masked_sum(self.values_PGF * self.weights_F, given_PGF), given_PGF.any(-1))
 
+    def zero_std_groups(self) -> Tensor:
+        """For each group, whether its rewards are all equal, so that it has no advantage to learn from."""
+        return masked_std(*self.combined()) < 1e-8
 
-def advantages_of(rewards: Rewards, config: Any, kl_B: Tensor | None = None) -> Tensor:
+
+def advantages_of(rewards: Rewards, config: NeuronOptions, kl_B: Tensor | None = None) -> Tensor:
     """`kl_B` is each completion's log-ratio to the reference policy, which RLOO takes off its reward."""
     if config.algorithm == "rloo":
         values_PG, valid_PG = leave_one_out(rewards.combined(), config, kl_B)
@@ -56,7 +61,7 @@ def normalised_then_summed(rewards: Rewards) -> Scores:
     return relative_to_rollout(Rewards(torch.stack([one.totals_PG for one in each], -1), rewards.weights_F).combined())
 
 
-def leave_one_out(scores: Scores, config: Any, kl_B: Tensor | None) -> Scores:
+def leave_one_out(scores: Scores, config: NeuronOptions, kl_B: Tensor | None) -> Scores:
     totals_PG, scored_PG = scores
     if config.reward_clip_range:
         totals_PG = totals_PG.clamp(*config.reward_clip_range)

@@ -1,21 +1,21 @@
-"""Importance sampling, for a sampler whose log-probs are not quite the trainer's."""
+"""Masked or truncated importance sampling (TIS), for a sampler whose log-probs are not quite the trainer's."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..options import NeuronOptions
 from .losses import Numbers, Slots
 
 GAP = "sampling/gap"  # The old policy's log-prob less the sampler's. It is not logged as it is.
 
 
-def correction_mode(config: Any) -> str | None:
+def correction_mode(config: NeuronOptions) -> str | None:
     return config.vllm_importance_sampling_mode if config.vllm_importance_sampling_correction else None
 
 
-def ratio_range(config: Any) -> dict[str, float]:
+def ratio_range(config: NeuronOptions) -> dict[str, float]:
     return {
         "lowest_ratio": config.vllm_importance_sampling_clip_min or 0,
         "highest_ratio": config.vllm_importance_sampling_clip_max or math.inf,
@@ -33,7 +33,7 @@ def bounded(ratios: Tensor, mode: str, numbers: Numbers) -> Tensor:
     return torch.minimum(torch.maximum(ratios, lowest), highest)
 
 
-def sampling_metrics(gap_BT: Tensor, counted_BT: Tensor, config: Any) -> dict[str, float]:
+def sampling_metrics(gap_BT: Tensor, counted_BT: Tensor, config: NeuronOptions) -> dict[str, float]:
     """On the host. A statistic of nothing is 0."""
 
     def statistics(name: str, values: Tensor, *kinds: str) -> dict[str, float]:

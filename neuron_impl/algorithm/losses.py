@@ -1,15 +1,18 @@
-"""The loss types. Each is a loss for every slot of a row on the device, and a weight for it worked out on the host.
+"""The loss types. Each is a surrogate loss for every slot of a row, on the device, and a divisor, on the host.
 
+A slot is a position of a packed row that predicts a completion token.
 To add one, write its function and put `@loss_type` on it. It may use no value's truth and no data-dependent shape.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..options import NeuronOptions
 
 
 @dataclass
@@ -90,29 +93,33 @@ def loss_type(name: str, divisor: str, options: tuple[str, ...] = ()) -> Callabl
     return register
 
 
-def loss_of(config: Any) -> LossType:
+def loss_of(config: NeuronOptions) -> LossType:
     return RLOO if config.algorithm == "rloo" else LOSS_TYPES[config.loss_type]
 
 
-def token_weights(counts: list[int], micro_batch_size: int, config: Any) -> list[float]:
+def token_weights(counts: list[int], micro_batch_size: int, config: NeuronOptions) -> list[float]:
     """The weight in a rollout's loss of each completion's tokens. With these the device only takes a weighted sum."""
     divisor, rollout_mean = DIVISORS[loss_of(config).divisor], sum(counts) / len(counts)
     weights = []
     for start in range(0, len(counts), micro_batch_size):
-        own = counts[start : start + micro_batch_size]
-        found = [Counts(count, sum(own) / len(own), rollout_mean, config.max_completion_length) for count in own]
+        micro_batch = counts[start : start + micro_batch_size]
+        mean = sum(micro_batch) / len(micro_batch)
+        found = [Counts(count, mean, rollout_mean, config.max_completion_length) for count in micro_batch]
         weights += [1 / (len(counts) * (divisor(each) or 1)) for each in found]
     return weights
 
 
 def clip(ratio_T: Tensor, slots: Slots, numbers: Numbers, by_completion: bool) -> Tensor:
+    """PPO's clipped surrogate, with `delta` as an upper bound on the ratio."""
     lowest, highest, delta = 1 - numbers["epsilon"], 1 + numbers["epsilon_high"], numbers["delta"]
-    bad_T = slots.advantages_T < 0
-    ceiling_T = torch.where(bad_T, torch.maximum(highest, delta), torch.minimum(highest, delta))
+    negative_T = slots.advantages_T < 0
+    ceiling_T = torch.where(negative_T, torch.maximum(highest, delta), torch.minimum(highest, delta))
     capped_T = torch.minimum(ratio_T, delta)
-    slots.log("clip_ratio/low_mean", (capped_T < lowest) & bad_T, by_completion)
+    slots.log("clip_ratio/low_mean", (capped_T < lowest) & negative_T, by_completion)
     slots.log("clip_ratio/high_mean", (capped_T > highest) & (slots.advantages_T > 0), by_completion)
-    bounded_T = torch.where((ratio_T < lowest) & bad_T, lowest, torch.where(ratio_T > ceiling_T, ceiling_T, ratio_T))
+    bounded_T = torch.where(
+        (ratio_T < lowest) & negative_T, lowest, torch.where(ratio_T > ceiling_T, ceiling_T, ratio_T)
+    )
     return -bounded_T * slots.advantages_T
 
 
@@ -140,15 +147,15 @@ def sapo(slots: Slots, numbers: Numbers) -> Tensor:
 
 @loss_type("vespo", "rollout tokens", ("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"))
 def vespo(slots: Slots, numbers: Numbers) -> Tensor:
-    bad_T = slots.advantages_T < 0
-    power_T = torch.where(bad_T, numbers["vespo_k_neg"], numbers["vespo_k_pos"])
-    decay_T = torch.where(bad_T, numbers["vespo_lambda_neg"], numbers["vespo_lambda_pos"]).clamp(min=1e-4)
-    own_T, log_probs_T = slots.log_ratio_T.detach().clamp(-20, 20), slots.log_probs_T
+    negative_T = slots.advantages_T < 0
+    power_T = torch.where(negative_T, numbers["vespo_k_neg"], numbers["vespo_k_pos"])
+    decay_T = torch.where(negative_T, numbers["vespo_lambda_neg"], numbers["vespo_lambda_pos"]).clamp(min=1e-4)
+    log_ratio_T, log_probs_T = slots.log_ratio_T.detach().clamp(-20, 20), slots.log_probs_T
     if (correction_T := slots.take_correction()) is not None:
-        own_T = torch.where(correction_T > 0, own_T + correction_T.log().clamp(math.log(1e-8), 20), 0)
+        log_ratio_T = torch.where(correction_T > 0, log_ratio_T + correction_T.log().clamp(math.log(1e-8), 20), 0)
         log_probs_T = torch.where(correction_T > 0, log_probs_T, 0)
-    whole_T = slots.completion_sum(own_T).clamp(math.log(1e-8), 20)
-    weight_T = (power_T * whole_T - decay_T * whole_T.expm1()).exp()
+    sequence_log_ratio_T = slots.completion_sum(log_ratio_T).clamp(math.log(1e-8), 20)
+    weight_T = (power_T * sequence_log_ratio_T - decay_T * sequence_log_ratio_T.expm1()).exp()
     slots.log("vespo/phi_seq_mean", weight_T, by_completion=True)
     return -weight_T * slots.advantages_T * log_probs_T
 

@@ -3,16 +3,17 @@
 import math
 from collections import defaultdict
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..ops import masked_max, masked_mean, masked_min, masked_std
+from ..options import NeuronOptions
+from ..types import Trajectory
 from .advantages import Rewards
 from .importance_sampling import GAP, sampling_metrics
-from .objective import TokenValues, form_of
+from .objective import TokenValues, loss_spec
 
 LATEST_ONLY = ("grad_norm", "learning_rate", "num_tokens", "skipped_steps", "sampling/policy_version")
 
@@ -33,22 +34,22 @@ def reward_metrics(names: list[str], rewards: Rewards) -> dict[str, float]:
         mean = masked_mean(values_B, given_B).item() if given_B.any() else math.nan
         return mean, masked_std(values_B, given_B).item()
 
-    metrics = {"frac_reward_zero_std": (masked_std(*scores) < 1e-8).double().mean().item()}
+    metrics = {"frac_reward_zero_std": rewards.zero_std_groups().double().mean().item()}
     metrics["reward"], metrics["reward_std"] = mean_and_std(scores.totals_PG.flatten(), scores.scored_PG.flatten())
     for name, rewards_B in zip(names, rewards_BF.T, strict=True):
         metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = mean_and_std(rewards_B, ~rewards_B.isnan())
     return metrics
 
 
-def token_metrics(values_BT: TokenValues, samples: list[Any], config: Any) -> dict[str, float]:
-    counted_BT = pad_sequence([torch.tensor(sample.counted) for sample in samples], batch_first=True)
+def token_metrics(values_BT: TokenValues, trajectories: list[Trajectory], config: NeuronOptions) -> dict[str, float]:
+    counted_BT = pad_sequence([torch.tensor(trajectory.counted) for trajectory in trajectories], batch_first=True)
     first_BT = (torch.arange(counted_BT.shape[1]) == 0).expand_as(counted_BT)
     logged = {name: (each, counted_BT) for name, each in (values_BT.by_token | {"entropy": values_BT.entropy}).items()}
     logged |= {name: (each, first_BT) for name, each in values_BT.by_completion.items()}
     metrics = sampling_metrics(*logged.pop(GAP), config) if GAP in logged else {}
     metrics |= {name: masked_mean(each.flatten(), mask.flatten()).item() for name, (each, mask) in logged.items()}
     metrics["loss"] = values_BT.loss.sum().item()
-    if form_of(config).entropy_bonus:
+    if loss_spec(config).entropy_bonus:
         metrics["policy_loss"] = metrics["loss"] + values_BT.bonus.sum().item()
     if "clip_ratio/low_mean" in logged:
         low, high = logged["clip_ratio/low_mean"], logged["clip_ratio/high_mean"]
@@ -58,8 +59,8 @@ def token_metrics(values_BT: TokenValues, samples: list[Any], config: Any) -> di
     return metrics
 
 
-def bonus_entropy(values_BT: TokenValues, samples: list[Any]) -> float:
-    in_bonus_BT = pad_sequence([torch.tensor(sample.in_bonus) for sample in samples], batch_first=True)
+def bonus_entropy(values_BT: TokenValues, trajectories: list[Trajectory]) -> float:
+    in_bonus_BT = pad_sequence([torch.tensor(trajectory.in_bonus) for trajectory in trajectories], batch_first=True)
     return masked_mean(values_BT.entropy.flatten(), in_bonus_BT.flatten()).item()
 
 

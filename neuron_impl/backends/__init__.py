@@ -20,7 +20,7 @@ def open_backend(name: str, use_cpu: bool, topology: Topology | None = None, com
     topology = topology or Topology()
     if name == "auto":
         name = best_backend(use_cpu, topology)
-    if name != "xla" and topology.spmd_devices > 1:
+    if name != "xla" and topology.is_spmd:
         raise ValueError(f"spmd_devices needs backend='xla'. With backend={name!r}, start a process for each device.")
     if name == "eager":
         return EagerBackend(use_cpu)
@@ -41,7 +41,7 @@ def open_backend(name: str, use_cpu: bool, topology: Topology | None = None, com
 
 
 def best_backend(use_cpu: bool, topology: Topology) -> str:
-    if topology.spmd_devices > 1:
+    if topology.is_spmd:
         return "xla"
     # torch-xla has no CUDA device, and would leave a GPU idle.
     if (torch.cuda.is_available() and not use_cpu) or not find_spec("torch_xla"):

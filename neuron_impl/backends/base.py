@@ -16,26 +16,26 @@ class Backend(Protocol):
     name: str
     device: torch.device
     hardware: str  # CPU, CUDA, NEURON and so on
-    has_links: bool  # Whether its devices exchange tensors by themselves, and not by the host
+    has_interconnect: bool  # Whether its devices exchange tensors by themselves, and not by the host
     on_compile: Callable[[str, str], None]  # Called with a program's name, and the cause if it was compiled before
 
     def follow(self, model: torch.nn.Module) -> None:
         """Have programs run `model` as it now stands. Call it whenever a user's code may have changed the model."""
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
-        """Make a program of `function`, which takes and gives nests of device tensors and changes none of them.
+        """Make a program of `function`, which takes and gives pytrees of device tensors and changes none of them.
 
-        It may also run the model that is followed. The arguments at the positions in `donate` are used up by a call.
+        It may also run the model that is followed. The arguments at the positions in `donate` are donated to a call.
         """
 
     def check_static(self, function: Callable[[], Any]) -> None:
         """Raise NotStaticError unless `function` can be a program. Compiles nothing if it can."""
 
-    def upload(self, nest: Any) -> Any:
-        """Copy a nest of tensors to the device."""
+    def upload(self, tree: Any) -> Any:
+        """Copy a pytree of tensors to the device."""
 
-    def download(self, nest: Any) -> Any:
-        """Copy a nest of tensors to the host, in one read."""
+    def download(self, tree: Any) -> Any:
+        """Copy a pytree of tensors to the host, in one read."""
 
     def zeros(self, shape: Sequence[int]) -> torch.Tensor:
         """In fp32, on the device."""

@@ -3,23 +3,32 @@
 Dynamo never sees the model's Python or the autograd call, so there is nothing for it to break the graph on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from ..torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    TreeSpec,
+    as_if_compiling,
+    is_known_compiler,
+    tree_flatten,
+    tree_unflatten,
+)
 from .base import NotStaticError, Program
 from .eager import EagerBackend
-from .traced import Signature, Tracing, as_if_compiling
+from .traced import Signature, Tracing
 
-# By the compiler and the text of the graph, so that a second trainer in one process compiles nothing anew
-COMPILED: dict[tuple[Any, ...], Callable[..., Any]] = {}
+MAX_SHARED_GRAPHS = 64  # A run has about a dozen.
 
 
 class CompileBackend(Tracing, EagerBackend):
@@ -45,11 +54,9 @@ class CompileBackend(Tracing, EagerBackend):
 
 
 def check_compiler(name: str) -> None:
-    try:
-        torch._dynamo.lookup_backend(name)
-    except torch._dynamo.exc.InvalidBackend:
+    if not is_known_compiler(name):
         known = ", ".join(["aot_eager", *torch.compiler.list_backends()])
-        raise ValueError(f"compiler={name!r} is not known to torch.compile. It has {known}.") from None
+        raise ValueError(f"compiler={name!r} is not known to torch.compile. It has {known}.")
 
 
 class CompiledProgram:
@@ -72,7 +79,7 @@ class CompiledProgram:
         structures = []
 
         def flat(*live: Tensor) -> list[Tensor]:
-            """The model finds its own weights, and the tracer knows them for the inputs that they are."""
+            """The model finds its weights by itself, and the tracer knows them for the inputs that they are."""
             outputs, found = tree_flatten(self.function(*tree_unflatten(live[: len(tensors)], structure)))
             structures.append(found)
             return [output.contiguous() for output in outputs]
@@ -81,10 +88,22 @@ class CompiledProgram:
         graph = traced(flat, *live)
         constants = lift_constants(graph)
         kinds = tuple((type(each), each.shape, each.dtype, each.requires_grad) for each in (*constants, *live))
-        key = self.backend.compiler, self.backend.device, graph.code, kinds
-        if key not in COMPILED:
-            COMPILED[key] = torch.compile(graph.forward, backend=self.backend.compiler, dynamic=False, fullgraph=True)
-        return COMPILED[key], constants, structures[0]
+        key = GraphKey(graph.code, kinds, self.backend.device, graph)
+        return compiled_once(key, self.backend.compiler), constants, structures[0]
+
+
+@dataclass(frozen=True)
+class GraphKey:
+    code: str
+    inputs: Hashable
+    device: torch.device
+    graph: GraphModule = field(compare=False)
+
+
+@lru_cache(MAX_SHARED_GRAPHS)
+def compiled_once(key: GraphKey, compiler: str) -> Callable[..., Any]:
+    """A second trainer in one process compiles nothing anew. A program keeps its graphs, whatever is evicted here."""
+    return torch.compile(key.graph.forward, backend=compiler, dynamic=False, fullgraph=True)
 
 
 def traced(function: Callable[..., Any], *tensors: Tensor) -> GraphModule:

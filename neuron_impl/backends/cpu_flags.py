@@ -20,10 +20,10 @@ def is_xnnpack_slower() -> bool:
 @contextmanager
 def cpu_flags() -> Iterator[None]:
     """XLA reads them once, as its first device is opened. They are then put back, as another XLA may refuse them."""
-    own = os.environ.get("XLA_FLAGS", "")
-    if XNNPACK not in own and is_xnnpack_slower():
-        os.environ["XLA_FLAGS"] = f"{own} {XNNPACK}=false".strip()
+    given = os.environ.get("XLA_FLAGS", "")
+    if XNNPACK not in given and is_xnnpack_slower():
+        os.environ["XLA_FLAGS"] = f"{given} {XNNPACK}=false".strip()
     try:
         yield
     finally:
-        os.environ["XLA_FLAGS"] = own
+        os.environ["XLA_FLAGS"] = given

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..torch_private import tree_map_only
 from .base import Program
 
 
 class EagerBackend:
     name = "eager"
-    has_links = True
+    has_interconnect = True
 
     def __init__(self, use_cpu: bool) -> None:
         self.on_compile: Callable[[str, str], None] = lambda program, cause: None
@@ -32,11 +32,11 @@ class EagerBackend:
     def check_static(self, function: Callable[[], Any]) -> None:
         """Eager PyTorch runs anything."""
 
-    def upload(self, nest: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), nest)
+    def upload(self, tree: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), tree)
 
-    def download(self, nest: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), nest)
+    def download(self, tree: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), tree)
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         return torch.zeros(shape, device=self.device)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 
-NOT_STATE = ("training", "_parameters", "_buffers", "_modules")
+from ..torch_private import MODULE_STORES
+
+NOT_STATE = ("training", *MODULE_STORES)
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,15 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch._inductor.codegen.cpp import TilingSelect
-from torch._inductor.cpp_builder import get_cpp_compiler
+
+from ..torch_private import inductor_cpp_compiler, inductor_tiling_wrapped
 
 
 def check_cpp_compiler() -> None:
     try:
-        get_cpp_compiler()
+        inductor_cpp_compiler()
     except RuntimeError as error:
         raise ValueError(
             "compiler='inductor' needs a C++ compiler on a CPU, and none works here. "
@@ -24,15 +23,11 @@ def safe_vectors() -> AbstractContextManager[Any]:
 
     It then stores a whole vector for the loop's tail: wrong values, and past the end of the buffer.
     """
-    if torch.__version__ >= "2.16":
-        return nullcontext()
-    select = TilingSelect.select_tiling
+    return nullcontext() if torch.__version__ >= "2.16" else inductor_tiling_wrapped(safe_tiling)
 
-    def select_safely(self: Any, functions: Any, sizes: Any) -> tuple[Any, ...]:
-        statistics: list[Any]
-        factors, levels, *statistics = select(self, functions, sizes)  # Only newer releases return the last.
-        kept, reduced = max(sizes, key=lambda each: len(each[1]))
-        is_unsafe = reduced and levels and levels[0] < len(kept) - 1
-        return ([], [], *statistics) if is_unsafe else (factors, levels, *statistics)
 
-    return patch.object(TilingSelect, "select_tiling", select_safely)
+def safe_tiling(tiling: tuple[Any, ...], sizes: Any) -> tuple[Any, ...]:
+    _, levels, *statistics = tiling  # Only newer releases return the last.
+    kept, reduced = max(sizes, key=lambda each: len(each[1]))
+    is_unsafe = reduced and levels and levels[0] < len(kept) - 1
+    return ([], [], *statistics) if is_unsafe else tiling

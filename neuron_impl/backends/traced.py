@@ -1,21 +1,14 @@
 """What the back ends that trace share: which graph a call needs, and why it needs a new one."""
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .base import Program
 from .fingerprint import fingerprint
-
-
-def as_if_compiling() -> AbstractContextManager[Any]:
-    """Told that it is being traced, transformers skips shortcuts that read a tensor."""
-    return patch.object(torch.compiler, "is_compiling", lambda: True)
 
 
 class Signature(NamedTuple):

@@ -1,7 +1,6 @@
 """torch-xla. A program is traced and compiled once for each set of shapes, and then replayed.
 
-Lazy tensors would trace the Python again at every call, which takes longer than decoding a token does. The replay
-makes the same calls into `torch_xla._XLAC` as torch-xla's own Dynamo bridge, so torch-xla is pinned.
+Lazy tensors would trace the Python again at every call, which takes longer than decoding a token does.
 """
 
 import ctypes
@@ -15,16 +14,15 @@ from typing import Any
 import torch
 import torch_xla
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from torch_xla import _XLAC, runtime
-from torch_xla._internal import pjrt
+from torch_xla import runtime
 from torch_xla.debug import metrics
-from torch_xla.distributed.spmd import ShardingType
 
 from ..topology import Topology
+from ..torch_private import TreeSpec, as_if_compiling, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from . import xla_private
 from .base import NotStaticError, Program
 from .cpu_flags import cpu_flags
-from .traced import Signature, Tracing, as_if_compiling
+from .traced import Signature, Tracing
 
 
 class XlaBackend(Tracing):
@@ -34,19 +32,19 @@ class XlaBackend(Tracing):
         super().__init__()
         if use_cpu:
             os.environ.setdefault("PJRT_DEVICE", "CPU")
-        self.is_spmd = topology.spmd_devices > 1
+        self.is_spmd = topology.is_spmd
         self.hardware = runtime.device_type()
         with cpu_flags() if self.hardware == "CPU" else nullcontext():
             if self.is_spmd:
                 start_spmd(topology.spmd_devices)
             elif topology.processes > 1 and self.hardware != "CPU":
-                pjrt.initialize_multiprocess(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+                xla_private.initialize_multiprocess(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
             self.device = torch_xla.device()
         if use_cpu and self.hardware != "CPU":
             raise ValueError(f"use_cpu=True, but torch-xla is on {self.hardware}. Set PJRT_DEVICE=CPU.")
-        self.has_links = self.hardware != "CPU"
+        self.has_interconnect = self.hardware != "CPU"
         # A collective that goes by the host ends a graph, so a program that has one cannot be replayed.
-        self.replays = self.has_links or not (topology.splits_weights and topology.processes > 1)
+        self.replays = self.has_interconnect or not (topology.splits_weights and topology.processes > 1)
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return ReplayedProgram(function, self, donate) if self.replays else partial(run_lazily, function)
@@ -58,21 +56,21 @@ class XlaBackend(Tracing):
         except RuntimeError as error:  # An operator that XLA lacks may fail on the host too.
             raise NotStaticError(f"It does not run on XLA ({error}). Set backend='eager' to train it.") from error
 
-    def upload(self, nest: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), nest)
+    def upload(self, tree: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), tree)
 
-    def download(self, nest: Any) -> Any:
-        tensors, structure = tree_flatten(nest)
-        copies = {tensor: joined_shards(tensor) for tensor in tensors if self.is_spmd and layout_of(tensor)}
-        whole = [tensor for tensor in tensors if tensor not in copies]
-        copies.update(zip(whole, _XLAC._xla_get_cpu_tensors(whole), strict=True))
+    def download(self, tree: Any) -> Any:
+        tensors, structure = tree_flatten(tree)
+        copies = {tensor: full_tensor_on_host(tensor) for tensor in tensors if self.is_spmd and sharding_of(tensor)}
+        replicated = [tensor for tensor in tensors if tensor not in copies]
+        copies.update(zip(replicated, xla_private.to_host(replicated), strict=True))
         return tree_unflatten([copies[tensor].detach() for tensor in tensors], structure)
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         return self.upload(torch.zeros(shape))
 
     def wait(self) -> None:
-        _XLAC._xla_wait_device_ops([])
+        xla_private.wait_for_devices()
 
 
 def run_lazily(function: Program, *args: Any) -> Any:
@@ -83,15 +81,9 @@ def run_lazily(function: Program, *args: Any) -> Any:
 
 
 def traced_outputs(function: Program, args: tuple[Any, ...]) -> Any:
-    # Collectives are ordered by a chain of tokens, which must not lead from one graph into another.
-    device = _XLAC._xla_get_default_device()
-    _XLAC._set_all_reduce_token(device, None)
-    try:
-        # Autograd has no thread for an XLA device that was opened after the process's first backward pass.
-        with tracing(), torch.autograd.set_multithreading_enabled(False):
-            return function(*args)
-    finally:
-        _XLAC._set_all_reduce_token(device, None)
+    # Autograd has no thread for an XLA device that was opened after the process's first backward pass.
+    with xla_private.fresh_collective_order(), tracing(), torch.autograd.set_multithreading_enabled(False):
+        return function(*args)
 
 
 def start_spmd(devices: int) -> None:
@@ -107,21 +99,20 @@ def start_spmd(devices: int) -> None:
         )
 
 
-def layout_of(tensor: Tensor) -> str:
-    """Empty if every device holds the whole."""
-    return _XLAC._get_xla_sharding_spec(tensor).removeprefix("{replicated}") if tensor.device.type == "xla" else ""
+def sharding_of(tensor: Tensor) -> str:
+    """Empty if it is replicated."""
+    return xla_private.sharding_spec(tensor).removeprefix("{replicated}") if tensor.device.type == "xla" else ""
 
 
-def joined_shards(tensor: Tensor) -> Tensor:
-    """On the host, since torch-xla would compile a graph to join them, at every read."""
+def full_tensor_on_host(tensor: Tensor) -> Tensor:
+    """The shards are joined on the host, since torch-xla would compile an all-gather at every read."""
     materialize([tensor])
-    _XLAC._xla_wait_device_ops([])
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype)
-    (shards,), (places,) = _XLAC._get_local_shards([tensor]), _XLAC._get_local_shard_replica_and_indices([tensor])
-    for (shard, _), (_, place) in zip(shards, places, strict=True):
-        part = whole[place if place is ... else tuple(place)]
-        part.copy_(shard[tuple(map(slice, part.shape))])  # The last shards may be padded.
-    return whole
+    xla_private.wait_for_devices()
+    full = torch.empty(tensor.shape, dtype=tensor.dtype)
+    for shard, index in xla_private.local_shards(tensor):
+        region = full[index if index is ... else tuple(index)]
+        region.copy_(shard[tuple(map(slice, region.shape))])  # The last shards may be padded.
+    return full
 
 
 @dataclass
@@ -141,7 +132,7 @@ class ReplayedProgram:
         live = tensors + self.backend.weights
         materialize(live)
         key = self.backend.signature(
-            self.function, tensors, tuple(map(layout_of, live)) if self.backend.is_spmd else ()
+            self.function, tensors, tuple(map(sharding_of, live)) if self.backend.is_spmd else ()
         )
         if key not in self.graphs:
             self.backend.announce(key)
@@ -149,57 +140,43 @@ class ReplayedProgram:
             release_freed_memory()
         graph = self.graphs[key]
         inputs = [live[source] if isinstance(source, int) else source for source in graph.inputs]
-        return tree_unflatten(_XLAC._run_cached_graph(graph.hash, inputs), graph.structure)
+        return tree_unflatten(xla_private.replay_graph(graph.hash, inputs), graph.structure)
 
     def compile(self, args: tuple[Any, ...], live: list[Tensor]) -> Graph:
         # The output of a program that is still running has no buffer yet, and would be taken for a constant.
-        _XLAC._xla_wait_device_ops([])
+        xla_private.wait_for_devices()
         # torch-xla folds a 0-dimensional upload into the graph, so a weight of that shape has no buffer to swap.
         swappable = [position for position, tensor in enumerate(live) if tensor.ndim]
-        handles = _XLAC._get_tensors_handle([live[position] for position in swappable])
+        handles = xla_private.buffer_handles([live[position] for position in swappable])
         position_of = dict(zip(handles, swappable, strict=True))
         if len(position_of) < len(swappable):
             raise RuntimeError("Two inputs of a program share one buffer, so a replay could not tell them apart.")
 
         outputs, structure = tree_flatten(traced_outputs(self.function, args))
-        if not all(_XLAC._check_tensor_need_materialization(outputs)):
+        if not all(xla_private.are_pending(outputs)):
             raise RuntimeError("A program must compute each of its outputs, and cannot hand back an input.")
         for output in outputs if self.backend.is_spmd else ():
-            if not _XLAC._get_xla_sharding_spec(output):  # Left to the compiler, it could differ between graphs.
-                _XLAC._xla_mark_sharding(output, _XLAC.OpSharding([], [], [], int(ShardingType.REPLICATED)))
-        with donating(tree_leaves([args[position] for position in self.donate])):
-            graph_hash = _XLAC._get_graph_hash(outputs)
-            _XLAC._xla_warm_up_cache(outputs, [])
-        _, inputs = _XLAC._get_tensors_xla_device_data_node(outputs)
-        sources = zip(_XLAC._get_tensors_handle(inputs), inputs, strict=True)
+            if not xla_private.sharding_spec(output):  # Left to the compiler, it could differ between graphs.
+                xla_private.mark_replicated(output)
+        with xla_private.donating(tree_leaves([args[position] for position in self.donate])):
+            graph_hash = xla_private.compile_graph(outputs)
+        inputs = xla_private.graph_inputs(outputs)
+        sources = zip(xla_private.buffer_handles(inputs), inputs, strict=True)
         return Graph(graph_hash, [position_of.get(handle, tensor) for handle, tensor in sources], structure)
 
 
 def release_freed_memory() -> None:
-    """The compiler frees hundreds of megabytes in small pieces, which glibc would keep."""
+    """The compiler frees hundreds of megabytes in small blocks, which glibc would keep."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def materialize(tensors: list[Tensor]) -> None:
     """Run what is pending on `tensors`. Nothing is, unless a callback has changed a weight or a gradient."""
-    needs = _XLAC._check_tensor_need_materialization(tensors)
+    needs = xla_private.are_pending(tensors)
     pending = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed and tensor.ndim]
     if pending:
-        _XLAC._xla_sync_multi(pending, devices=[], wait=True, sync_xla_data=True)
-
-
-@contextmanager
-def donating(tensors: list[Tensor]) -> Iterator[None]:
-    """Let the outputs of a graph compiled here overwrite `tensors`, so that a cache is updated in place."""
-    before = _XLAC._xla_get_enable_alias_with_buffer_donor_config()
-    _XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
-    for tensor in tensors:
-        _XLAC._set_buffer_donation(tensor, True)
-    try:
-        yield
-    finally:
-        _XLAC._xla_set_enable_alias_with_buffer_donor_config(before)
+        xla_private.execute(pending, wait=True)
 
 
 @contextmanager

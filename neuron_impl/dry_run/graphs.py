@@ -6,48 +6,40 @@ from typing import Any
 
 from transformers import TrainerState
 
-from ..algorithm.entropy import EntropyControl
 from ..backends.shapes_only import ShapesOnlyBackend
-from ..model.policy import Policy
-from ..packing.planner import RowPlanner
+from ..options import NeuronOptions
 from ..parallel import open_placement
 from ..parallel.process_group import Ranks
-from ..param_names import own_name
+from ..param_names import unwrapped_name
 from ..sampling.decode import Decoder
-from ..sampling.scheduler import LocalSampler, share_runs
+from ..sampling.scheduler import LocalSampler, prompt_runs
 from ..topology import Topology, topology_of
-from ..trainer.warmup import Rehearsal
-from ..training.optimizer import StaticOptimizer
-from ..training.programs import Learner
-from ..training.state import RunState
-from ..training.step import Updater
-from ..training.zero1 import Zero1Optimizer
+from ..trainer.build import build_run, build_updater, place_policy
+from ..trainer.warmup import Warmup
 from .memory import assumed_facts
 
 
-class FirstOfMany(Ranks):
-    """The first rank, of others that are taken to do as it does."""
+class SimulatedRanks(Ranks):
+    """Rank 0, and others that are taken to do as it does."""
 
     def __init__(self, topology: Topology) -> None:
         super().__init__(Topology())
-        self.topology, self.count, self.per_share = topology, topology.processes, topology.tensor_size
-        self.shares = topology.data_size
+        self.topology, self.world_size, self.tp_size = topology, topology.processes, topology.tensor_size
+        self.dp_size = topology.data_size
 
     def all_gather(self, value: Any, call: str = "") -> list[Any]:
-        return [value] * self.count
+        return [value] * self.world_size
 
 
-def graphs_of(model: Any, config: Any, prompt_length: int, bf16: bool) -> list[tuple[str, str, bytes]]:
+def graphs_of(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool) -> list[tuple[str, str, bytes]]:
     """`model` is on the meta device. Gives each program's name and HLO, for one device in the replica style."""
     topology, backend = topology_of(config), ShapesOnlyBackend()
-    ranks = FirstOfMany(replace(topology, processes=topology.processes * topology.spmd_devices, spmd_devices=1))
-    facts, placement = assumed_facts(model, bf16), open_placement(ranks, backend, partial(own_name, model))
-    policy = Policy(model.eval(), backend, True, bf16, config.logit_chunk_tokens, placement)
-    reference_weights = placement.place(model, {}, keep_copy=config.beta > 0)
-    updater = Updater(config, Learner(policy, config), RowPlanner.for_run(config, facts))
-    optimizer = (Zero1Optimizer if topology.zero1 else StaticOptimizer)(placement, config)
-    run = RunState(TrainerState(), optimizer, None, reference_weights, EntropyControl(config.entropy_coef))
-    runs = share_runs(config.generation_batch_size, config.num_generations, ranks.shares)
-    sampler = LocalSampler(Decoder(policy), facts, config, (), *runs)
-    Rehearsal(updater, run, sampler, config.num_generations).walk_training([prompt_length])
+    ranks = SimulatedRanks(replace(topology, processes=topology.processes * topology.spmd_devices, spmd_devices=1))
+    facts, placement = assumed_facts(model, bf16), open_placement(ranks, backend, partial(unwrapped_name, model))
+    policy, reference_weights = place_policy(model.eval(), {}, facts, bf16, placement, config)
+    updater = build_updater(policy, facts, config, on_cpu=False)
+    run = build_run(TrainerState(max_steps=max(config.max_steps, 1)), placement, reference_weights, config)
+    runs = prompt_runs(config.generation_batch_size, config.num_generations, ranks.dp_size)
+    sampler = LocalSampler(Decoder(policy), ranks, facts, config, (), *runs)
+    Warmup(updater, run, sampler, config.num_generations).compile_training([prompt_length])
     return backend.graphs

@@ -1,21 +1,25 @@
 """The memory that one device needs, from a model's config alone. No weight is read, and no device is touched."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from peft import get_peft_model
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..options import NeuronOptions
 from ..packing.buckets import round_up
 from ..packing.planner import RowPlanner
 from ..parallel.tp_plan import split_axes, tensor_plan
 from ..rollout.prompts import PromptEncoder
 from ..sampling.decode import cache_width
-from ..sampling.scheduler import share_runs, wave_shape
+from ..sampling.scheduler import prompt_runs, wave_shape
 from ..topology import topology_of
-from ..trainer.probe import ModelFacts, position_limit
+from ..trainer.probe import position_limit
+from ..types import ModelFacts
 
 FP32 = 4
 # What a layer saves for each token, counted on Llama with LoRA, and the copies of the logits in a backward pass
@@ -34,7 +38,7 @@ class Estimate:
         return sum(self.resident.values()) + max(sum(parts.values()) for parts in self.phases.values())
 
 
-def empty_model(name: str, peft_config: Any, config: Any) -> Any:
+def empty_model(name: str, peft_config: Any, config: NeuronOptions) -> Any:
     options = config.model_init_kwargs or {}
     remote = {"trust_remote_code": options.get("trust_remote_code", config.trust_remote_code)}
     model_config = AutoConfig.from_pretrained(name, revision=options.get("revision"), **remote)
@@ -57,31 +61,31 @@ def assumed_facts(model: Any, bf16: bool) -> ModelFacts:
     return ModelFacts(True, "", token_bytes, position_limit(model.config), sizes.vocab_size)
 
 
-def estimate(model: Any, config: Any, prompt_length: int, bf16: bool) -> Estimate:
+def estimate(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool) -> Estimate:
     topology, sizes = topology_of(config), model.config.get_text_config()
     tensor, shards = topology.tensor_size, topology.data_size if topology.fsdp else 1
     split = split_axes(tensor_plan(model, tensor))
 
-    def held(weights: Any) -> int:
+    def held(weights: Iterable[Tensor]) -> int:
         """While they are gathered."""
         return sum(weight.nbytes // (tensor if weight in split else 1) for weight in weights)
 
     layers = [held(each.parameters()) for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
-    whole, trained = held(model.parameters()), held(w for w in model.parameters() if w.requires_grad) // shards
-    state_share = topology.data_size if topology.zero1 else 1
-    moments = 0 if config.optim == "sgd" else 2 * trained // state_share
-    resident = {"weights": whole // shards, "gradient": trained, "optimizer state": moments}
+    unsharded, trained = held(model.parameters()), held(w for w in model.parameters() if w.requires_grad) // shards
+    state_shards = topology.data_size if topology.zero1 else 1
+    moments = 0 if config.optim == "sgd" else 2 * trained // state_shards
+    resident = {"weights": unsharded // shards, "gradient": trained, "optimizer state": moments}
     resident["reference policy"] = trained if config.beta else 0
 
     value, hidden, heads = 2 if bf16 else model.dtype.itemsize, sizes.hidden_size, sizes.num_attention_heads
     facts, length = assumed_facts(model, bf16), config.max_completion_length
     token_bytes = facts.bytes_per_token
-    runs, run = share_runs(config.generation_batch_size, config.num_generations, topology.data_size)
+    runs, run = prompt_runs(config.generation_batch_size, config.num_generations, topology.data_size)
     width = cache_width(round_up(prompt_length, config.prompt_buckets))
     prompts, each = wave_shape(runs, run, width, length, config.max_cache_bytes // max(token_bytes, 1))
     sampling = {
-        "gathered weights": whole if topology.fsdp else 0,
-        "key-value cache": prompts * (width + each * length) * token_bytes // tensor,
+        "gathered weights": unsharded if topology.fsdp else 0,
+        "KV cache": prompts * (width + each * length) * token_bytes // tensor,
         "logits": prompts * each * sizes.vocab_size * FP32 * LOGIT_COPIES,
     }
 
@@ -94,7 +98,7 @@ def estimate(model: Any, config: Any, prompt_length: int, bf16: bool) -> Estimat
         + SCORE_COPIES * heads // tensor * row.mean_keys * FP32
     )
     between = row.tokens * hidden * model.dtype.itemsize if config.activation_checkpointing else layer
-    outside = whole - sum(layers)
+    outside = unsharded - sum(layers)
     backward = {
         # The embeddings and the head, and a layer with the next. Each passes through a buffer of its size.
         "gathered weights": 2 * (outside + 2 * max(layers, default=0)) if topology.fsdp else 0,

@@ -1,1 +1,1 @@
-"""The device computations that an accelerator may want its own form of."""
+"""The device computations that an accelerator may replace with a kernel."""

@@ -1,4 +1,4 @@
-"""Products for the few rows of a decoding step or a short text."""
+"""Matrix products with few rows, as in a decoding step, on a CPU."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
-MOST_ROWS = 128
-LEAST_SIDE = 128  # Smaller matrices, such as an adapter's, stay in the processor's cache either way.
+from ..torch_private import FakeTensor
+
+MAX_ROWS = 128
+MIN_SIDE = 128  # Smaller matrices, such as an adapter's, stay in the processor's cache either way.
 
 
 def for_few_rows(hardware: str, rows: int) -> AbstractContextManager[Any]:
-    return WeightsFirst() if hardware == "CPU" and rows <= MOST_ROWS else nullcontext()
+    return WeightsFirst() if hardware == "CPU" and rows <= MAX_ROWS else nullcontext()
 
 
 class WeightsFirst(TorchFunctionMode):
@@ -24,7 +25,7 @@ class WeightsFirst(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and not kwargs and are_plain(args) and min(args[1].shape) >= LEAST_SIDE:
+        if func is torch.nn.functional.linear and not kwargs and are_plain(args) and min(args[1].shape) >= MIN_SIDE:
             return weights_first(*args)
         return func(*args, **(kwargs or {}))
 

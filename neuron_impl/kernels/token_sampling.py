@@ -1,89 +1,77 @@
-"""Drawing a token on the device, with no sort and no random state.
+"""Sampling a token on the device, with no sort and no random state.
 
 Trainium's compiler may reject a sort, and `topk` becomes one. So the cut-offs of top-k and top-p are found by
-bisection, and the token by inverting the distribution at uniform numbers that the host supplies.
+bisection, and the token by inverse-CDF sampling at uniform numbers that the host supplies.
+Probabilities and log-probs here are unnormalised: the likeliest token has 1 and 0.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..ops import pad_to
+from ..types import SamplingFilters
 
-# Below e^-88 a token's odds against the likeliest are 0 in fp32. 32 halvings narrow that range to 2e-8.
-LOWEST_LOG_ODDS = -88.0
-HALVINGS = 32
-
-
-@dataclass(frozen=True)
-class Filters:
-    """These are built into the graph. A filter that is off is left out of the graph."""
-
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-    @classmethod
-    def of(cls, config: Any) -> "Filters":
-        return cls(config.top_k or 0, config.top_p, config.min_p or 0)
+# Below e^-88 such a probability is 0 in fp32. 32 halvings narrow that range to 2e-8.
+LOWEST_LOG_PROB = -88.0
+BISECTION_STEPS = 32
 
 
-def token_odds(logits_BV: Tensor, temperature: Tensor, filters: Filters) -> Tensor:
+def filtered_probs(logits_BV: Tensor, temperature: Tensor, filters: SamplingFilters) -> Tensor:
     """Unnormalised probabilities after temperature, top-k, top-p and min-p. Tokens that tie at a cut-off stay."""
-    log_odds_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature
-    odds_BV = log_odds_BV.exp()
+    log_probs_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature
+    probs_BV = log_probs_BV.exp()
     if filters.top_k:
-        kept_BV = fewest_likeliest(log_odds_BV, lambda kept: kept.float().sum(-1, keepdim=True) >= filters.top_k)
-        odds_BV = odds_BV * kept_BV
+        kept_BV = top_tokens(log_probs_BV, lambda kept: kept.float().sum(-1, keepdim=True) >= filters.top_k)
+        probs_BV = probs_BV * kept_BV
     if filters.top_p < 1:
-        mass_B1 = filters.top_p * odds_BV.sum(-1, keepdim=True)
-        kept_BV = fewest_likeliest(log_odds_BV, lambda kept: (odds_BV * kept).sum(-1, keepdim=True) >= mass_B1)
-        odds_BV = odds_BV * kept_BV
+        mass_B1 = filters.top_p * probs_BV.sum(-1, keepdim=True)
+        kept_BV = top_tokens(log_probs_BV, lambda kept: (probs_BV * kept).sum(-1, keepdim=True) >= mass_B1)
+        probs_BV = probs_BV * kept_BV
     if filters.min_p:
-        odds_BV = odds_BV * (odds_BV >= filters.min_p)
-    return odds_BV
+        probs_BV = probs_BV * (probs_BV >= filters.min_p)
+    return probs_BV
 
 
-def kept_log_mass(logits_BV: Tensor, temperature: Tensor, filters: Filters) -> Tensor:
+def kept_log_mass(logits_BV: Tensor, temperature: Tensor, filters: SamplingFilters) -> Tensor:
     """The log of the probability that the filters keep, in vLLM's order, which has min-p first."""
-    log_odds_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature
-    odds_BV = log_odds_BV.exp()
-    likely_BV = torch.where(odds_BV >= filters.min_p, log_odds_BV, -math.inf)
-    kept_BV = token_odds(likely_BV, torch.ones_like(temperature), replace(filters, min_p=0.0))
-    return kept_BV.sum(-1).log() - odds_BV.sum(-1).log()
+    log_probs_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature
+    probs_BV = log_probs_BV.exp()
+    likely_BV = torch.where(probs_BV >= filters.min_p, log_probs_BV, -math.inf)
+    kept_BV = filtered_probs(likely_BV, torch.ones_like(temperature), replace(filters, min_p=0.0))
+    return kept_BV.sum(-1).log() - probs_BV.sum(-1).log()
 
 
-def fewest_likeliest(log_odds_BV: Tensor, enough: Callable[[Tensor], Tensor]) -> Tensor:
+def top_tokens(log_probs_BV: Tensor, enough: Callable[[Tensor], Tensor]) -> Tensor:
     """The tokens at or above the highest cut-off that leaves `enough` of them."""
-    low_B1 = torch.full_like(log_odds_BV[:, :1], LOWEST_LOG_ODDS)
+    low_B1 = torch.full_like(log_probs_BV[:, :1], LOWEST_LOG_PROB)
     high_B1 = torch.ones_like(low_B1)
-    for _ in range(HALVINGS):
+    for _ in range(BISECTION_STEPS):
         middle_B1 = (low_B1 + high_B1) / 2
-        holds_B1 = enough(log_odds_BV >= middle_B1)
+        holds_B1 = enough(log_probs_BV >= middle_B1)
         low_B1, high_B1 = torch.where(holds_B1, middle_B1, low_B1), torch.where(holds_B1, high_B1, middle_B1)
-    return log_odds_BV >= low_B1
+    return log_probs_BV >= low_B1
 
 
-def side_of(values_BV: Tensor) -> int:
+def square_side(values_BV: Tensor) -> int:
     """Of the smallest square that holds the vocabulary."""
     return math.isqrt(values_BV.shape[1] - 1) + 1
 
 
-def draw(odds_BV: Tensor, uniforms_B2: Tensor) -> Tensor:
-    """Pick a stretch of the vocabulary, then a token in it: one running sum in fp32 would lose the rare tokens."""
-    side = side_of(odds_BV)
-    odds_Bss = pad_to(odds_BV, side * side).unflatten(1, (side, side))
-    stretch_B = invert(odds_Bss.sum(-1), uniforms_B2[:, :1])
-    in_stretch_Bs1 = (torch.arange(side, device=odds_BV.device) == stretch_B[:, None])[..., None]
-    return stretch_B * side + invert(torch.where(in_stretch_Bs1, odds_Bss, 0).sum(1), uniforms_B2[:, 1:])
+def sample_tokens(probs_BV: Tensor, uniforms_B2: Tensor) -> Tensor:
+    """Pick a block of the vocabulary, then a token in it: one running sum in fp32 would lose the rare tokens."""
+    side = square_side(probs_BV)
+    probs_Bss = pad_to(probs_BV, side * side).unflatten(1, (side, side))
+    block_B = inverse_cdf(probs_Bss.sum(-1), uniforms_B2[:, :1])
+    in_block_Bs1 = (torch.arange(side, device=probs_BV.device) == block_B[:, None])[..., None]
+    return block_B * side + inverse_cdf(torch.where(in_block_Bs1, probs_Bss, 0).sum(1), uniforms_B2[:, 1:])
 
 
-def invert(odds_Bs: Tensor, uniforms_B1: Tensor) -> Tensor:
-    """The last index with any odds that starts at or below the mark, so rounding never picks one with none."""
-    starts_Bs = pad_to(odds_Bs.cumsum(-1), odds_Bs.shape[1] + 1).roll(1, -1)[:, :-1]
-    reached_Bs = (starts_Bs <= uniforms_B1 * odds_Bs.sum(-1, keepdim=True)) & (odds_Bs > 0)
-    return torch.where(reached_Bs, torch.arange(odds_Bs.shape[1], device=odds_Bs.device), 0).amax(-1)
+def inverse_cdf(probs_Bs: Tensor, uniforms_B1: Tensor) -> Tensor:
+    """The last index of non-zero probability that starts at or below the mark, so rounding never picks a zero."""
+    starts_Bs = pad_to(probs_Bs.cumsum(-1), probs_Bs.shape[1] + 1).roll(1, -1)[:, :-1]
+    reached_Bs = (starts_Bs <= uniforms_B1 * probs_Bs.sum(-1, keepdim=True)) & (probs_Bs > 0)
+    return torch.where(reached_Bs, torch.arange(probs_Bs.shape[1], device=probs_Bs.device), 0).amax(-1)

@@ -16,36 +16,36 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
-def zero_from(tensor: Tensor) -> Tensor:
+def zero_after(tensor: Tensor) -> Tensor:
     """0, which cannot be known until `tensor` is. NaN if that has gone wrong already."""
     total = tensor.detach().sum(dtype=torch.float32)
     return torch.where(total == total, 0, total)
 
 
-class After(torch.autograd.Function):
+class OrderedAfter(torch.autograd.Function):
     """`value`, once `earlier` is computed. In the backward pass the order is reversed."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, earlier: Tensor) -> Tensor:
         ctx.shape = earlier.shape
-        return value + zero_from(earlier)
+        return value + zero_after(earlier)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, zero_from(gradient).expand(ctx.shape)
+        return gradient, zero_after(gradient).expand(ctx.shape)
 
 
-def with_slopes(function: Callable[..., Tensor], chunks: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
-    """For a function of each token's state alone, of whose results only the first row has a gradient.
+def with_fused_backward(function: Callable[..., Tensor], chunks: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
+    """Take each chunk's gradient while its logits are still there, so that they need not be computed again.
 
-    That gradient is taken at once, while a chunk's logits are still there, so they need not be computed again.
+    `function` must depend on each token's hidden state alone, and only the first row of its result gets a gradient.
     """
-    results, slopes_TD = [], None
+    results, grad_TD = [], None
     for hidden_TD, *rest in chunks:
-        start_TD = hidden_TD.detach() if slopes_TD is None else hidden_TD.detach() + zero_from(slopes_TD)
+        start_TD = hidden_TD.detach() if grad_TD is None else hidden_TD.detach() + zero_after(grad_TD)
         values = function(start_TD.requires_grad_(), *rest)
-        (slopes_TD,) = torch.autograd.grad(values[0].sum(), start_TD)
-        zero_T = ((hidden_TD - hidden_TD.detach()) * slopes_TD).sum(-1)  # With that gradient
+        (grad_TD,) = torch.autograd.grad(values[0].sum(), start_TD)
+        zero_T = ((hidden_TD - hidden_TD.detach()) * grad_TD).sum(-1)  # With that gradient
         results.append(torch.cat([values[:1].detach() + zero_T, values[1:].detach()]))
     return results
 
@@ -69,13 +69,13 @@ class Recompute:
         output = checkpoint(*call, use_reentrant=False, preserve_rng_state=False)
         result = output if isinstance(output, Tensor) else output[0]
         if result.requires_grad:
-            result.register_hook(lambda gradient: waits.append(zero_from(gradient)))
+            result.register_hook(lambda gradient: waits.append(zero_after(gradient)))
         return output
 
     def one_at_a_time(self, function: Callable[..., Tensor], chunks: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
         results: list[Tensor] = []
         for hidden, *rest in chunks:
-            results.append(self(function, After.apply(hidden, results[-1]) if results else hidden, *rest))
+            results.append(self(function, OrderedAfter.apply(hidden, results[-1]) if results else hidden, *rest))
         return results
 
     @contextmanager

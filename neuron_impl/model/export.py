@@ -11,19 +11,21 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from ..parallel.layout import Placement
-from ..param_names import NameOf, Wrappers, own_names
+from ..param_names import Wrappers, unwrapped_names
 
 # The other ways to start an adapter, such as PiSSA, take its first value out of the base.
-STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass
-class Export:
-    """Every rank makes the same calls, and only the first gets tensors. The live model is only read."""
+class WeightExport:
+    """Every rank makes the same calls, and only rank 0 gets tensors. The live model is only read."""
 
     model: Any
     placement: Placement
-    name_of: NameOf
+
+    def name_of(self, name: str) -> str | None:
+        return self.placement.name_of(name)
 
     @property
     def causal_lm(self) -> Any:
@@ -39,49 +41,51 @@ class Export:
             if weight.requires_grad and weight not in matrices:
                 return f"{self.name_of(name)} is trained, and is no part of a LoRA adapter"
         for config in self.model.peft_config.values():
-            if config.init_lora_weights not in STARTS_THAT_KEEP_THE_BASE:
+            if config.init_lora_weights not in INITS_THAT_KEEP_THE_BASE:
                 return f"init_lora_weights={config.init_lora_weights!r} has changed the base"
         return None
 
     def adapter(self) -> dict[str, tuple[Tensor, Tensor]]:
         """In one read of the device. Several active adapters are one of their summed rank."""
-        pairs = {path: own for path, layer in outermost_adapted(self.model) if (own := lora_pairs(layer))}
-        matrices = [matrix for own in pairs.values() for pair in own for matrix in pair[:2]]
-        on_host = dict(zip(matrices, self.placement.for_saving(matrices), strict=False))
+        pairs = {path: adapters for path, layer in outermost_adapted(self.model) if (adapters := lora_pairs(layer))}
+        matrices = [matrix for adapters in pairs.values() for pair in adapters for matrix in pair[:2]]
+        on_host = dict(zip(matrices, self.placement.gather_for_saving(matrices), strict=False))
         return {
             str(self.name_of(path)): (
-                torch.cat([on_host[down] for down, _, _ in own]),
-                torch.cat([on_host[up] * scale for _, up, scale in own], dim=1),
+                torch.cat([on_host[down] for down, _, _ in adapters]),
+                torch.cat([on_host[up] * scale for _, up, scale in adapters], dim=1),
             )
-            for path, own in pairs.items()
+            for path, adapters in pairs.items()
             if on_host
         }
 
     def merged(self) -> Iterator[tuple[str, Tensor]]:
         """A tied weight goes under each of its names, since the engine may hold a copy for each."""
         with Wrappers(self.model).left_out():
-            own_names(self.model, self.name_of)
+            unwrapped_names(self.model, self.name_of)
             state, layers = self.model.state_dict(keep_vars=True), dict(outermost_adapted(self.model))
-        homes = {f"{path}.{key}": path for path, layer in layers.items() for key in layer.state_dict(keep_vars=True)}
+        layer_paths = {
+            f"{path}.{key}": path for path, layer in layers.items() for key in layer.state_dict(keep_vars=True)
+        }
         for name, tensor in state.items():
-            if name not in homes:
-                if own := self.name_of(name):
-                    yield from ((own, whole) for whole in self.placement.for_saving([tensor]))
-            elif (layer := layers.pop(homes[name], None)) is not None:
-                home = self.name_of(homes[name])
-                yield from ((f"{home}.{key}", value) for key, value in self.merged_layer(layer).items())
+            if name not in layer_paths:
+                if unwrapped := self.name_of(name):
+                    yield from ((unwrapped, full) for full in self.placement.gather_for_saving([tensor]))
+            elif (layer := layers.pop(layer_paths[name], None)) is not None:
+                layer_name = self.name_of(layer_paths[name])
+                yield from ((f"{layer_name}.{key}", value) for key, value in self.merged_layer(layer).items())
 
     @torch.no_grad()
     def merged_layer(self, layer: Any) -> dict[str, Tensor]:
         """PEFT merges a copy in fp32, so every kind of adapter comes out as PEFT means it."""
         tensors = [*layer.parameters(), *layer.buffers()]
-        if not (wholes := self.placement.for_saving(tensors)):
+        if not (full_tensors := self.placement.gather_for_saving(tensors)):
             return {}
         copies = {
-            id(tensor): torch.nn.Parameter(whole.to(torch.promote_types(whole.dtype, torch.float32), copy=True), False)
-            for tensor, whole in zip(tensors, wholes, strict=True)
+            id(tensor): torch.nn.Parameter(full.to(torch.promote_types(full.dtype, torch.float32), copy=True), False)
+            for tensor, full in zip(tensors, full_tensors, strict=True)
         }
-        del wholes
+        del full_tensors
         merging = deepcopy(layer, copies)
         while isinstance(merging, BaseTunerLayer):
             merging.merge()

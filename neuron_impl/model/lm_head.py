@@ -1,10 +1,11 @@
-"""The model's output head, run on hidden states that are already computed."""
+"""The LM head, run on hidden states that are already computed."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..torch_private import with_submodule
 
 
 class FinishedDecoding:
@@ -26,7 +27,7 @@ class SkippedDecoder(torch.nn.Module):
 
 
 class Head(torch.nn.Module):
-    """The model's own forward pass with its decoder skipped, so any scaling or capping of the logits is its own."""
+    """The model's forward pass with its decoder skipped, so any scaling or soft-capping of logits is kept."""
 
     def __init__(self, causal_lm: Any) -> None:
         super().__init__()
@@ -45,6 +46,4 @@ def replaced(module: torch.nn.Module, path: list[str], replacement: torch.nn.Mod
     """A view of `module` that shares its weights, with the submodule at `path` replaced."""
     if not path:
         return replacement
-    view = copy.copy(module)
-    view._modules = {**module._modules, path[0]: replaced(module.get_submodule(path[0]), path[1:], replacement)}
-    return view
+    return with_submodule(module, path[0], replaced(module.get_submodule(path[0]), path[1:], replacement))

@@ -5,32 +5,33 @@ import os
 import warnings
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate import init_empty_weights
+from accelerate.utils import patch_environment
 from peft import PeftModel, get_peft_model
 from peft.utils import ModulesToSaveWrapper
 from safetensors import safe_open
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 
 from grpo_runtime.launch import check_not_distributed
 
+from ..options import NeuronOptions
 from ..parallel.layout import Casts, move
 from ..param_names import innermost
+from .transformers_private import model_file_if_any
 
 HALVES = (torch.bfloat16, torch.float16)
 STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-def load_model(model: Any, peft_config: Any, config: Any, for_shards: bool = False) -> tuple[Any, Casts]:
-    """The model on the CPU, in eval mode, and the types that its weights have yet to take. Trainable ones get fp32.
+def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: bool = False) -> tuple[Any, Casts]:
+    """The model on the CPU, in eval mode, and the types that its weights have yet to take.
 
+    Trainable weights are fp32 master weights: bf16 is only what they compute in, under autocast.
     `for_shards` leaves the weights as their file has them. They are then only mapped, and take no memory.
     """
     dtype = None
@@ -72,11 +73,11 @@ def load_model(model: Any, peft_config: Any, config: Any, for_shards: bool = Fal
         casts = dict.fromkeys(weights, torch.float32)
         casts |= {name: torch.float32 for name, buffer in model.named_buffers() if buffer.is_floating_point()}
     if model.is_activation_checkpointing:
-        model.activation_checkpointing_disable()  # The policy does its own, which also works on XLA.
+        model.activation_checkpointing_disable()  # The policy has a form that also works on XLA.
     return model.eval(), casts
 
 
-def from_pretrained(name: str, config: Any, as_stored: bool) -> tuple[Any, torch.dtype | None]:
+def from_pretrained(name: str, config: NeuronOptions, as_stored: bool) -> tuple[Any, torch.dtype | None]:
     options = {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
     for option in ("tp_plan", "tp_size", "distributed_config"):
         if options.get(option) is not None:
@@ -84,7 +85,7 @@ def from_pretrained(name: str, config: Any, as_stored: bool) -> tuple[Any, torch
     options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
     asked = getattr(torch, options["dtype"], None) if isinstance(options["dtype"], str) else options["dtype"]
     stored = stored_dtype(name, options) if as_stored and isinstance(asked, torch.dtype) else None
-    with patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # Or only rank 0 would get weights
+    with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # Or only rank 0 would get weights
         model = AutoModelForCausalLM.from_pretrained(name, **options | ({"dtype": stored} if stored else {}))
     if stored in (None, asked):
         return model, None
@@ -93,13 +94,16 @@ def from_pretrained(name: str, config: Any, as_stored: bool) -> tuple[Any, torch
 
 
 def stored_dtype(name: str, options: dict[str, Any]) -> torch.dtype | None:
-    """The one float type in the files' own headers, since the config may name another."""
+    """The one float type in the files' headers, since the config may name another."""
     where = {
         key: options[key]
         for key in ("revision", "subfolder", "cache_dir", "token", "local_files_only")
         if key in options
     }
-    find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **where)
+
+    def find(file_name: str) -> str | None:
+        return model_file_if_any(name, file_name, **where)
+
     index = find("model.safetensors.index.json")
     files = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else ["model.safetensors"]
     found = set()
@@ -139,7 +143,7 @@ class Unrounded(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def refuse_router_loss(model_config: Any, coefficient: float | None) -> None:
+def refuse_router_loss(model_config: PretrainedConfig, coefficient: float | None) -> None:
     if coefficient is None:
         coefficient = getattr(model_config, "router_aux_loss_coef", 0)
     if coefficient and hasattr(model_config, "output_router_logits"):

@@ -1,4 +1,4 @@
-"""Keeping activations in the host's memory between the forward and the backward pass of eager PyTorch."""
+"""Activation offloading: in eager PyTorch, activations wait in the host's memory for the backward pass."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..torch_private import TorchDispatchMode, is_conversion, view_base, write_count
 
 SMALLEST_BYTES = 1024  # A copy of less costs more than it frees.
 
@@ -48,14 +49,14 @@ class WeightCast:
         return self.weight.detach().to(self.dtype).untyped_storage()
 
 
-class NotingCasts(TorchDispatchMode):
+class CastRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.casts: dict[StorageWeakRef, WeightCast] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_cast = func is torch.ops.aten._to_copy.default and type(args[0]) is torch.nn.Parameter
+        is_cast = is_conversion(func) and type(args[0]) is torch.nn.Parameter
         if (
             is_cast
             and (result.device, result.stride()) == (args[0].device, args[0].stride())
@@ -87,23 +88,23 @@ def offloading(model: torch.nn.Module, autocast: bool = False) -> Iterator[None]
     # An address is used again once its storage is freed, but a weak reference is not. A write raises the version.
     copies: weakref.WeakValueDictionary[tuple[StorageWeakRef, int], HostCopy] = weakref.WeakValueDictionary()
 
-    noting = NotingCasts()
+    recorder = CastRecorder()
 
     def pack(tensor: Tensor) -> Tensor | SavedView:
         # FSDP's gathered weights are parameters that the model does not list until they are gathered.
-        is_weight = isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+        is_weight = isinstance(tensor, torch.nn.Parameter) or isinstance(view_base(tensor), torch.nn.Parameter)
         if is_weight or not is_plain(tensor) or tensor.untyped_storage().nbytes() < SMALLEST_BYTES:
             return tensor.detach()
-        key = StorageWeakRef(tensor.untyped_storage()), tensor._version
+        key = StorageWeakRef(tensor.untyped_storage()), write_count(tensor)
         if key[0] in resident:
             return tensor.detach()
-        copy = noting.casts.get(key[0]) or copies.get(key) or copies.setdefault(key, HostCopy(tensor))
+        copy = recorder.casts.get(key[0]) or copies.get(key) or copies.setdefault(key, HostCopy(tensor))
         return SavedView(copy, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
     def unpack(saved: Tensor | SavedView) -> Tensor:
         return saved if isinstance(saved, Tensor) else saved.restored()
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack), noting if autocast else nullcontext():
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack), recorder if autocast else nullcontext():
         yield
 
 

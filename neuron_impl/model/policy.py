@@ -8,34 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import Backend
-from ..packing.pack import Row
+from ..kernels.token_log_probs import log_probs_and_entropy
 from ..parallel.layout import Placement
-from ..parallel.process_group import Ranks
 from ..param_names import Wrappers
-from ..topology import Topology
-from .activation_checkpoint import Recompute, with_slopes
-from .attention import IMPLEMENTATION, Layout, PackedLayout, attention_set_to
+from ..types import PackedRow
+from .activation_checkpoint import Recompute, with_fused_backward
+from .attention import IMPLEMENTATION, Layout, PackedLayout
 from .lm_head import Head
 from .offload import offloading
+from .transformers_private import attention_set_to
 
 
 class Policy(torch.nn.Module):
-    """Packed, or else plain: one sequence to a row, through the model's own attention."""
+    """Packed, or else plain: one sequence to a row, through the model's eager attention."""
 
     def __init__(
         self,
         model: Any,
-        backend: Backend,
+        placement: Placement,
         packed: bool,
         bf16: bool,
         logit_chunk_tokens: int,
-        placement: Placement | None = None,
     ) -> None:
         super().__init__()
-        self.placement = placement or Placement(Ranks(Topology()), backend)
+        self.placement = placement
         self.wrappers = Wrappers(model)  # Left out of every pass: the policy checkpoints and compiles by itself.
-        self.model, self.backend, self.packed, self.bf16 = model, backend, packed, bf16
+        self.model, self.backend, self.packed, self.bf16 = model, placement.backend, packed, bf16
         self.logit_chunk_tokens = logit_chunk_tokens
         self.recompute = Recompute(self.precision)
         if packed:
@@ -49,7 +47,7 @@ class Policy(torch.nn.Module):
 
     @property
     def recomputes_for_offload(self) -> bool:
-        """A copy to the host would cut a graph. XLA's own `place_to_host` compiles for neither a CPU nor Neuron."""
+        """A copy to the host would cut a graph. XLA's `place_to_host` compiles for neither a CPU nor Neuron."""
         return self.backend.name != "eager"
 
     @contextmanager
@@ -68,24 +66,26 @@ class Policy(torch.nn.Module):
             yield
 
     def forward(
-        self, row: Row, temperature: Tensor, entropy_gradient: bool = False, offload: bool = False
+        self, row: PackedRow, temperature: Tensor, entropy_gradient: bool = False, offload: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at each slot. A packed policy holds one chunk of logits at a time."""
 
         def score(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
-            return score_tokens(logits_TV / temperature, targets_T, entropy_gradient)
+            return log_probs_and_entropy(logits_TV / temperature, targets_T, entropy_gradient)
 
         # With the weights of the head frozen, a token's log-prob depends on nothing else that has a gradient.
-        at_once = self.packed and not (entropy_gradient or offload) and self.head.is_frozen()
-        scores_2T = self.by_slot(row, score, at_once and torch.is_grad_enabled())
+        can_fuse = self.packed and not (entropy_gradient or offload) and self.head.is_frozen()
+        scores_2T = self.by_slot(row, score, can_fuse and torch.is_grad_enabled())
         return scores_2T[0], scores_2T[1] if entropy_gradient else scores_2T[1].detach()
 
-    def by_slot(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor], slopes_at_once: bool = False) -> Tensor:
+    def by_slot(
+        self, row: PackedRow, measure: Callable[[Tensor, Tensor], Tensor], fused_backward: bool = False
+    ) -> Tensor:
         """`measure` takes the logits and the targets of some slots, and gives a tensor whose last axis is theirs."""
-        scores = partial(self.scores, row, measure, slopes_at_once)
+        scores = partial(self.scores, row, measure, fused_backward)
         return self.placement.with_weights(scores) if self.packed else scores()
 
-    def scores(self, row: Row, measure: Callable[[Tensor, Tensor], Tensor], slopes_at_once: bool) -> Tensor:
+    def scores(self, row: PackedRow, measure: Callable[[Tensor, Tensor], Tensor], fused_backward: bool) -> Tensor:
         to_logits: Callable[[Tensor], Tensor]
         if self.packed:
             states, to_logits = self.hidden(row.ids_N[None], row.positions_N[None], PackedLayout(row)), self.logits
@@ -94,13 +94,13 @@ class Policy(torch.nn.Module):
         states_TD = states[0].index_select(0, row.slots_T)
 
         def score(states_TD: Tensor, targets_T: Tensor) -> Tensor:
-            return measure(to_logits(self.placement.spread(states_TD)), targets_T)
+            return measure(to_logits(self.placement.shard_batch(states_TD)), targets_T)
 
         size = self.logit_chunk_tokens
         if len(states_TD) <= size:
             return score(states_TD, row.targets_T)
         chunks = zip(states_TD.split(size), row.targets_T.split(size), strict=True)
-        return torch.cat((with_slopes if slopes_at_once else self.recompute.one_at_a_time)(score, chunks), -1)
+        return torch.cat((with_fused_backward if fused_backward else self.recompute.one_at_a_time)(score, chunks), -1)
 
     def hidden(self, ids_BL: Tensor, positions_BL: Tensor, layout: Layout) -> Tensor:
         # Without a mask, transformers reads the positions on the host to look for packed sequences.
@@ -116,15 +116,3 @@ class Policy(torch.nn.Module):
         """Padding is on the right, where a causal model cannot see it."""
         with self.precision():
             return self.model(input_ids=ids_BL, attention_mask=torch.ones_like(ids_BL), use_cache=False).logits
-
-
-def score_tokens(logits_TV: Tensor, targets_T: Tensor, entropy_gradient: bool = False) -> Tensor:
-    shifted_TV = logits_TV - logits_TV.detach().amax(-1, keepdim=True)
-    odds_TV = shifted_TV.exp()
-    total_T = odds_TV.sum(-1)
-    # A comparison picks the target, since the gradient of gather() is a scatter over the whole vocabulary.
-    is_target_TV = torch.arange(logits_TV.shape[1], device=logits_TV.device) == targets_T[:, None]
-    log_probs_T = torch.where(is_target_TV, shifted_TV, 0).sum(-1) - total_T.log()
-    with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
-        entropy_T = total_T.log() - (odds_TV * torch.where(odds_TV > 0, shifted_TV, 0)).sum(-1) / total_T
-    return torch.stack([log_probs_T, entropy_T])

@@ -1,11 +1,11 @@
-"""The few sizes that lengths are rounded up to."""
+"""Bucketing: the few sizes that lengths are rounded up to, so that few graphs are compiled."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 SMALLEST = 16
 QUERY_BLOCK = 256
-MOST_BLOCKS_WITHOUT_HISTORY = 4  # Each has operators of its own, which must be compiled.
+MAX_BLOCKS_WITHOUT_HISTORY = 4  # Each adds operators to compile.
 
 
 class RowShape(NamedTuple):
@@ -14,7 +14,7 @@ class RowShape(NamedTuple):
     tokens: int
     slots: int  # Completion tokens, which alone get logits
     block: int  # Queries that attend together
-    history: int  # Keys that a block can see before its own. With 0 it sees all of them.
+    history: int  # Keys that a block can see before itself. With 0 it sees all of them.
 
     @property
     def mean_keys(self) -> int:
@@ -41,9 +41,9 @@ def row_size(at_least: int) -> int:
 
 
 def row_shape(tokens: int, slots: int, longest_sequence: int) -> RowShape:
-    """A query sees its prompt and its own completion, so no block needs more history than one sequence."""
+    """A query sees only its prompt and its completion, so no block needs more history than one sequence."""
     block = max(size for size in range(1, QUERY_BLOCK + 1) if tokens % size == 0)
-    is_few = tokens <= MOST_BLOCKS_WITHOUT_HISTORY * block
+    is_few = tokens <= MAX_BLOCKS_WITHOUT_HISTORY * block
     if is_few and tokens <= 2 * longest_sequence + block:  # The mean block then has fewer keys than with a history.
         return RowShape(tokens, slots, block, history=0)
     if block < SMALLEST or tokens <= longest_sequence + QUERY_BLOCK:

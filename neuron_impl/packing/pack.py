@@ -1,4 +1,4 @@
-"""Laying completions out in rows of a fixed shape, on the host.
+"""Sequence packing with prefix sharing: laying completions out in rows of a fixed shape, on the host.
 
 A row holds each prompt once, followed by its completions:
 
@@ -6,18 +6,18 @@ A row holds each prompt once, followed by its completions:
     positions   0  1 |  2  3  4 |  2  3 |   0
     predicts         | a0 a1 a2 | b0 b1 |
 
-Each completion starts from the last token of the prompt, so every token that it is scored on has a place of its own.
+Each completion starts from the last token of the prompt, so no two completions are predicted from one position.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ops import pad_to
+from ..types import PackedRow
 from .buckets import RowShape
 
 PADDING = -1  # The segment of padding, which sees only itself
@@ -41,26 +41,13 @@ class RowPlan:
         return [index for run in self.runs for index in run]
 
 
-class Row(NamedTuple):
-    """Axes: N tokens, T slots, and K blocks of queries with H keys of history each."""
-
-    ids_N: Tensor
-    positions_N: Tensor
-    segments_N: Tensor
-    parents_N: Tensor  # The segment of a token's prompt
-    history_KH: Tensor
-    history_segments_KH: Tensor
-    slots_T: Tensor  # Where in the row each completion token is predicted
-    targets_T: Tensor
-
-
 def plan_rows(
-    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_each: bool = False
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_per_row: bool = False
 ) -> list[RowPlan]:
     """Fill rows in order. A group that runs over the end of a row goes on in the next, with its prompt again."""
     rows: list[RowPlan] = []
     for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-        row = rows[-1] if rows and not one_each else None
+        row = rows[-1] if rows and not one_per_row else None
         joins = row is not None and prompts[index - 1] == prompt
         needed = len(completion) + (0 if joins else len(prompt) - 1)
         if row is None or row.tokens + needed > shape.tokens or row.slots + len(completion) > shape.slots:
@@ -75,10 +62,10 @@ def plan_rows(
 
 
 def plan_fewest_rows(
-    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_each: bool = False
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, one_per_row: bool = False
 ) -> list[RowPlan]:
-    in_order = plan_rows(prompts, completions, shape, one_each)
-    return in_order if one_each else min(in_order, plan_by_size(prompts, completions, shape), key=len)
+    in_order = plan_rows(prompts, completions, shape, one_per_row)
+    return in_order if one_per_row else min(in_order, plan_by_size(prompts, completions, shape), key=len)
 
 
 def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> list[RowPlan]:
@@ -99,21 +86,21 @@ def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape
     rows = [RowPlan()]
     while groups:
         row = rows[-1]
-        offers = [(fitting(group, row), place) for place, group in enumerate(groups[:GROUPS_IN_VIEW])]
-        run, place = max(offers, key=lambda offer: (offer[0] == groups[offer[1]], sum(map(length, offer[0]))))
+        offers = [(fitting(group, row), position) for position, group in enumerate(groups[:GROUPS_IN_VIEW])]
+        run, position = max(offers, key=lambda offer: (offer[0] == groups[offer[1]], sum(map(length, offer[0]))))
         if not run:
             rows.append(RowPlan())
             continue
         row.runs.append(run)
         row.slots += sum(map(length, run))
         row.tokens += sum(map(length, run)) + len(prompts[run[0]]) - 1
-        groups[place] = [index for index in groups[place] if index not in run]
-        if not groups[place]:
-            del groups[place]
+        groups[position] = [index for index in groups[position] if index not in run]
+        if not groups[position]:
+            del groups[position]
     return rows
 
 
-def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> Row:
+def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> PackedRow:
     tokens: list[tuple[int, int, int, int]] = []  # id, position, segment, parent
     slots: list[int] = []
     for run in plan.runs:
@@ -127,7 +114,7 @@ def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[To
     tokens += [(0, 0, PADDING, PADDING)] * (shape.tokens - len(tokens))
     ids_N, positions_N, segments_N, parents_N = (torch.tensor(column) for column in zip(*tokens, strict=True))
     targets = [token for index in plan.completions for token in completions[index]]
-    return Row(
+    return PackedRow(
         ids_N,
         positions_N,
         segments_N,

@@ -6,10 +6,10 @@ rows, so a run compiles nothing once it has met its prompt buckets.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from ..trainer.probe import ModelFacts
+from ..options import NeuronOptions
+from ..types import ModelFacts
 from .buckets import RowShape, round_up, row_shape, row_size
 from .pack import Tokens, plan_rows
 
@@ -17,12 +17,12 @@ from .pack import Tokens, plan_rows
 SMALLEST_BUDGET, SMALLEST_ON_A_CPU = 2048, 512
 # What a row costs beyond its tokens, as tokens: the weights are read, and the gradient added, once for each row.
 ROW_OVERHEAD = 32
-# A shape is tried on completions whose mean length is each of these shares of the most allowed.
+# A shape is tried on completions whose mean length is each of these fractions of the most allowed.
 TRIAL_FILLS = (0.25, 0.5, 0.75, 1.0, 2.0)
 
 
-def micro_batches_per_part(config: Any) -> int:
-    """A part is the largest piece of a rollout that is never split between two updates."""
+def micro_batches_packed_together(config: NeuronOptions) -> int:
+    """The longest run of micro-batches that is never split between two optimizer steps."""
     return math.gcd(config.steps_per_generation, config.gradient_accumulation_steps)
 
 
@@ -35,27 +35,32 @@ class RowPlanner:
     prompt_buckets: Sequence[int] | None = None
     row_buckets: Sequence[int] | None = None
     max_row_tokens: int | None = None
-    one_each: bool = False  # For a model that cannot be packed
+    one_per_row: bool = False  # For a model that cannot be packed
     devices: int = 1  # That hold one row between them, under SPMD
     smallest_budget: int = SMALLEST_BUDGET
     chosen: dict[tuple[int, int], RowShape] = field(default_factory=dict)
 
     @classmethod
-    def for_run(cls, config: Any, facts: ModelFacts, devices: int = 1, on_cpu: bool = False) -> "RowPlanner":
-        # An unpacked row has no positions of its own, so its padding counts against the model's limit.
+    def for_run(cls, config: NeuronOptions, facts: ModelFacts, devices: int = 1, on_cpu: bool = False) -> "RowPlanner":
+        # An unpacked row has no position ids, so its padding counts against the model's limit.
         limits = [config.max_row_tokens, None if facts.packed else facts.position_limit]
         return cls(
             config.max_completion_length,
             config.per_device_train_batch_size * devices,
-            config.per_device_train_batch_size * devices * micro_batches_per_part(config),
+            config.per_device_train_batch_size * devices * micro_batches_packed_together(config),
             config.num_generations,
             config.prompt_buckets,
             config.row_buckets,
             max_row_tokens=min(filter(None, limits), default=None),
-            one_each=not facts.packed,
+            one_per_row=not facts.packed,
             devices=devices,
             smallest_budget=SMALLEST_ON_A_CPU if on_cpu else SMALLEST_BUDGET,
         )
+
+    def for_one_sequence(self, length: int) -> "RowPlanner":
+        """For a single completion of a one-token prompt."""
+        alone = replace(self, micro_batch_size=1, batch_size=1, group_size=1, max_completion_length=length)
+        return replace(alone, prompt_buckets=[1], row_buckets=None, chosen={})
 
     def shape_for(self, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> RowShape:
         width, length = round_up(max(map(len, prompts)), self.prompt_buckets), self.max_completion_length
@@ -83,20 +88,20 @@ class RowPlanner:
         indices = range(self.batch_size)
         prompts = [[index // self.group_size] * width for index in indices]
         spread = [0.5 + index * 3 % 7 / 6 for index in indices]
-        trials = [[range(min(math.ceil(fill * share * length), length)) for share in spread] for fill in TRIAL_FILLS]
+        trials = [[range(min(math.ceil(fill * scale * length), length)) for scale in spread] for fill in TRIAL_FILLS]
         shapes = [self.shape(size, width, length) for size in sizes]
         return min(shapes, key=lambda shape: sum(math.log(self.cost(shape, prompts, trial)) for trial in trials))
 
     def shape(self, tokens: int, width: int, length: int) -> RowShape:
         tokens = min(tokens, self.max_row_tokens or tokens)
-        count = 1 if self.one_each else self.batch_size
+        count = 1 if self.one_per_row else self.batch_size
         slots = min(tokens, count * length)
         # Rows that are mostly prompt need far fewer logits than they have tokens.
         group = min(self.group_size, count) * length
-        share = round_up(tokens * group // (width - 1 + group) + length)
-        sizes = tokens, share if 2 * share <= slots else slots, width - 1 + length
-        step = 1 if self.one_each else self.devices  # XLA aborts on a scatter whose indices do not split evenly.
+        needed = round_up(tokens * group // (width - 1 + group) + length)
+        sizes = tokens, needed if 2 * needed <= slots else slots, width - 1 + length
+        step = 1 if self.one_per_row else self.devices  # XLA aborts on a scatter whose indices do not split evenly.
         return row_shape(*(-(-size // step) * step for size in sizes))
 
     def cost(self, shape: RowShape, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> int:
-        return (shape.tokens + ROW_OVERHEAD) * len(plan_rows(prompts, completions, shape, self.one_each))
+        return (shape.tokens + ROW_OVERHEAD) * len(plan_rows(prompts, completions, shape, self.one_per_row))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..torch_private import convert_tensors, unshare_forward_hooks
 from .collectives import Collectives
 from .layout import Casts, Placement
 from .tp_plan import BY_HEAD, tensor_plan
@@ -32,22 +32,22 @@ class DTensorPlacement(Placement):
     is_gathered = False
 
     def distribute(self, model: Any, casts: Casts) -> None:
-        topology, self.model = self.ranks.topology, model
+        topology, self.model = self.topology, model
         shape = topology.data_size, topology.tensor_size
         self.mesh = init_device_mesh(self.backend.device.type, shape, mesh_dim_names=("data", "tensor"))
         self.collectives = Collectives(self.backend, self.mesh["data"].get_group())
-        self.by_head = self.split_layers(model)
+        self.by_head = self.apply_tensor_parallel(model)
         if topology.fsdp:
-            self.shard(model)
-        # Last, so that a rank reads and converts only its own part of each weight
+            self.apply_fsdp(model)
+        # Last, so that a rank reads and converts only its shard of each weight
         dtypes = {weight: casts[name] for name, weight in model.named_parameters() if name in casts}
-        model._apply(lambda tensor: tensor.to(self.backend.device, dtypes.get(tensor, tensor.dtype)))
-        if not topology.fsdp:  # A shard that is still a view would keep the whole weight alive.
-            model._apply(lambda tensor: tensor.clone() if isinstance(tensor, DTensor) else tensor)
-        self.sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        convert_tensors(model, lambda tensor: tensor.to(self.backend.device, dtypes.get(tensor, tensor.dtype)))
+        if not topology.fsdp:  # A shard that is still a view would keep the full tensor alive.
+            convert_tensors(model, lambda tensor: tensor.clone() if isinstance(tensor, DTensor) else tensor)
+        self.fsdp_modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
 
-    def split_layers(self, model: Any) -> list[torch.nn.Module]:
-        plan = tensor_plan(model, self.ranks.topology.tensor_size, self.name_of)
+    def apply_tensor_parallel(self, model: Any) -> list[torch.nn.Module]:
+        plan = tensor_plan(model, self.topology.tensor_size, self.name_of)
         for module, style in plan.items():
             if style != BY_HEAD:
                 trained = [weight.requires_grad for weight in module.parameters()]
@@ -56,12 +56,11 @@ class DTensorPlacement(Placement):
                     weight.requires_grad_(flag)  # parallelize_module makes them all trainable.
         return [module for module, style in plan.items() if style == BY_HEAD]
 
-    def shard(self, model: Any) -> None:
+    def apply_fsdp(self, model: Any) -> None:
         for layer in [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)][::-1]:
             fully_shard(layer, mesh=self.mesh["data"])
-        # The policy's head is a view of the model that shares these, and must not run FSDP's hooks a second time.
-        for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"):
-            setattr(model, name, copy(getattr(model, name)))
+        # The policy's head is a view of the model that shares its hooks, and must not run FSDP's hooks a second time.
+        unshare_forward_hooks(model)
         # The embeddings and the head are in one group, as they may be tied. Left gathered, it would go stale.
         fully_shard(model, mesh=self.mesh["data"], reshard_after_forward=True)
         model.call_gathered = lambda function: function()
@@ -72,98 +71,96 @@ class DTensorPlacement(Placement):
         """PEFT's goes round FSDP's root, and a rank that stopped early would leave the others waiting."""
         if self.is_gathered:
             return generate(*args, **kwargs)
-        self.ranks.wait("model.generate")
+        self.ranks.barrier("model.generate")
         with self.gathered():
             return generate(*args, **kwargs)
 
-    def pieces(self) -> list[Tensor]:
-        return [self.as_piece(weight.detach()) for weight in self.weights]
+    def shards(self) -> list[Tensor]:
+        return [self.to_local(weight.detach()) for weight in self.weights]
 
-    def store(self, pieces: list[Tensor]) -> None:
-        for own, piece in zip(self.pieces(), pieces, strict=True):
-            own.copy_(piece)  # FSDP gathers from the memory that it was given.
+    def store(self, shards: list[Tensor]) -> None:
+        for current, shard in zip(self.shards(), shards, strict=True):
+            current.copy_(shard)  # FSDP gathers from the memory that it was given.
 
     def snapshot(self) -> list[Tensor]:
-        return [piece.clone() for piece in self.pieces()]
+        return [shard.clone() for shard in self.shards()]
 
-    def first_copy(self, on_host: list[Tensor]) -> list[Tensor]:
+    def initial_copy(self, on_host: list[Tensor]) -> list[Tensor]:
         return self.snapshot()
 
-    def upload(self, wholes: Iterable[Tensor]) -> list[Tensor]:
-        def piece_of(weight: Any, whole: Tensor) -> Tensor:
+    def shards_from_host(self, full_tensors: Iterable[Tensor]) -> list[Tensor]:
+        def shard_of(weight: Any, full: Tensor) -> Tensor:
             if not isinstance(weight, DTensor):
-                return self.backend.upload(whole)
-            return (
-                distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).to_local().clone()
-            )
+                return self.backend.upload(full)
+            return distribute_tensor(full, weight.device_mesh, weight.placements, src_data_rank=None).to_local().clone()
 
-        return [piece_of(*pair) for pair in zip(self.weights, wholes, strict=True)]
+        return [shard_of(*pair) for pair in zip(self.weights, full_tensors, strict=True)]
 
-    def download(self, pieces: list[Tensor]) -> list[Tensor]:
-        return self.for_saving([self.as_weight(*pair) for pair in zip(self.weights, pieces, strict=True)])
+    def gather_to_host(self, shards: list[Tensor]) -> list[Tensor]:
+        return self.gather_for_saving([self.from_local(*pair) for pair in zip(self.weights, shards, strict=True)])
 
-    def for_saving(self, tensors: list[Tensor]) -> list[Tensor]:
-        wholes = (each.full_tensor() if isinstance(each, DTensor) else each for each in tensors)
+    def gather_for_saving(self, tensors: list[Tensor]) -> list[Tensor]:
+        full_tensors = (each.full_tensor() if isinstance(each, DTensor) else each for each in tensors)
         with torch.no_grad():
-            return [whole.detach().cpu() for whole in wholes if self.ranks.is_rank_zero]
+            return [full.detach().cpu() for full in full_tensors if self.ranks.is_rank_zero]
 
     def gradient_of(self, loss: Tensor) -> list[Tensor]:
-        """FSDP's hooks need `backward()`, and take the mean over the shares."""
-        (loss * (self.ranks.shares if self.sharded else 1)).backward()
+        """FSDP's hooks need `backward()`, and take the mean over the data-parallel ranks."""
+        (loss * (self.ranks.dp_size if self.fsdp_modules else 1)).backward()
         gradients = []
-        for weight, piece in zip(self.weights, self.pieces(), strict=True):
+        for weight, shard in zip(self.weights, self.shards(), strict=True):
             gradient, weight.grad = weight.grad, None
-            if isinstance(gradient, DTensor):
+            if isinstance(gradient, DTensor) and isinstance(weight, DTensor):
                 gradient = gradient.redistribute(placements=weight.placements).to_local()
-            gradients.append(torch.zeros_like(piece) if gradient is None else gradient)
+            gradients.append(torch.zeros_like(shard) if gradient is None else gradient)
         return gradients
 
-    def summed(self, gradients: list[Tensor]) -> list[Tensor]:
+    def all_reduce_gradients(self, gradients: list[Tensor]) -> list[Tensor]:
         by_head = {weight for module in self.by_head for weight in module.parameters()}
         for weight, gradient in zip(self.weights, gradients, strict=True):
             if weight in by_head:
                 dist.all_reduce(gradient, group=self.mesh["tensor"].get_group())
-        return gradients if self.sharded else super().summed(gradients)
+        return gradients if self.fsdp_modules else super().all_reduce_gradients(gradients)
 
-    def as_weight(self, weight: Any, piece: Tensor) -> Tensor:
+    def from_local(self, weight: Any, shard: Tensor) -> Tensor:
         if not isinstance(weight, DTensor):
-            return piece
+            return shard
         return DTensor.from_local(
-            piece, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+            shard, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
         )
 
-    def as_piece(self, tensor: Tensor) -> Tensor:
+    def to_local(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
-        """Of the whole gradient: each value counts once, however many ranks hold it."""
+        """Of the full gradient: each value counts once, however many ranks hold it."""
         pairs = zip(self.weights, gradients, strict=True)
-        total = torch.stack([(each * each).sum() * distinct_pieces(weight) for weight, each in pairs]).sum()
+        total = torch.stack([(each * each).sum() * distinct_shards(weight) for weight, each in pairs]).sum()
         dist.all_reduce(total)
-        return (total / self.ranks.count).sqrt()
+        return (total / self.ranks.world_size).sqrt()
 
     def with_weights(self, function: Callable[[], Any]) -> Any:
-        return self.model.call_gathered(function) if self.sharded else function()
+        return self.model.call_gathered(function) if self.fsdp_modules else function()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        for module in self.sharded:
+        for module in self.fsdp_modules:
             module.set_reshard_after_forward(False, recurse=False)
         try:
             with torch.no_grad():
                 self.with_weights(lambda: None)  # FSDP takes the first module that runs for its root.
-            for module in self.sharded:
+            for module in self.fsdp_modules:
                 module.unshard()
             self.is_gathered = True
             yield
         finally:
             self.is_gathered = False
-            for module in self.sharded:
+            for module in self.fsdp_modules:
                 module.set_reshard_after_forward(True, recurse=False)
                 module.reshard()
 
 
-def distinct_pieces(weight: Tensor) -> int:
+def distinct_shards(weight: Tensor) -> int:
     if not isinstance(weight, DTensor):
         return 1
     return math.prod(

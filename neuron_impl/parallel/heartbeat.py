@@ -14,9 +14,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
+from torch.distributed import Store
 
 PULSE = 0.5  # Seconds
 # After this a rank on another host is taken for dead. Native code that keeps the interpreter's lock is silent too.
@@ -43,14 +43,17 @@ def is_running(pid: int) -> bool:
     return False
 
 
-class Watch:
-    """Each rank watches the next, in a ring."""
+class Heartbeat:
+    """Each rank listens for the heartbeat of the next, in a ring."""
 
-    def __init__(self, store: Any, rank: int, count: int) -> None:
-        self.store, self.rank, self.next_rank = store, rank, (rank + 1) % count
-        self.stretch, self.is_guarding = 0, False  # Stretches are numbered, so that a run can go on after an error.
-        self.heard: dict[int, tuple[str, float]] = {}  # The first failure of a stretch, and when to end this process
-        self.count, self.has_failed, self.last_beat, self.silent_pulses = count, False, 0, 0
+    def __init__(self, store: Store, rank: int, world_size: int) -> None:
+        self.store, self.rank, self.next_rank = store, rank, (rank + 1) % world_size
+        self.section, self.is_guarding = (
+            0,
+            False,
+        )  # Guarded sections are numbered, so that a run can go on after an error.
+        self.failures: dict[int, tuple[str, float]] = {}  # The first failure of a section, and when to end this process
+        self.world_size, self.has_failed, self.last_beat, self.silent_pulses = world_size, False, 0, 0
         store.set(f"grpo/process/{rank}", json.dumps([process_space(), os.getpid()]))
         space, pid = json.loads(store.get(f"grpo/process/{self.next_rank}"))
         self.next_pid = pid if space == process_space() else None
@@ -65,18 +68,18 @@ class Watch:
 
     def run(self) -> None:
         while not self.ended.wait(PULSE):
-            stretch = self.stretch
-            if stretch not in self.heard and (failure := self.listen(stretch)) and self.is_guarding:
-                self.heard[stretch] = (
+            section = self.section
+            if section not in self.failures and (failure := self.listen(section)) and self.is_guarding:
+                self.failures[section] = (
                     failure,
                     time.monotonic() + (GRACE_AFTER_ERROR if " failed:\n" in failure else GRACE),
                 )
-            if self.is_guarding and stretch in self.heard and time.monotonic() > self.heard[stretch][1]:
-                print(f"Rank {self.rank} is stopping. {self.heard[stretch][0]}", file=sys.stderr, flush=True)
+            if self.is_guarding and section in self.failures and time.monotonic() > self.failures[section][1]:
+                print(f"Rank {self.rank} is stopping. {self.failures[section][0]}", file=sys.stderr, flush=True)
                 os._exit(1)
 
-    def listen(self, stretch: int) -> str | None:
-        key = f"grpo/failure/{stretch}"
+    def listen(self, section: int) -> str | None:
+        key = f"grpo/failure/{section}"
         try:
             self.store.add(f"grpo/beat/{self.rank}", 1)
             if self.is_guarding and self.next_is_dead():
@@ -98,7 +101,7 @@ class Watch:
     def announce(self, trace: str) -> RankError:
         text = f"Rank {self.rank} failed:\n{trace}"
         with suppress(RuntimeError):
-            self.store.compare_set(f"grpo/failure/{self.stretch}", "", text)
+            self.store.compare_set(f"grpo/failure/{self.section}", "", text)
         return RankError(text)
 
     @contextmanager
@@ -106,7 +109,7 @@ class Watch:
         if self.is_guarding:
             yield
             return
-        self.stretch, self.is_guarding = self.stretch + 1, True
+        self.section, self.is_guarding = self.section + 1, True
         try:
             if self.has_failed:
                 self.regroup()
@@ -127,21 +130,21 @@ class Watch:
 
     def regroup(self) -> None:
         """After an error, another collective is safe only if every rank has come out of its last."""
-        key, deadline = f"grpo/regrouped/{self.stretch}", time.monotonic() + GRACE
+        key, deadline = f"grpo/regrouped/{self.section}", time.monotonic() + GRACE
         with suppress(RuntimeError):
             self.store.add(key, 1)
             while time.monotonic() < deadline:
-                if self.store.add(key, 0) == self.count:
+                if self.store.add(key, 0) == self.world_size:
                     return
                 time.sleep(PULSE / 5)
         raise RankError("The ranks are out of step since the last error, so this needs a new run.")
 
     def cause_of_lost_connection(self) -> str | None:
         deadline = time.monotonic() + SILENCE + TIME_TO_BE_HEARD
-        while self.stretch not in self.heard and time.monotonic() < deadline:
+        while self.section not in self.failures and time.monotonic() < deadline:
             time.sleep(PULSE / 5)
         time.sleep(TIME_TO_BE_HEARD)
-        return self.heard.get(self.stretch, (None,))[0]
+        return self.failures.get(self.section, (None,))[0]
 
 
 def is_lost_connection(error: BaseException) -> bool:

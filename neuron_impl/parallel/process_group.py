@@ -5,59 +5,61 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache, wraps
-from typing import Any, TypeVar, cast
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ..topology import Topology
-from .heartbeat import RankError, Watch
+from ..torch_private import default_store
+from .heartbeat import Heartbeat, RankError
 
 T = TypeVar("T")
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @cache
-def joined(timeout: timedelta) -> tuple[Any, Watch]:
-    """A group for objects on the host, and the watch on the other ranks. Both last as long as the process."""
+def join_process_group(timeout: timedelta) -> tuple[Any, Heartbeat]:
+    """A group for objects on the host, and the heartbeat. Both last as long as the process."""
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timeout)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    watch = the_watch()
-    return dist.new_group(backend="gloo", timeout=timeout), watch
+    heartbeat = shared_heartbeat()
+    return dist.new_group(backend="gloo", timeout=timeout), heartbeat
 
 
 @cache
-def the_watch() -> Watch:
+def shared_heartbeat() -> Heartbeat:
     """One for all trainers, whatever their timeouts, since a second would use the same keys of the store."""
-    store: Any = dist.distributed_c10d._get_default_store()
-    return Watch(store.clone(), dist.get_rank(), dist.get_world_size())
+    return Heartbeat(default_store().clone(), dist.get_rank(), dist.get_world_size())
 
 
 class Ranks:
-    """The ranks of one tensor-parallel group are next to each other, and hold the same share of a batch."""
+    """The ranks of one tensor-parallel group are next to each other, and hold the same shard of a batch.
+
+    `dp_size` and `tp_size` count processes, so under SPMD both are 1.
+    """
 
     def __init__(self, topology: Topology, timeout_seconds: float = 1800) -> None:
-        self.topology, self.count, self.rank = topology, topology.processes, 0
-        self.per_share = topology.tensor_size if self.count > 1 else 1
-        if self.count > 1:
-            self.group, self.watch = joined(timedelta(seconds=timeout_seconds))
+        self.topology, self.world_size, self.rank = topology, topology.processes, 0
+        self.tp_size = topology.tensor_size if self.world_size > 1 else 1
+        if self.world_size > 1:
+            self.group, self.heartbeat = join_process_group(timedelta(seconds=timeout_seconds))
             self.rank = dist.get_rank()
-        self.shares, self.share = self.count // self.per_share, self.rank // self.per_share
-        self.is_rank_zero, self.leads_share = self.rank == 0, self.rank % self.per_share == 0
+        self.dp_size, self.dp_rank = self.world_size // self.tp_size, self.rank // self.tp_size
+        self.is_rank_zero, self.is_tp_leader = self.rank == 0, self.rank % self.tp_size == 0
 
-    def bounds(self, count: int) -> list[slice]:
-        """Of each share of `count` items."""
-        return [slice(count * n // self.shares, count * (n + 1) // self.shares) for n in range(self.shares)]
+    def dp_slices(self, count: int) -> list[slice]:
+        """Of each data-parallel rank's shard of `count` items."""
+        return [slice(count * n // self.dp_size, count * (n + 1) // self.dp_size) for n in range(self.dp_size)]
 
-    def own(self, items: list[T]) -> list[T]:
-        return items[self.bounds(len(items))[self.share]]
+    def dp_shard(self, items: list[T]) -> list[T]:
+        return items[self.dp_slices(len(items))[self.dp_rank]]
 
     def all_gather(self, value: T, call: str = "a step") -> list[T]:
         """`call` names what the user called, to tell them if the ranks have not all made the same call."""
-        pairs = [(call, value)] * self.count
-        if self.count > 1:
+        pairs = [(call, value)] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(pairs, (call, value), self.group)
         for rank, (other, _) in enumerate(pairs):
             if other != call:
@@ -66,17 +68,17 @@ class Ranks:
                 )
         return [each for _, each in pairs]
 
-    def from_shares(self, value: T) -> list[T]:
-        return self.all_gather(value)[:: self.per_share]
+    def all_gather_dp(self, value: T) -> list[T]:
+        return self.all_gather(value)[:: self.tp_size]
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def on_each_rank(self, work: Callable[[], T]) -> list[T]:
         """The result of `work` on each rank. If it raises on one, it raises on all, and they stay in step."""
-        if self.count == 1:
+        if self.world_size == 1:
             return [work()]
         try:
             result = work()
         except Exception as error:
-            self.all_gather(error if isinstance(error, RankError) else self.watch.announce(traceback.format_exc()))
+            self.all_gather(error if isinstance(error, RankError) else self.heartbeat.announce(traceback.format_exc()))
             error.is_on_every_rank = True  # type: ignore[attr-defined]
             raise
         results: list[Any] = self.all_gather(result)
@@ -86,42 +88,31 @@ class Ranks:
                 raise found
         return results
 
-    def first(self, work: Callable[[], T]) -> T:
-        """The result of `work` on the first rank alone, for which the others wait."""
-        return self.each(lambda: work() if self.is_rank_zero else None)[0]  # type: ignore[return-value]
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """The result of `work` on rank 0 alone, for which the others wait."""
+        return self.on_each_rank(lambda: work() if self.is_rank_zero else None)[0]  # type: ignore[return-value]
 
-    def wait(self, call: str = "wait_for_everyone") -> None:
+    def barrier(self, call: str = "wait_for_everyone") -> None:
         self.all_gather(None, call)
 
     def give_up_if_failed(self) -> None:
-        """For long work inside `each`. A tensor-parallel group cannot, as its ranks may hear at different tokens."""
-        if self.count > 1 and self.per_share == 1 and self.watch.stretch in self.watch.heard:
-            raise RankError(self.watch.heard[self.watch.stretch][0])
+        """For long work in `on_each_rank`. Not under tensor parallelism, where ranks may hear at different tokens."""
+        if self.world_size > 1 and self.tp_size == 1 and self.heartbeat.section in self.heartbeat.failures:
+            raise RankError(self.heartbeat.failures[self.heartbeat.section][0])
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """For a sampler of the user's that draws from torch's generator, which every rank has seeded alike."""
+        """For a sampler of the user's that samples with torch's generator, which every rank has seeded alike."""
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.random.fork_rng(devices, enabled=self.count > 1):
-            if self.count > 1:
+        with torch.random.fork_rng(devices, enabled=self.world_size > 1):
+            if self.world_size > 1:
                 torch.manual_seed(seed)
             yield
 
     @contextmanager
     def together(self, call: str) -> Iterator[None]:
         """Every rank enters this. If one raises in it or dies, the others stop with that rank's error."""
-        with self.watch.guarding() if self.count > 1 else nullcontext():
-            self.wait(call)
+        with self.heartbeat.guarding() if self.world_size > 1 else nullcontext():
+            self.barrier(call)
             yield
-            self.wait(f"the end of {call}")
-
-
-def on_every_rank(method: Method) -> Method:
-    """For a method of something that has `ranks`."""
-
-    @wraps(method)
-    def together(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.ranks.together(method.__name__):
-            return method(self, *args, **kwargs)
-
-    return cast(Method, together)
+            self.barrier(f"the end of {call}")

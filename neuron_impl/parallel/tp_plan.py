@@ -11,24 +11,24 @@ from peft.utils import ModulesToSaveWrapper
 
 from grpo_runtime.launch import check_heads
 
-from ..param_names import NameOf, innermost, own_name
+from ..param_names import NameOf, innermost, unwrapped_name
 
 BY_COLUMN, BY_ROW = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
-BY_HEAD = "replicated_with_grad_allreduce"  # Whole, but it sees only this rank's heads
+BY_HEAD = "replicated_with_grad_allreduce"  # Replicated, but it sees only this rank's heads
 
 
 def tensor_plan(model: Any, size: int, name_of: NameOf | None = None) -> dict[torch.nn.Module, str]:
-    """Of a LoRA layer, the matrix on the split side is split too, and the other stays whole (arXiv:2311.03285)."""
+    """Of a LoRA layer, the matrix on the split side is split too, and the other is replicated (arXiv:2311.03285)."""
     if size == 1:
         return {}
-    config, name_of = model.config.get_text_config(), name_of or partial(own_name, model)
+    config, name_of = model.config.get_text_config(), name_of or partial(unwrapped_name, model)
     check_heads(config, size)
     unused = dict(config.base_model_tp_plan)
     patterns = {rule: re.compile(r"(.*\.)?" + re.escape(rule).replace(r"\*", r"\d+")) for rule in unused}
     plan: dict[torch.nn.Module, str] = {}
     for path, module in model.named_modules():
-        own = name_of(path) if path else None
-        rule = next((rule for rule, pattern in patterns.items() if own and pattern.fullmatch(own)), None)
+        name = name_of(path) if path else None
+        rule = next((rule for rule, pattern in patterns.items() if name and pattern.fullmatch(name)), None)
         if rule is None or innermost(module) is not module or isinstance(module, ModulesToSaveWrapper):
             continue
         style = config.base_model_tp_plan[rule]
@@ -41,8 +41,8 @@ def tensor_plan(model: Any, size: int, name_of: NameOf | None = None) -> dict[to
             plan |= dict.fromkeys((module.lora_B if style in BY_COLUMN else module.lora_A).values(), style)
         elif not isinstance(module, torch.nn.ModuleDict):
             kind = "an adapter other than plain LoRA" if isinstance(module, BaseTunerLayer) else f"split {style}"
-            raise ValueError(f"tensor_parallel_size={size} is not supported for {own}, which is {kind}. Use FSDP.")
-    names = [name_of(name) or "" for name, _ in model.named_parameters()]
+            raise ValueError(f"tensor_parallel_size={size} is not supported for {name}, which is {kind}. Use FSDP.")
+    names = [name_of(path) or "" for path, _ in model.named_parameters()]
     if bare := [rule for rule in unused if any(map(patterns[rule].fullmatch, names))]:
         raise ValueError(f"tensor_parallel_size={size} is not supported for {bare[0]}, which is not a layer. Use FSDP.")
     if not plan:

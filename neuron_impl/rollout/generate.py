@@ -1,6 +1,6 @@
-"""From prompts to scored completions, on the host."""
+"""Generating a rollout: a group of completions for each prompt of a generation batch, with their rewards."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -8,110 +8,104 @@ from typing import Any
 from zlib import crc32
 
 from torch import Tensor
+from transformers import TrainerState
 
 from grpo_runtime.rewards.functions import RewardFunctions, concat_rewards
+from grpo_runtime.vllm.protocol import Completion
 
 from ..algorithm.advantages import Rewards, advantages_of
 from ..algorithm.metrics import length_metrics, reward_metrics
+from ..options import NeuronOptions
 from ..parallel.layout import Placement
-from ..sampling.scheduler import Sampler, completion_seed
+from ..sampling.scheduler import completion_seed
+from ..types import Example, Sampler, Trajectory
+from .parsing import from_rollout_func, from_sampler, with_extra_columns
 from .prompts import PromptEncoder
+from .vllm import OverlappingSampler
 
-ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs")
+RANK_SEED_KEY = 1 << 32  # In place of a completion's number, so that a rank's seed is no completion's
 
-
-@dataclass
-class Sample:
-    prompt_ids: list[int]
-    completion_ids: list[int]
-    counted: list[bool]  # Which tokens of the completion are trained on
-    advantage: float = 0.0
-    token_weight: float = 0.0
-    chosen: list[bool] | None = None  # Which tokens have a high enough entropy, if any are left out
-    bonus_weight: float = 0.0
-    temperature: float = 1.0  # That it was sampled at, and so is scored at, whatever a callback sets later
-    sampler_log_probs: list[float] | None = None
-
-    @property
-    def in_bonus(self) -> list[bool]:
-        return [all(flags) for flags in zip(self.counted, self.chosen or self.counted, strict=True)]
+RolloutFunc = Callable[[list[Any]], Any]
+ShardScores = tuple[Tensor, dict[str, float]]  # rewards_BF, and what the reward functions logged
 
 
 @dataclass
 class Rollout:
-    samples: list[Sample]
+    trajectories: list[Trajectory]  # Group by group
     rewards: Rewards
     tokens: int  # Of the prompts, and of the completions but for a tool's
     metrics: dict[str, float]
     trained_metrics: dict[str, float] = field(default_factory=dict)  # Those that are known once it is packed
 
-    def set_advantages(self, config: Any, kl_B: Tensor | None) -> None:
-        for sample, advantage in zip(self.samples, advantages_of(self.rewards, config, kl_B).tolist(), strict=True):
-            sample.advantage = advantage
+    def set_advantages(self, config: NeuronOptions, kl_B: Tensor | None) -> None:
+        advantages = advantages_of(self.rewards, config, kl_B).tolist()
+        for trajectory, advantage in zip(self.trajectories, advantages, strict=True):
+            trajectory.advantage = advantage
         if kl_B is not None:
-            self.trained_metrics["kl"] = kl_B.sum().item() / max(sum(sum(sample.counted) for sample in self.samples), 1)
+            tokens = sum(sum(trajectory.counted) for trajectory in self.trajectories)
+            self.trained_metrics["kl"] = kl_B.sum().item() / max(tokens, 1)
+
+    def replace_group(self, group: int, other: "Rollout", source: int) -> None:
+        size = self.rewards.values_PGF.shape[1]
+        self.trajectories[group * size : (group + 1) * size] = other.trajectories[source * size : (source + 1) * size]
+        self.rewards.values_PGF[group] = other.rewards.values_PGF[source]
 
 
 @dataclass
-class RolloutMaker:
-    config: Any
+class RolloutGenerator:
+    config: NeuronOptions
     encoder: PromptEncoder
     rewards: RewardFunctions
+    placement: Placement
     stop_ids: Collection[int]
     group_size: int
     sampler: Sampler
-    rollout_func: Callable[[list[Any]], Any] | None
-    placement: Placement
-    server: Any = None  # A vLLM server, which takes the place of the sampler
-    upcoming: Callable[[int], list[dict[str, Any]] | None] = lambda number: None  # The rows to sample ahead for
+    # Either of these takes the place of the sampler.
+    rollout_func: RolloutFunc | None = None
+    server: OverlappingSampler | None = None
 
-    def __call__(self, prompt_rows: list[dict[str, Any]], number: int, trainer_state: Any) -> Rollout:
-        """Each rank samples and rewards its share, and then all know the whole rollout."""
-        config, ranks = self.config, self.placement.ranks
-        if len(set(ranks.all_gather(crc32(ascii([row["prompt"] for row in prompt_rows]).encode())))) > 1:
+    def __post_init__(self) -> None:
+        self.ranks = self.placement.ranks
+
+    def __call__(
+        self,
+        examples: list[Example],
+        number: int,
+        progress: TrainerState,
+        upcoming: Callable[[], list[Example] | None] = lambda: None,
+    ) -> Rollout:
+        """Each data-parallel rank samples and rewards its shard, and then every rank knows the whole rollout.
+
+        `number` keys the seeds. `upcoming` gives the next rollout's examples, if vLLM is to sample those ahead.
+        """
+        ranks = self.ranks
+        if len(set(ranks.all_gather(crc32(ascii([each["prompt"] for each in examples]).encode())))) > 1:
             raise ValueError("The ranks have different prompts. Build the same dataset on each, and seed any shuffle.")
-        rows = ranks.own([row for row in prompt_rows for _ in range(self.group_size)])
-        encoded, cut = (
-            ([], 0) if self.rollout_func else self.encoder([row["prompt"] for row in prompt_rows], "a rollout")
-        )
-        served = self.served(encoded, number, trainer_state.global_step) if self.server else None
+        encoded, truncated = ([], 0) if self.rollout_func else self.encode(examples)
+        served = self.serve(self.server, encoded, number, progress.global_step, upcoming) if self.server else None
 
-        def own_share() -> tuple[list[Sample], list[dict[str, Any]]]:
-            if rows and self.rollout_func:
-                return self.delegated(self.rollout_func([deepcopy(row["prompt"]) for row in rows]), rows)
-            return self.sampled(encoded, number, served) if rows else [], rows
+        def work() -> tuple[list[Trajectory], ShardScores | None]:
+            weights = nullcontext() if self.server else self.placement.gathered()
+            with weights, ranks.seeded(completion_seed(self.config.seed, number, ranks.dp_rank, RANK_SEED_KEY)):
+                shard, columns = self.sample_shard(examples, encoded, number, served)
+            if not shard or not ranks.is_tp_leader:
+                return shard, None
+            ids = [trajectory.completion_ids for trajectory in shard]
+            return shard, self.rewards(columns, self.encoder.decode(ids), ids, progress)
 
-        def work() -> tuple[list[Sample], Any]:
-            gathered = nullcontext() if self.server else self.placement.gathered()
-            with gathered, ranks.seeded(completion_seed(config.seed, number, ranks.share, 1 << 32)):
-                own, own_rows = own_share()
-            if not own or not ranks.leads_share:
-                return own, None
-            ids = [sample.completion_ids for sample in own]
-            texts = self.encoder.tokenizer.batch_decode(ids, skip_special_tokens=True)
-            return own, self.rewards(own_rows, texts, ids, trainer_state)
-
-        results = ranks.each(work)
-        if any(own != results[rank - rank % ranks.per_share][0] for rank, (own, _) in enumerate(results)):
+        results = ranks.on_each_rank(work)
+        if any(shard != results[rank - rank % ranks.tp_size][0] for rank, (shard, _) in enumerate(results)):
             raise ValueError(
                 "The ranks of a tensor-parallel group sampled different tokens. Seed the sampler alike on each."
             )
-        shares = [result for result in results if result[1]]
-        samples = [sample for own, _ in shares for sample in own]
-        rewards_BF, logged = concat_rewards([scores for _, scores in shares])
+        rewards_BF, logged = concat_rewards([scores for _, scores in results if scores])
         logged |= self.server.metrics if self.server else {}
-        if config.max_prompt_length:
-            logged |= {"prompts/truncated": cut, "prompts/truncated_ratio": cut / len(prompt_rows)}
-        finished = [sample.completion_ids[-1] in self.stop_ids for sample in samples]
-        rewards = Rewards(rewards_BF.unflatten(0, (-1, self.group_size)), self.rewards.weights_F)
-        lengths = [sum(sample.counted) for sample in samples]
-        metrics = length_metrics(lengths, finished) | reward_metrics(self.rewards.names, rewards) | logged
+        if self.config.max_prompt_length:
+            logged |= {"prompts/truncated": truncated, "prompts/truncated_ratio": truncated / len(examples)}
+        return self.assemble([each for shard, scores in results if scores for each in shard], rewards_BF, logged)
 
-        for sample, done in zip(samples, finished, strict=True):
-            sample.temperature = config.temperature
-            if config.mask_truncated_completions and not done:
-                sample.counted = [False] * len(sample.counted)
-        return Rollout(samples, rewards, sum(lengths) + sum(len(sample.prompt_ids) for sample in samples), metrics)
+    def encode(self, examples: list[Example]) -> tuple[list[list[int]], int]:
+        return self.encoder([example["prompt"] for example in examples], "a rollout")
 
     def request(self, encoded: list[list[int]], number: int) -> tuple[list[list[int]], list[int]]:
         """The prompt and the seed of each completion."""
@@ -119,63 +113,45 @@ class RolloutMaker:
         seeds = [completion_seed(self.config.seed, number, *key) for key in keys]
         return [encoded[prompt] for prompt, _ in keys], seeds
 
-    def served(self, encoded: list[list[int]], number: int, step: int) -> list[list[int]]:
-        self.server.sync(step)
-        self.server.stop_ids = self.stop_ids  # An evaluation set may be of chats, and the training set not.
-        completions = self.server(*self.request(encoded, number))
-        if rows := self.upcoming(number + 1):
-            following, _ = self.encoder([row["prompt"] for row in rows], "a rollout")
-            self.server.sample_ahead(*self.request(following, number + 1), step)
-        return self.placement.ranks.own(completions)
+    def serve(
+        self,
+        server: OverlappingSampler,
+        encoded: list[list[int]],
+        number: int,
+        step: int,
+        upcoming: Callable[[], list[Example] | None],
+    ) -> list[Completion]:
+        """This rank's shard of what vLLM samples for the whole rollout."""
+        server.sync(step)
+        server.stop_ids = self.stop_ids  # An evaluation set may be of chats, and the training set not.
+        completions = server(*self.request(encoded, number))
+        if examples := upcoming():
+            server.prefetch(*self.request(self.encode(examples)[0], number + 1), step)
+        return self.ranks.dp_shard(completions)
 
-    def sampled(self, encoded: list[list[int]], number: int, served: list[list[int]] | None) -> list[Sample]:
-        prompts, seeds = (self.placement.ranks.own(each) for each in self.request(encoded, number))
-        raw = served or self.sampler(list(map(list, prompts)), seeds)
-        samples = []
-        for prompt, tokens in zip(prompts, self.token_lists(raw, len(prompts), "The sampler's result"), strict=True):
-            stops = [place + 1 for place, token in enumerate(tokens) if token in self.stop_ids]
-            kept = tokens[: min([*stops, self.config.max_completion_length])]
-            self.encoder.check_vocabulary(kept, "A completion from the sampler")
-            samples.append(Sample(prompt, kept, [True] * len(kept)))
-        if any(hasattr(tokens, "log_probs") for tokens in raw):
-            for sample, tokens in zip(samples, raw, strict=True):
-                if len(log_probs := getattr(tokens, "log_probs", ())) != len(tokens):
-                    raise ValueError("A sampler that gives log-probs must give one for each token of each completion.")
-                sample.sampler_log_probs = list(map(float, log_probs[: len(sample.counted)]))
-        return samples
+    def sample_shard(
+        self, examples: list[Example], encoded: list[list[int]], number: int, served: list[Completion] | None
+    ) -> tuple[list[Trajectory], list[Example]]:
+        """This rank's trajectories, and the columns that the reward functions get with each."""
+        columns = self.ranks.dp_shard([example for example in examples for _ in range(self.group_size)])
+        if not columns:
+            return [], []
+        if self.rollout_func:
+            result = self.rollout_func([deepcopy(example["prompt"]) for example in columns])
+            return from_rollout_func(result, len(columns), self.encoder), with_extra_columns(columns, result)
+        all_prompts, all_seeds = self.request(encoded, number)
+        prompts, seeds = self.ranks.dp_shard(all_prompts), self.ranks.dp_shard(all_seeds)
+        tokens = served or self.sampler(list(map(list, prompts)), seeds)
+        return from_sampler(tokens, prompts, self.stop_ids, self.config.max_completion_length, self.encoder), columns
 
-    def delegated(self, result: Any, rows: list[dict[str, Any]]) -> tuple[list[Sample], list[dict[str, Any]]]:
-        """Take the tokens of a `rollout_func` as they are. Its other fields reach the rewards as columns."""
-        missing = [key for key in ROLLOUT_KEYS if not isinstance(result, Mapping) or key not in result]
-        if missing:
-            raise ValueError(f"rollout_func must return a dict that has {', '.join(missing)}.")
-        prompts, completions = (
-            self.token_lists(result[key], len(rows), f"rollout_func's {key}") for key in ROLLOUT_KEYS[:2]
-        )
-        masks = result.get("env_mask")
-        masks = [[1] * len(tokens) for tokens in completions] if masks is None else masks
-        if list(map(len, masks)) != list(map(len, completions)):
-            raise ValueError("rollout_func's env_mask must have one entry for each completion token.")
-        samples = []
-        for prompt, tokens, mask in zip(prompts, completions, masks, strict=True):
-            self.encoder.check_fits(prompt, len(tokens), "A prompt from rollout_func")
-            self.encoder.check_vocabulary(tokens, "A completion from rollout_func")
-            samples.append(Sample(prompt, tokens, list(map(bool, mask))))
-
-        for name, values in result.items():
-            if name not in (*ROLLOUT_KEYS, "env_mask"):
-                values = values if isinstance(values, list) else [values] * len(rows)
-                if len(values) != len(rows):
-                    raise ValueError(f"rollout_func's {name} has {len(values)} entries for {len(rows)} completions.")
-                rows = [row | {name: value} for row, value in zip(rows, values, strict=True)]
-        return samples, rows
-
-    def token_lists(self, found: Any, count: int, what: str) -> list[list[int]]:
-        expected = f"{what} must be {count} non-empty lists of token ids, one for each prompt given"
-        try:
-            lists = [[int(token) for token in tokens] for tokens in found]
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{expected}, but is {found!r:.80}.") from error
-        if len(lists) != count or not all(lists):
-            raise ValueError(f"{expected}, but has {len(lists)}, of which {lists.count([])} are empty.")
-        return lists
+    def assemble(self, trajectories: list[Trajectory], rewards_BF: Tensor, logged: dict[str, float]) -> Rollout:
+        finished = [trajectory.completion_ids[-1] in self.stop_ids for trajectory in trajectories]
+        rewards = Rewards(rewards_BF.unflatten(0, (-1, self.group_size)), self.rewards.weights_F)
+        lengths = [sum(trajectory.counted) for trajectory in trajectories]
+        metrics = length_metrics(lengths, finished) | reward_metrics(self.rewards.names, rewards) | logged
+        for trajectory, is_finished in zip(trajectories, finished, strict=True):
+            trajectory.temperature = self.config.temperature
+            if self.config.mask_truncated_completions and not is_finished:
+                trajectory.counted = [False] * len(trajectory.counted)
+        tokens = sum(lengths) + sum(len(trajectory.prompt_ids) for trajectory in trajectories)
+        return Rollout(trajectories, rewards, tokens, metrics)

@@ -1,4 +1,4 @@
-"""The order of the prompts, their tokens, and the tokens that end a completion."""
+"""The tokens of the prompts, and the tokens that end a completion."""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -6,58 +6,21 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from grpo_runtime.data import stream_batches
-
+from ..options import NeuronOptions
 from ..packing.buckets import round_up
-from ..trainer.probe import ModelFacts
+from ..types import ModelFacts
 from .truncation import TooManyProtected, truncate_with_protected_tokens
 
 ROWS_AT_ONCE = 64
 
 
-class PromptOrder:
-    """The rows of any rollout, from its number alone. The order is TRL's."""
-
-    def __init__(self, dataset: Any, size: int, shuffle: bool, seed: int) -> None:
-        self.dataset, self.size, self.shuffle, self.seed = dataset, size, shuffle, seed
-        self.per_epoch = len(dataset) // size
-        self.epoch, self.order = -1, list(range(len(dataset)))
-
-    def rows(self, rollout: int) -> list[dict[str, Any]]:
-        epoch, batch = divmod(rollout, self.per_epoch)
-        if self.shuffle and epoch != self.epoch:
-            generator = torch.Generator().manual_seed(self.seed)
-            for _ in range(epoch + 1):
-                order = torch.randperm(len(self.dataset), generator=generator)
-            self.epoch, self.order = epoch, order.tolist()
-        return [self.dataset[index] for index in self.order[batch * self.size : (batch + 1) * self.size]]
-
-
-class StreamOrder:
-    """The rows of any rollout of a stream. To go back, or on after an error, it is read again from its start."""
-
-    def __init__(self, dataset: Any, size: int, shuffle: bool, seed: int) -> None:
-        self.open = lambda: stream_batches(dataset, size, shuffle, seed)
-        self.batches, self.following = self.open(), 0
-        self.latest: list[dict[str, Any]] = []  # Asked for twice, if a rollout is sampled ahead
-
-    def rows(self, rollout: int) -> list[dict[str, Any]]:
-        if rollout == self.following - 1:
-            return self.latest
-        if rollout != self.following:
-            self.batches = islice(self.open(), rollout, None)
-        self.following = -1
-        self.latest = next(self.batches)
-        self.following = rollout + 1
-        return self.latest
-
-
 @dataclass
 class PromptEncoder:
-    tokenizer: Any
-    config: Any
+    tokenizer: PreTrainedTokenizerBase
+    config: NeuronOptions
     facts: ModelFacts
 
     def __post_init__(self) -> None:
@@ -68,7 +31,7 @@ class PromptEncoder:
         """The ids that are both sampled from and scored, and how many of the prompts were cut."""
         encoded, limit = list(map(self.encoded, prompts)), self.config.max_prompt_length
         cut = sum(len(ids) > limit for ids in encoded) if limit else 0
-        if cut:
+        if cut and limit:
             ids_BL = pad_sequence([torch.tensor(ids, dtype=torch.long) for ids in encoded], batch_first=True)
             mask_BL = torch.arange(ids_BL.shape[1]) < torch.tensor([[len(ids)] for ids in encoded])
             try:
@@ -88,6 +51,9 @@ class PromptEncoder:
             return self.tokenizer(prompt)["input_ids"]
         options = self.config.chat_template_kwargs or {}
         return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **options)
+
+    def decode(self, completion_ids: list[list[int]]) -> list[str]:
+        return self.tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
 
     def check(self, dataset: Any, name: str) -> list[int]:
         """Encode every prompt now, so that one that does not fit cannot end the run hours in.
@@ -131,7 +97,7 @@ class PromptEncoder:
             )
 
 
-def find_stop_ids(model: Any, tokenizer: Any, chat: bool) -> frozenset[int]:
+def find_stop_ids(model: Any, tokenizer: PreTrainedTokenizerBase, chat: bool) -> frozenset[int]:
     declared = model.generation_config.eos_token_id
     found = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     if chat:

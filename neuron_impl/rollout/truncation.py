@@ -34,10 +34,10 @@ def truncate_with_protected_tokens(
         return ids[:, -target_length:], mask[:, -target_length:]
     new_ids, new_mask, needed_B = cut(ids, mask, min(target_length, ids.shape[1]), sorted(set(protected_tokens)))
     if ids.device.type == "xla":
-        import torch_xla
+        from ..backends import xla_private
 
-        # All three in one graph. Reading one would leave the others to a graph of their own.
-        torch_xla._XLAC._xla_sync_multi([new_ids, new_mask, needed_B], devices=[], wait=False, sync_xla_data=True)
+        # All three in one graph. Reading one would leave the others to a second graph.
+        xla_private.execute([new_ids, new_mask, needed_B], wait=False)
     needed, row = needed_B.cpu().max(0)
     if needed > target_length:
         raise TooManyProtected(int(row), int(needed), target_length)
@@ -46,14 +46,14 @@ def truncate_with_protected_tokens(
 
 def cut(ids_BL: Tensor, mask_BL: Tensor, width: int, protected_tokens: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """Also gives the protected tokens in each row."""
-    places_BL, kept_B1, first_padding_B1, protected_B = places(ids_BL, mask_BL, width, protected_tokens)
+    targets_BL, kept_B1, first_padding_B1, protected_B = target_columns(ids_BL, mask_BL, width, protected_tokens)
     padded_BW = ids_BL.gather(1, first_padding_B1.long()).expand(-1, width + 1)
-    new_ids_BW = padded_BW.scatter(1, places_BL, ids_BL)[:, 1:]
+    new_ids_BW = padded_BW.scatter(1, targets_BL, ids_BL)[:, 1:]
     new_mask_BW = torch.arange(width, device=ids_BL.device, dtype=torch.int32) >= width - kept_B1
     return new_ids_BW.contiguous(), new_mask_BW.to(mask_BL.dtype), protected_B
 
 
-def places(ids_BL: Tensor, mask_BL: Tensor, width: int, protected_tokens: list[int]) -> tuple[Tensor, ...]:
+def target_columns(ids_BL: Tensor, mask_BL: Tensor, width: int, protected_tokens: list[int]) -> tuple[Tensor, ...]:
     """Each token's column in the result, counted from 1, or 0 if it is dropped.
 
     On a CPU new memory costs more than the sums do, and comparisons are slow. So this is sums in one block.
@@ -71,5 +71,5 @@ def places(ids_BL: Tensor, mask_BL: Tensor, width: int, protected_tokens: list[i
     ranks_BL = work_BL.copy_(ordinary_BL).cumsum_(1)
     dropped_BL = ranks_BL.neg_().add_(real_B1 - kept_B1 + 1).clamp_(0, 1).mul_(ordinary_BL)
     kept_BL = real_BL.sub_(dropped_BL)
-    places_BL = work_BL.copy_(kept_BL).cumsum_(1).add_(width - kept_B1).clamp_(max=width).mul_(kept_BL)
-    return places_BL.long(), kept_B1, first_padding_B1, (real_B1 - ordinary_B1)[:, 0]
+    targets_BL = work_BL.copy_(kept_BL).cumsum_(1).add_(width - kept_B1).clamp_(max=width).mul_(kept_BL)
+    return targets_BL.long(), kept_B1, first_padding_B1, (real_B1 - ordinary_B1)[:, 0]

@@ -1,4 +1,7 @@
-"""The device's side of sampling: programs that add one token to each completion of a wave."""
+"""The device's side of sampling: prefill, and a decoding step that adds one token to each completion of a wave.
+
+A wave is as many completions as are decoded together, with one KV cache.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,12 +13,13 @@ from torch import Tensor
 
 from ..backends import Program
 from ..kernels.small_matmul import for_few_rows
-from ..kernels.token_sampling import Filters, draw, side_of, token_odds
+from ..kernels.token_sampling import filtered_probs, sample_tokens, square_side
 from ..model.policy import Policy
 from ..ops import pad_to
 from ..packing.buckets import power_of_two
 from ..packing.pack import Tokens
-from .kv_cache import DecodeLayout, LayerCache, PrefillLayout
+from ..types import SamplingFilters
+from .kv_cache import DecodeLayout, KVCache, PrefillLayout
 
 SMALLEST_PROMPT_CACHE = 128
 
@@ -28,7 +32,7 @@ class Wave(NamedTuple):
     temperature_1: Tensor
 
 
-class Progress(NamedTuple):
+class DecodeState(NamedTuple):
     step_1: Tensor
     latest_B: Tensor
     tokens_BC: Tensor
@@ -39,22 +43,21 @@ def cache_width(prompt_width: int) -> int:
     return power_of_two(max(prompt_width, SMALLEST_PROMPT_CACHE))
 
 
-def advance(progress: Progress, logits_BV: Tensor, wave: Wave, filters: Filters) -> Progress:
-    # Padded now and not in the draw, or XLA keeps the head's transposed layout, and reads it three times.
-    logits_BV = pad_to(logits_BV, side_of(logits_BV) ** 2, value=-math.inf)
-    odds_BV = token_odds(logits_BV, wave.temperature_1, filters)
-    latest_B = draw(odds_BV, wave.uniforms_BC2.index_select(1, progress.step_1)[:, 0])
-    return Progress(progress.step_1 + 1, latest_B, progress.tokens_BC.index_copy(1, progress.step_1, latest_B[:, None]))
+def advance(state: DecodeState, logits_BV: Tensor, wave: Wave, filters: SamplingFilters) -> DecodeState:
+    # Padded now and not in `sample_tokens`, or XLA keeps the head's transposed layout, and reads it three times.
+    logits_BV = pad_to(logits_BV, square_side(logits_BV) ** 2, value=-math.inf)
+    probs_BV = filtered_probs(logits_BV, wave.temperature_1, filters)
+    latest_B = sample_tokens(probs_BV, wave.uniforms_BC2.index_select(1, state.step_1)[:, 0])
+    return DecodeState(state.step_1 + 1, latest_B, state.tokens_BC.index_copy(1, state.step_1, latest_B[:, None]))
 
 
 class Decoder:
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.backend = policy, policy.backend
-        self.is_spmd = policy.placement.ranks.topology.spmd_devices > 1
+        self.policy, self.placement, self.backend = policy, policy.placement, policy.backend
         self.prefill_program = self.backend.program(self.prefill)
-        self.step_programs: dict[Filters, Program] = {}
+        self.step_programs: dict[SamplingFilters, Program] = {}
 
-    def step_program(self, filters: Filters) -> Program:
+    def step_program(self, filters: SamplingFilters) -> Program:
         if filters not in self.step_programs:
             step: Program = self.cached_step if self.policy.packed else self.plain_step
             self.step_programs[filters] = self.backend.program(
@@ -63,7 +66,7 @@ class Decoder:
         return self.step_programs[filters]
 
     def decode(
-        self, prompts: Sequence[Tokens], width: int, uniforms_BC2: Tensor, temperature: float, filters: Filters
+        self, prompts: Sequence[Tokens], width: int, uniforms_BC2: Tensor, temperature: float, filters: SamplingFilters
     ) -> Iterator[Tensor]:
         """Yield the tokens so far, on the device, after each step."""
         self.backend.follow(self.policy)
@@ -73,21 +76,23 @@ class Decoder:
         cached_P = torch.tensor([len(prompt) - 1 for prompt in prompts])
         ids_PW = torch.stack([pad_to(torch.tensor(prompt), width) for prompt in prompts])
         latest_B = torch.tensor([prompt[-1] for prompt in prompts]).repeat_interleave(group_size)
-        start = Progress(torch.zeros(1, dtype=torch.long), latest_B, torch.zeros(completions, length, dtype=torch.long))
-        wave, progress = self.backend.upload((Wave(cached_P, uniforms_BC2, torch.tensor([temperature])), start))
+        start = DecodeState(
+            torch.zeros(1, dtype=torch.long), latest_B, torch.zeros(completions, length, dtype=torch.long)
+        )
+        wave, state = self.backend.upload((Wave(cached_P, uniforms_BC2, torch.tensor([temperature])), start))
 
         if self.policy.packed:
-            prompt_caches, own_caches = self.prefill_program(self.backend.upload(ids_PW), wave)
+            prompt_caches, completion_caches = self.prefill_program(self.backend.upload(ids_PW), wave)
             for _ in range(length):
-                own_caches, progress = step(own_caches, progress, prompt_caches, wave)
-                yield progress.tokens_BC
+                completion_caches, state = step(completion_caches, state, prompt_caches, wave)
+                yield state.tokens_BC
         else:
             ids_BL = self.backend.upload(pad_to(ids_PW, width + length - 1).repeat_interleave(group_size, 0))
             for _ in range(length):
-                ids_BL, progress = step(ids_BL, progress, wave)
-                yield progress.tokens_BC
+                ids_BL, state = step(ids_BL, state, wave)
+                yield state.tokens_BC
 
-    def prefill(self, ids_PW: Tensor, wave: Wave) -> tuple[list[LayerCache], list[LayerCache]]:
+    def prefill(self, ids_PW: Tensor, wave: Wave) -> tuple[list[KVCache], list[KVCache]]:
         # Padding sits one past the last cached position, where no real token sees it.
         positions_PW = torch.minimum(torch.arange(ids_PW.shape[1], device=ids_PW.device), wave.cached_P[:, None])
         layout = PrefillLayout(positions_PW)
@@ -97,41 +102,42 @@ class Decoder:
         width = cache_width(ids_PW.shape[1])
 
         def empty(like: Tensor) -> Tensor:
-            zeros = like.new_zeros(completions, like.shape[1], length, like.shape[3])
-            return zeros if self.is_spmd else zeros.flatten(0, 1)
+            return self.placement.merge_batch_and_heads(
+                like.new_zeros(completions, like.shape[1], length, like.shape[3])
+            )
 
         return (
-            self.spread([LayerCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in layout.stored]),
-            self.spread([LayerCache(*map(empty, layer)) for layer in layout.stored]),
+            self.sharded([KVCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in layout.stored]),
+            self.sharded([KVCache(*map(empty, layer)) for layer in layout.stored]),
         )
 
-    def spread(self, caches: list[LayerCache]) -> list[LayerCache]:
-        return [
-            LayerCache(*(self.policy.placement.spread(states, heads_axis=1) for states in layer)) for layer in caches
-        ]
+    def sharded(self, caches: list[KVCache]) -> list[KVCache]:
+        return [KVCache(*(self.placement.shard_batch(states, heads_axis=1) for states in layer)) for layer in caches]
 
     def cached_step(
         self,
-        filters: Filters,
-        own_caches: list[LayerCache],
-        progress: Progress,
-        prompt_caches: list[LayerCache],
+        filters: SamplingFilters,
+        completion_caches: list[KVCache],
+        state: DecodeState,
+        prompt_caches: list[KVCache],
         wave: Wave,
-    ) -> tuple[list[LayerCache], Progress]:
-        layout = DecodeLayout(prompt_caches, own_caches, wave.cached_P, progress.step_1)
-        with self.policy.running(), for_few_rows(self.backend.hardware, len(progress.latest_B)):
-            hidden_B1D = self.policy.hidden(progress.latest_B[:, None], positions(progress, wave), layout)
-            return self.spread(layout.stored), advance(progress, self.policy.logits(hidden_B1D[:, 0]), wave, filters)
+    ) -> tuple[list[KVCache], DecodeState]:
+        layout = DecodeLayout(prompt_caches, completion_caches, wave.cached_P, state.step_1)
+        with self.policy.running(), for_few_rows(self.backend.hardware, len(state.latest_B)):
+            hidden_B1D = self.policy.hidden(state.latest_B[:, None], positions(state, wave), layout)
+            return self.sharded(layout.stored), advance(state, self.policy.logits(hidden_B1D[:, 0]), wave, filters)
 
-    def plain_step(self, filters: Filters, ids_BL: Tensor, progress: Progress, wave: Wave) -> tuple[Tensor, Progress]:
-        """A model that cannot use the static cache reads all its tokens again."""
-        current_BL = torch.arange(ids_BL.shape[1], device=ids_BL.device) == positions(progress, wave)
-        ids_BL = torch.where(current_BL, progress.latest_B[:, None], ids_BL)
+    def plain_step(
+        self, filters: SamplingFilters, ids_BL: Tensor, state: DecodeState, wave: Wave
+    ) -> tuple[Tensor, DecodeState]:
+        """A model that cannot use the static KV cache reads all its tokens again."""
+        current_BL = torch.arange(ids_BL.shape[1], device=ids_BL.device) == positions(state, wave)
+        ids_BL = torch.where(current_BL, state.latest_B[:, None], ids_BL)
         with self.policy.running():
             logits_BV = torch.where(current_BL[..., None], self.policy.plain_logits(ids_BL), 0).sum(1).float()
-        return ids_BL, advance(progress, logits_BV, wave, filters)
+        return ids_BL, advance(state, logits_BV, wave, filters)
 
 
-def positions(progress: Progress, wave: Wave) -> Tensor:
-    group_size = len(progress.latest_B) // len(wave.cached_P)
-    return (wave.cached_P[:, None] + progress.step_1).expand(-1, group_size).reshape(-1, 1)
+def positions(state: DecodeState, wave: Wave) -> Tensor:
+    group_size = len(state.latest_B) // len(wave.cached_P)
+    return (wave.cached_P[:, None] + state.step_1).expand(-1, group_size).reshape(-1, 1)

@@ -1,21 +1,20 @@
-"""The host's side of sampling: it cuts a request into waves that fit the cache, and says when to stop."""
+"""The host's side of sampling: it cuts a request into waves that fit the KV cache, and says when to stop."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from ..kernels.token_sampling import Filters
+from ..options import NeuronOptions
 from ..packing.buckets import round_up
-from ..trainer.probe import ModelFacts
+from ..parallel.process_group import Ranks
+from ..types import ModelFacts, SamplingFilters
 from .decode import Decoder, cache_width
 
-# Takes prompt ids and a seed for each completion. Gives raw tokens, which may run on past a stop token.
-# Tokens that come as a `Completion` bring the sampler's log-probs, and the loss is corrected for those.
-Sampler = Callable[[list[list[int]], list[int]], list[list[int]]]
+T = TypeVar("T")
 
 
 def completion_seed(seed: int, rollout: int, prompt: int, sample: int) -> int:
@@ -23,23 +22,23 @@ def completion_seed(seed: int, rollout: int, prompt: int, sample: int) -> int:
     return int(np.random.SeedSequence([seed, rollout, prompt, sample]).generate_state(1, np.uint64)[0])
 
 
-def even_share(count: int, most: int) -> int:
-    """The smallest size that cuts `count` into as few pieces as `most` does."""
-    pieces = -(-count // max(most, 1))
-    return -(-count // pieces)
+def even_chunk(count: int, most: int) -> int:
+    """The smallest size that cuts `count` into as few chunks as `most` does."""
+    chunks = -(-count // max(most, 1))
+    return -(-count // chunks)
 
 
-def share_runs(completions: int, group_size: int, shares: int) -> tuple[int, int]:
-    """A share may begin and end inside a group, so it is cut into runs that divide both. Gives their count and size."""
-    share = -(-completions // shares)
-    size = math.gcd(share, group_size)
-    return share // size, size
+def prompt_runs(completions: int, group_size: int, dp_size: int) -> tuple[int, int]:
+    """The count and size of a data-parallel rank's runs of one prompt. Its shard may begin and end inside a group."""
+    shard_size = -(-completions // dp_size)
+    size = math.gcd(shard_size, group_size)
+    return shard_size // size, size
 
 
 def wave_shape(prompts: int, group_size: int, width: int, length: int, cache_tokens: int) -> tuple[int, int]:
     """The prompts in a wave, and the completions of each. The least is one of one, whatever the budget."""
-    per_prompt = even_share(group_size, (cache_tokens - width) // length)
-    return even_share(prompts, cache_tokens // (width + per_prompt * length)), per_prompt
+    per_prompt = even_chunk(group_size, (cache_tokens - width) // length)
+    return even_chunk(prompts, cache_tokens // (width + per_prompt * length)), per_prompt
 
 
 @dataclass
@@ -47,8 +46,9 @@ class LocalSampler:
     """Samples from the live weights, on the device."""
 
     decoder: Decoder
+    ranks: Ranks
     facts: ModelFacts
-    config: Any
+    config: NeuronOptions
     stop_ids: Collection[int]
     prompts_per_call: int
     group_size: int
@@ -60,14 +60,18 @@ class LocalSampler:
         if self.facts.position_limit and not self.facts.packed:
             width = min(width, self.facts.position_limit - length + 1)
         cache_tokens = self.config.max_cache_bytes // self.facts.bytes_per_token
-        shared, own = (cache_width(width), length) if self.facts.packed else (0, width + length)
-        return width, *wave_shape(self.prompts_per_call, self.group_size, shared, own, cache_tokens)
+        shared, per_completion = (cache_width(width), length) if self.facts.packed else (0, width + length)
+        return width, *wave_shape(self.prompts_per_call, self.group_size, shared, per_completion, cache_tokens)
 
-    def rehearse(self, prompt_length: int) -> None:
-        """Draw one token for made-up prompts, which meets every graph of a wave and all of its memory."""
+    def warm_up(self, prompt_length: int) -> None:
+        """Sample one token for made-up prompts, which meets every graph of a wave and all of its memory."""
         width, prompts, per_prompt = self.shape_for(prompt_length)
         uniforms_BC2 = torch.zeros(prompts * per_prompt, self.config.max_completion_length, 2)
-        next(self.decoder.decode([[0] * prompt_length] * prompts, width, uniforms_BC2, 1.0, Filters.of(self.config)))
+        next(
+            self.decoder.decode(
+                [[0] * prompt_length] * prompts, width, uniforms_BC2, 1.0, SamplingFilters.of(self.config)
+            )
+        )
 
     def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[list[int]]:
         width, prompts, per_prompt = self.shape_for(max(map(len, prompt_ids)))
@@ -79,7 +83,7 @@ class LocalSampler:
 
         completions: dict[int, list[int]] = {}
         for start in range(0, len(runs), prompts):
-            # A short wave is filled with repeats, which draw the same tokens and so stop at the same step.
+            # A short wave is filled with repeats, which sample the same tokens and so stop at the same step.
             wave = [filled(run, per_prompt) for run in filled(runs[start : start + prompts], prompts)]
             indices = [index for run in wave for index in run]
             tokens = self.sample_wave([prompt_ids[run[0]] for run in wave], width, indices, seeds)
@@ -91,21 +95,21 @@ class LocalSampler:
     ) -> list[list[int]]:
         length = self.config.max_completion_length
         uniforms_BC2 = np.stack([np.random.default_rng(seeds[n]).random((length, 2), np.float32) for n in indices])
-        filters = Filters.of(self.config)
+        filters = SamplingFilters.of(self.config)
         steps = self.decoder.decode(prompts, width, torch.from_numpy(uniforms_BC2), self.config.temperature, filters)
         completions: list[list[int]] = []
         for count, tokens_BC in enumerate(steps, 1):
             if count % self.config.sampling_chunk_tokens == 0 or count == length:
-                self.decoder.policy.placement.ranks.give_up_if_failed()
+                self.ranks.give_up_if_failed()
                 completions = [tokens[:count] for tokens in self.read(tokens_BC, indices)]
                 if all(any(token in self.stop_ids for token in tokens) for tokens in completions):
                     break
         return completions
 
     def read(self, tokens_BC: torch.Tensor, indices: list[int]) -> list[list[int]]:
-        """`indices` are the rows' places in the request, for a subclass that ends completions by a rule of its own."""
+        """`indices` are the rows' places in the request, for a subclass that ends completions itself."""
         return self.decoder.backend.download(tokens_BC).tolist()
 
 
-def filled(items: Sequence[Any], size: int) -> list[Any]:
+def filled(items: Sequence[T], size: int) -> list[T]:
     return [*items, *[items[-1]] * (size - len(items))]

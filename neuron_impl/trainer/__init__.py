@@ -1,5 +1,5 @@
-"""The trainer that a script builds."""
+"""The trainer that a script builds. `api` is what the script sees, `build` makes its parts, and `loop` runs them."""
 
-from .loop import NeuronGRPOTrainer, NeuronRLOOTrainer
+from .api import NeuronGRPOTrainer, NeuronRLOOTrainer
 
 __all__ = ["NeuronGRPOTrainer", "NeuronRLOOTrainer"]

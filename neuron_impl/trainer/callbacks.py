@@ -1,14 +1,19 @@
-"""What the trainer tells whoever is watching: its progress, and that it is compiling."""
+"""transformers' callbacks: calling them, and the two that this trainer adds for progress and for compiles."""
 
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import ProgressCallback, TrainerCallback
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler
 
 from grpo_runtime.monitor.progress import Progress
+
+from ..options import NeuronOptions
+from ..parallel.process_group import Ranks
 
 PROGRAMS = {
     "Decoder.prefill": "the pass over the prompts",
@@ -20,6 +25,24 @@ PROGRAMS = {
 }
 
 
+@dataclass
+class Callbacks:
+    handler: CallbackHandler
+    config: NeuronOptions
+    progress: TrainerState
+    ranks: Ranks
+    control: TrainerControl = field(default_factory=TrainerControl)
+
+    def notify(self, event: str, *details: Any) -> None:
+        self.control = getattr(self.handler, event)(self.config, self.progress, self.control, *details)
+
+    def agreed(self) -> TrainerControl:
+        """What any rank has asked for. A callback may decide by its clock, or run on rank 0 alone."""
+        decisions = self.ranks.all_gather(vars(self.control))
+        vars(self.control).update({name: any(each[name] for each in decisions) for name in vars(self.control)})
+        return self.control
+
+
 class RewardProgress(ProgressCallback):
     """Of transformers' class, so that a script which removes that removes this."""
 
@@ -29,7 +52,7 @@ class RewardProgress(ProgressCallback):
         super().__init__()
         self.latest = latest
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: NeuronOptions, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.progress = Progress(state) if state.is_world_process_zero else None
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -39,7 +62,9 @@ class RewardProgress(ProgressCallback):
     def on_log(self, *_: Any, **__: Any) -> None:
         """The bar has the metrics that matter most, and the log has all."""
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any) -> None:
+    def on_evaluate(
+        self, args: NeuronOptions, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: Any
+    ) -> None:
         shown = [f"{name} {value:.3g}" for name, value in metrics.items() if name.endswith("_reward") or "@" in name]
         if state.is_world_process_zero:
             tqdm.write("  ".join([f"step {state.global_step}", *shown]))
@@ -52,10 +77,10 @@ class RewardProgress(ProgressCallback):
 class CompileNotices(TrainerCallback):
     """A compile is expected in the first step and in the first evaluation. In any later step it is warned of."""
 
-    def __init__(self, speaks: bool) -> None:
-        self.speaks, self.is_warm, self.step = speaks, False, 0
+    def __init__(self, verbose: bool) -> None:
+        self.verbose, self.is_warm, self.step = verbose, False, 0
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: NeuronOptions, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.step = state.global_step + 1
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -65,5 +90,5 @@ class CompileNotices(TrainerCallback):
         what = PROGRAMS.get(program, program)
         if self.is_warm and self.step and cause:
             warnings.warn(f"Step {self.step} compiles {what} again: {cause}.", stacklevel=1)
-        elif self.speaks:
+        elif self.verbose:
             tqdm.write(f"Compiling {what}...", sys.stderr)

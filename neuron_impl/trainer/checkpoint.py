@@ -19,78 +19,89 @@ from grpo_runtime.checkpoint.format import (
 from grpo_runtime.monitor.health import SkippedSteps
 
 from ..algorithm.entropy import EntropyControl
-from ..rollout.generate import Sample
-from ..training.device_batch import Part
+from ..backends import Backend
+from ..options import NeuronOptions
+from ..training.device_batch import PackedBatch, Packer
 from ..training.state import RunState
 from ..training.step import Updater
+from ..types import Trajectory
 
 PROGRESS = ("global_step", "epoch", "num_input_tokens_seen", "log_history")
 
 
 def save_run(folder: Path, run: RunState, updater: Updater) -> None:
-    """Whole tensors, which every rank helps to gather, so that it can be resumed on other devices."""
-    config, placement = updater.config, updater.learner.placement
-    used_up = run.parts_used == len(run.parts) * config.num_iterations
+    """Full tensors, which every rank helps to gather, so that it can be resumed on other devices.
+
+    The keys are those of format 1, and are frozen.
+    """
+    config, placement, ranks = updater.config, updater.placement, updater.placement.ranks
+    used_up = run.batches_used == len(run.batches) * config.num_iterations
     state = {
-        "weights": dict(zip(trainable(updater), placement.download(placement.pieces()), strict=False)),
-        "ref_weights": run.reference_weights and placement.download(run.reference_weights),
+        "weights": dict(zip(trainable(updater), placement.gather_to_host(placement.shards()), strict=False)),
+        "ref_weights": run.reference_weights and placement.gather_to_host(run.reference_weights),
         "moments": run.optimizer.state_dict()["state"],
         "progress": {name: getattr(run.progress, name) for name in PROGRESS},
         "entropy": asdict(run.entropy),
         "unlogged": dict(run.unlogged.entries),
         "rollouts_taken": run.rollouts_taken,
-        "rollout": [] if used_up else [saved_part(part, placement.backend.download) for part in run.parts],
-        "parts_used": 0 if used_up else run.parts_used,
+        "rollout": [] if used_up else [saved_batch(batch, updater.backend) for batch in run.batches],
+        "parts_used": 0 if used_up else run.batches_used,
         "identity": run.identity,
         "skips": asdict(run.skips),
-        "random": placement.ranks.all_gather(random_state()),
+        "random": ranks.all_gather(random_state()),
         "ahead": run.server and run.server.state_dict(),
     }
-    placement.ranks.first(lambda: write_state(folder, state, writer(config), config))
+    ranks.on_rank_zero(lambda: write_state(folder, state, writer(config), config))
 
 
 def load_run(folder: Path, run: RunState, updater: Updater) -> None:
-    config, placement = updater.config, updater.learner.placement
+    config, placement, ranks = updater.config, updater.placement, updater.placement.ranks
     state, weights = read_state(folder, writer(config), config), trainable(updater)
-    shapes = {name: torch.empty(placement.whole_shape(weight), device="meta") for name, weight in weights.items()}
+    shapes = {name: torch.empty(placement.full_shape(weight), device="meta") for name, weight in weights.items()}
     check_fits(state, shapes, bool(run.reference_weights), folder)
     check_identity(state["identity"], run.identity, folder)
-    placement.store(placement.upload([state["weights"][name] for name in weights]))
+    placement.store(placement.shards_from_host([state["weights"][name] for name in weights]))
     if state["ref_weights"]:
-        run.reference_weights = placement.upload(state["ref_weights"])
+        run.reference_weights = placement.shards_from_host(state["ref_weights"])
     load_moments(run.optimizer, state["moments"])
     set_step(run.schedule, state["progress"]["global_step"])
     vars(run.progress).update(state["progress"])
     run.entropy = EntropyControl(**state["entropy"])
     run.skips = SkippedSteps(**state["skips"])
-    set_random_state(state["random"][placement.ranks.rank % len(state["random"])])
+    set_random_state(state["random"][ranks.rank % len(state["random"])])
     run.unlogged.take()
     run.unlogged.entries.update(state["unlogged"])
-    run.rollouts_taken, run.parts_used = state["rollouts_taken"], state["parts_used"]
-    run.parts = [loaded_part(part, updater) for part in state["rollout"]]
+    run.rollouts_taken, run.batches_used = state["rollouts_taken"], state["parts_used"]
+    run.batches = [loaded_batch(batch, updater.packer) for batch in state["rollout"]]
     if run.server:
         run.server.load_state_dict(state.get("ahead"))
 
 
-def writer(config: Any) -> str:
+def writer(config: NeuronOptions) -> str:
     return f"Neuron{config.algorithm.upper()}Trainer"
 
 
-def trainable(updater: Updater) -> dict[str, Any]:
-    model, name_of = updater.learner.policy.model, updater.learner.placement.name_of
+def trainable(updater: Updater) -> dict[str, torch.Tensor]:
+    model, name_of = updater.learner.model, updater.placement.name_of
     return {name_of(name) or name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def saved_part(part: Part, download: Any) -> dict[str, Any]:
-    """By sample, so that the rows may have other shapes when it is loaded."""
-    old, ref = download([[row.old_log_probs_T for row in part.rows], [row.ref_log_probs_T for row in part.rows]])
-    return {"samples": list(map(asdict, part.samples)), "old": part.by_sample(old), "ref": part.by_sample(ref)}
+def saved_batch(batch: PackedBatch, backend: Backend) -> dict[str, Any]:
+    """By trajectory, so that the rows may have other shapes when it is loaded."""
+    old, ref = backend.download(
+        [[row.old_log_probs_T for row in batch.rows], [row.ref_log_probs_T for row in batch.rows]]
+    )
+    return {
+        "samples": list(map(asdict, batch.trajectories)),
+        "old": batch.by_trajectory(old),
+        "ref": batch.by_trajectory(ref),
+    }
 
 
-def loaded_part(saved: dict[str, Any], updater: Updater) -> Part:
-    part = updater.pack([Sample(**sample) for sample in saved["samples"]])
-    old, ref = part.ranks.own(saved["old"]), part.ranks.own(saved["ref"])
-    for row in part.rows:
-        on_host = [row.slot_values(kind[place].tolist() for place in row.places) for kind in (old, ref)]
-        (row.old_log_probs_T, row.ref_log_probs_T), row.has_old = updater.learner.backend.upload(on_host), True
-    return part
+def loaded_batch(saved: dict[str, Any], packer: Packer) -> PackedBatch:
+    batch = packer.pack([Trajectory(**fields) for fields in saved["samples"]])
+    old, ref = packer.ranks.dp_shard(saved["old"]), packer.ranks.dp_shard(saved["ref"])
+    for row in batch.rows:
+        on_host = [row.slot_values(kind[index].tolist() for index in row.indices) for kind in (old, ref)]
+        (row.old_log_probs_T, row.ref_log_probs_T), row.has_old = packer.backend.upload(on_host), True
+    return batch

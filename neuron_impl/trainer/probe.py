@@ -1,42 +1,36 @@
-"""Finding out whether a model can be packed, by comparing with its own forward pass. There is no list of models."""
+"""Finding out whether a model can be packed, by comparing with its forward pass. There is no list of models."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from transformers import PretrainedConfig
 
 from ..backends import NotStaticError
 from ..backends.eager import EagerBackend
 from ..model.policy import Policy
 from ..packing.buckets import RowShape
-from ..packing.pack import Row, build_row, plan_rows
+from ..packing.pack import build_row, plan_rows
+from ..parallel.layout import Placement
+from ..parallel.process_group import Ranks
 from ..sampling.decode import Decoder, Wave
 from ..sampling.kv_cache import DecodeLayout
+from ..topology import Topology
+from ..torch_private import TorchDispatchMode, is_mutating, tree_map
+from ..types import ModelFacts, PackedRow
 
 # A real window is thousands of tokens. It is narrowed for the probe, so that a few tokens reach past it.
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "floor_scale")
 NARROW_WINDOW = 4
 PROMPT_LENGTH, COMPLETION_LENGTH = 7, 3
 SHAPE = RowShape(tokens=16, slots=8, block=4, history=12)
-MOST_WEIGHTS_IN_FP64 = 500_000_000
+MAX_WEIGHTS_IN_FP64 = 500_000_000
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    packed: bool
-    reason: str  # Why it is not packed
-    bytes_per_token: int  # While sampling: of the cache if packed, and else of the logits
-    position_limit: int | None
-    vocabulary: int
-
-
-class Widened(TorchDispatchMode):
+class Upcast(TorchDispatchMode):
     """Computes in one float type whatever the weights are stored in, so that rounding cannot hide a difference."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -44,7 +38,7 @@ class Widened(TorchDispatchMode):
         self.dtype = dtype
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view or func._schema.is_mutable:
+        if func.is_view or is_mutating(func):
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map(self.widen, (args, kwargs or {}))
         return tree_map(self.widen, func(*args, **kwargs))
@@ -62,13 +56,13 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
         vocabulary, (PROMPT_LENGTH + 2 * COMPLETION_LENGTH,), generator=torch.Generator().manual_seed(0)
     )
     prompt, *completions = (part.tolist() for part in tokens.split([PROMPT_LENGTH, *[COMPLETION_LENGTH] * 2]))
-    backend = EagerBackend(use_cpu=True)
-    plain = Policy(model, backend, packed=False, bf16=False, logit_chunk_tokens=SHAPE.slots)
-    name, reason = name_of(model), ""
+    on_cpu = Placement(Ranks(Topology()), EagerBackend(use_cpu=True))
+    plain = Policy(model, on_cpu, packed=False, bf16=False, logit_chunk_tokens=SHAPE.slots)
+    name, reason = class_name_of(model), ""
 
-    small = sum(weight.numel() for weight in model.parameters()) <= MOST_WEIGHTS_IN_FP64
+    small = sum(weight.numel() for weight in model.parameters()) <= MAX_WEIGHTS_IN_FP64
     for dtype, tolerance in [(torch.float64, 1e-8), (torch.float32, 1e-3)][0 if small else 1 :]:
-        with narrow_windows(model.config), Widened(dtype):
+        with narrow_windows(model.config), Upcast(dtype):
             try:
                 with plain.running():
                     logits_BLV = plain.plain_logits(torch.tensor([prompt + tokens for tokens in completions]))
@@ -79,7 +73,7 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
             if differ(logits_BLV[:, :PROMPT_LENGTH], prompt_logits_LV, tolerance):
                 raise ValueError(f"{name} is not causal: its logits depend on later tokens. Load it as a decoder.")
             try:
-                packed = Policy(model, backend, packed=True, bf16=False, logit_chunk_tokens=SHAPE.slots)
+                packed = Policy(model, on_cpu, packed=True, bf16=False, logit_chunk_tokens=SHAPE.slots)
                 values = compare_packed(packed, prompt, completions, logits_BLV[:, PROMPT_LENGTH - 1 : -1], tolerance)
             except Exception as error:  # A model may fail in any way on a mask or a cache that is not its own.
                 reason, values = f"{type(error).__name__}: {error}", 0
@@ -91,7 +85,7 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
 def compare_packed(
     policy: Policy, prompt: list[int], completions: list[list[int]], expected_GTV: Tensor, tolerance: float
 ) -> int:
-    """Score packed, then decode from the cache. Gives the values that the cache holds for each token."""
+    """Score packed, then decode from the cache. Gives the values that the KV cache holds for each token."""
     row = probe_row([prompt] * len(completions), completions)
     with policy.running():
         log_probs_T, _ = policy(row, torch.ones(1))
@@ -99,25 +93,27 @@ def compare_packed(
     expected_GT = log_probs_GTV.gather(-1, torch.tensor(completions)[..., None])
     scale = expected_GTV.std().item()
     if differ(log_probs_T[: expected_GT.numel()], expected_GT.flatten(), tolerance, scale):
-        raise ValueError("its packed log-probs differ from its own")
+        raise ValueError("its packed log-probs differ from those of its forward pass")
 
     wave = Wave(torch.tensor([len(prompt) - 1]), torch.zeros(len(completions), COMPLETION_LENGTH, 2), torch.ones(1))
-    prompt_caches, own_caches = Decoder(policy).prefill(torch.tensor([[*prompt, 0]]), wave)
+    prompt_caches, completion_caches = Decoder(policy).prefill(torch.tensor([[*prompt, 0]]), wave)
     inputs_GT = torch.tensor([[prompt[-1], *tokens[:-1]] for tokens in completions])
     for step in range(COMPLETION_LENGTH):
-        layout = DecodeLayout(prompt_caches, own_caches, wave.cached_P, torch.tensor([step]))
+        layout = DecodeLayout(prompt_caches, completion_caches, wave.cached_P, torch.tensor([step]))
         ids_G1 = inputs_GT[:, step, None]
         with policy.running():
             logits_GV = policy.logits(
                 policy.hidden(ids_G1, torch.full_like(ids_G1, len(prompt) - 1 + step), layout)[:, 0]
             )
-        own_caches = layout.stored
+        completion_caches = layout.stored
         if differ(logits_GV, expected_GTV[:, step], tolerance, scale):
-            raise ValueError("its logits from the static cache differ from its own")
-    return sum(states.numel() for layer in own_caches for states in layer) // (len(completions) * COMPLETION_LENGTH)
+            raise ValueError("its logits from the static KV cache differ from those of its forward pass")
+    return sum(states.numel() for layer in completion_caches for states in layer) // (
+        len(completions) * COMPLETION_LENGTH
+    )
 
 
-def probe_row(prompts: list[list[int]], completions: list[list[int]]) -> Row:
+def probe_row(prompts: list[list[int]], completions: list[list[int]]) -> PackedRow:
     return build_row(plan_rows(prompts, completions, SHAPE)[0], prompts, completions, SHAPE)
 
 
@@ -132,10 +128,10 @@ def check_static(policy: Policy) -> None:
     try:
         policy.backend.check_static(score)
     except NotStaticError as error:
-        raise NotStaticError(f"{name_of(policy.model)} cannot be trained on this back end. {error}") from error
+        raise NotStaticError(f"{class_name_of(policy.model)} cannot be trained on this back end. {error}") from error
 
 
-def name_of(model: Any) -> str:
+def class_name_of(model: Any) -> str:
     return type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
 
 
@@ -147,19 +143,19 @@ def differ(found: Tensor, expected: Tensor, tolerance: float, scale: float | Non
 def one_layer_of_weights(model: Any) -> Iterator[None]:
     """Give each layer the weights of the first of its kind, so that the others are never read from their file."""
     first: dict[tuple[Any, ...], Tensor] = {}
-    own = {weight: weight.data for weight in model.parameters()}
+    stored = {weight: weight.data for weight in model.parameters()}
     for name, weight in model.named_parameters():
         weight.data = first.setdefault((re.sub(r"\d+", "", name, count=1), weight.shape, weight.dtype), weight.data)
     try:
         yield
     finally:
-        for weight, data in own.items():
+        for weight, data in stored.items():
             weight.data = data
 
 
 @contextmanager
-def narrow_windows(config: Any) -> Iterator[None]:
-    config = config.get_text_config()
+def narrow_windows(model_config: PretrainedConfig) -> Iterator[None]:
+    config = model_config.get_text_config()
     before = {name: vars(config)[name] for name in WINDOW_SETTINGS if isinstance(vars(config).get(name), int)}
     vars(config).update({name: min(size, NARROW_WINDOW) for name, size in before.items()})
     try:
@@ -168,9 +164,9 @@ def narrow_windows(config: Any) -> Iterator[None]:
         vars(config).update(before)
 
 
-def position_limit(config: Any) -> int | None:
+def position_limit(model_config: PretrainedConfig) -> int | None:
     """The length past which positions run off a table, or rotary angles start to depend on the longest in a batch."""
-    config = config.get_text_config()
+    config = model_config.get_text_config()
     longest = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None)
     if not rope:

@@ -1,90 +1,102 @@
-"""Running a run's programs on made-up rollouts: to compile them ahead of time, or to see that they fit."""
+"""Warm-up: running a run's programs on dummy rollouts, to compile them ahead of time or to see that they fit."""
 
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ..algorithm.advantages import Rewards
-from ..packing.planner import micro_batches_per_part
-from ..rollout.generate import Rollout, Sample
+from ..packing.planner import micro_batches_packed_together
+from ..rollout.generate import Rollout, RolloutGenerator
 from ..sampling.scheduler import LocalSampler
 from ..training.state import RunState
 from ..training.step import Updater
+from ..types import Trajectory
 
 
 @dataclass
-class Rehearsal:
+class Warmup:
     """It calls no reward function and no server, and decides nothing by a value from the device."""
 
     updater: Updater
     run: RunState
-    sampler: Any  # Only the trainer's own has graphs.
+    sampler: LocalSampler | None  # No other kind has graphs.
     group_size: int
 
+    @classmethod
+    def of(cls, generator: RolloutGenerator, updater: Updater, run: RunState) -> "Warmup":
+        sampler = None if generator.rollout_func else generator.sampler
+        return cls(updater, run, sampler if isinstance(sampler, LocalSampler) else None, generator.group_size)
+
     def __post_init__(self) -> None:
-        self.config, self.learner = self.updater.config, self.updater.learner
+        updater = self.updater
+        self.config, self.learner, self.packer = updater.config, updater.learner, updater.packer
+        self.placement, self.planner = updater.placement, self.packer.planner
 
     def try_bucket(self, prompt_length: int) -> None:
         """Sample a token, and take the gradient of a row. The run stays as it was."""
+        config = self.config
         self.sample(prompt_length)
         self.learner.follow_model()
-        size = micro_batches_per_part(self.config) * self.config.micro_batch_size
-        row = self.updater.pack(self.samples(prompt_length, self.config.max_completion_length, size)).rows[0]
-        self.learner.accumulate(self.learner.placement.zeros(), row)
-        self.learner.backend.wait()
+        size = micro_batches_packed_together(config) * config.micro_batch_size
+        batch = self.packer.pack(self.trajectories(prompt_length, config.max_completion_length, size))
+        self.learner.accumulate(self.placement.zeros(), batch.rows[0])
+        self.placement.backend.wait()
 
-    def walk_training(self, prompt_lengths: list[int]) -> None:
+    def compile_training(self, prompt_lengths: list[int]) -> None:
         """Meet every graph of training. The weights are of no use afterwards."""
-        count = self.config.generation_batch_size
-        for rollout in self.rollouts(prompt_lengths, count):
-            self.run.parts, self.run.parts_used = [], 0
-            self.updater.update(self.run, lambda made=rollout: made, lambda: None)  # type: ignore[misc]
+        for rollout in self.rollouts(prompt_lengths, self.config.generation_batch_size):
+            self.step_on(rollout)
         if server := self.run.server:
             with server.policy.perturbed(0.5):
                 server.policy.log_probs(server.probe)
             deque(server.policy.adapter() if server.sends_adapter else server.policy.merged(), maxlen=0)
 
-    def walk_saving(self) -> None:
-        """Gathering the weights takes graphs, where they are split."""
-        placement = self.learner.placement
-        if placement.ranks.topology.splits_weights or placement.ranks.topology.zero1:
-            placement.download(placement.pieces())
+    def compile_saving(self) -> None:
+        """An all-gather of sharded weights or optimizer state takes graphs."""
+        placement = self.placement
+        if placement.topology.splits_weights or placement.topology.zero1:
+            placement.gather_to_host(placement.shards())
             self.run.optimizer.state_dict()
 
-    def walk_evaluation(self, prompt_lengths: list[int], prompts: int) -> None:
+    def compile_evaluation(self, prompt_lengths: list[int], prompts: int) -> None:
         for rollout in self.rollouts(prompt_lengths, prompts * self.group_size):
             self.updater.measure(rollout, self.run)
+
+    def step_on(self, rollout: Rollout) -> None:
+        self.run.batches, self.run.batches_used = [], 0
+        self.updater.update(self.run, next_rollout=lambda: rollout, before_step=lambda: None)
 
     def rollouts(self, prompt_lengths: list[int], count: int) -> Iterator[Rollout]:
         """One for each shape of row."""
         for prompt_length in prompt_lengths:
             self.sample(prompt_length)
-            for size in self.config.row_buckets or [None]:
-                if size is None or size >= prompt_length:
+            for size in self.config.row_buckets or [0]:
+                if not size or size >= prompt_length:
                     rewards_PGF = torch.zeros(count // self.group_size, self.group_size, 1, dtype=torch.float64)
+                    rewards = Rewards(rewards_PGF, torch.ones(1))
                     with self.only_rows_of(size):
-                        yield Rollout(self.samples(prompt_length, 1, count), Rewards(rewards_PGF, torch.ones(1)), 0, {})
+                        yield Rollout(self.trajectories(prompt_length, 1, count), rewards, 0, {})
 
     @contextmanager
-    def only_rows_of(self, size: int | None) -> Iterator[None]:
-        self.updater.planner.row_buckets = [size] if size else None
+    def only_rows_of(self, size: int) -> Iterator[None]:
+        """With 0, the planner chooses."""
+        self.planner.row_buckets = [size] if size else None
         try:
             yield
         finally:
-            self.updater.planner.row_buckets = self.config.row_buckets
+            self.planner.row_buckets = self.config.row_buckets
 
-    def samples(self, prompt_length: int, length: int, count: int) -> list[Sample]:
+    def trajectories(self, prompt_length: int, length: int, count: int) -> list[Trajectory]:
         log_probs = [0.0] * length if self.config.use_vllm else None
         return [
-            Sample([0] * prompt_length, [0] * length, [True] * length, sampler_log_probs=log_probs)
+            Trajectory([0] * prompt_length, [0] * length, [True] * length, sampler_log_probs=log_probs)
             for _ in range(count)
         ]
 
     def sample(self, prompt_length: int) -> None:
-        if isinstance(self.sampler, LocalSampler) and not self.config.use_vllm:
-            with self.learner.placement.gathered():
-                self.sampler.rehearse(prompt_length)
+        if self.sampler and not self.config.use_vllm:
+            with self.placement.gathered():
+                self.sampler.warm_up(prompt_length)

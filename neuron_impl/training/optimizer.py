@@ -1,4 +1,4 @@
-"""Clipping and the SGD or AdamW step, as one program.
+"""Gradient clipping and the SGD or AdamW step, as one program.
 
 PyTorch's optimizers keep the learning rate and the step count in Python, which a traced graph would freeze.
 """
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..options import NeuronOptions
 from ..parallel.layout import Placement
 
 
-class Numbers(NamedTuple):
+class Hyperparameters(NamedTuple):
     learning_rate: Tensor
     weight_decay: Tensor
     max_norm: Tensor
@@ -28,7 +29,7 @@ class Numbers(NamedTuple):
 class StaticOptimizer(torch.optim.Optimizer):
     """An `Optimizer`, so that schedules and callbacks can set `param_groups[0]["lr"]`."""
 
-    def __init__(self, placement: Placement, config: Any) -> None:
+    def __init__(self, placement: Placement, config: NeuronOptions) -> None:
         self.placement, self.weights = placement, placement.weights
         super().__init__(self.weights, {"lr": config.learning_rate})
         self.config, self.backend = config, placement.backend
@@ -37,19 +38,19 @@ class StaticOptimizer(torch.optim.Optimizer):
         self.moments = [] if config.optim == "sgd" else [self.zero_moments(), self.zero_moments()]
         self.program = self.backend.program(self.updated, donate=[0])
 
-    # ZeRO-1 keeps less than the placement's whole piece of each weight, and replaces these five.
+    # ZeRO-1 keeps less than the placement's shard of each weight, and replaces these five.
 
-    def own_part(self, piece: Tensor) -> Tensor:
-        return piece
+    def local_slice(self, shard: Tensor) -> Tensor:
+        return shard
 
     def zero_moments(self) -> list[Tensor]:
         return self.placement.zeros()
 
-    def from_host(self, wholes: list[Tensor]) -> list[Tensor]:
-        return self.placement.upload(wholes)
+    def from_host(self, full_tensors: list[Tensor]) -> list[Tensor]:
+        return self.placement.shards_from_host(full_tensors)
 
     def to_host(self, moments: list[Tensor]) -> list[Tensor]:
-        return self.placement.download(moments)
+        return self.placement.gather_to_host(moments)
 
     def store(self, values: list[Tensor]) -> None:
         self.placement.store(values)
@@ -85,27 +86,29 @@ class StaticOptimizer(torch.optim.Optimizer):
     def updated(
         self, moments: list[list[Tensor]], gradients: list[Tensor], vector: Tensor
     ) -> tuple[list[list[Tensor]], list[Tensor], Tensor, list[Tensor]]:
-        numbers = Numbers(*vector.unbind())
+        scalars = Hyperparameters(*vector.unbind())
         norm = self.placement.norm(gradients)
-        finite, scale = norm < math.inf, (numbers.max_norm / (norm + 1e-6)).clamp(max=1)
+        finite, scale = norm < math.inf, (scalars.max_norm / (norm + 1e-6)).clamp(max=1)
         values, new_moments = [], []
-        for piece, summed, *own in zip(self.placement.pieces(), gradients, *moments, strict=True):
-            weight, gradient = self.own_part(piece), self.own_part(summed) * scale
-            direction, new = adam_direction(gradient, own, numbers) if own else (gradient, ())
-            if piece.ndim > 1:  # Biases and norms do not decay.
-                direction = direction + numbers.weight_decay * weight
-            values.append(torch.where(finite, weight - numbers.learning_rate * direction, weight))
-            new_moments.append([torch.where(finite, *pair) for pair in zip(new, own, strict=True)])
-        zeros, laid_out = [torch.zeros_like(gradient) for gradient in gradients], self.placement.like_weights
-        moments = [laid_out(list(kind)) for kind in zip(*new_moments, strict=True)]
-        return moments, laid_out(values), norm[None], laid_out(zeros)
+        for shard, summed, *state in zip(self.placement.shards(), gradients, *moments, strict=True):
+            weight, gradient = self.local_slice(shard), self.local_slice(summed) * scale
+            direction, new = adam_direction(gradient, state, scalars) if state else (gradient, ())
+            if shard.ndim > 1:  # Biases and norms do not decay.
+                direction = direction + scalars.weight_decay * weight
+            values.append(torch.where(finite, weight - scalars.learning_rate * direction, weight))
+            new_moments.append([torch.where(finite, *pair) for pair in zip(new, state, strict=True)])
+        zeros, constrained = [torch.zeros_like(gradient) for gradient in gradients], self.placement.sharded_like_weights
+        moments = [constrained(list(kind)) for kind in zip(*new_moments, strict=True)]
+        return moments, constrained(values), norm[None], constrained(zeros)
 
 
-def adam_direction(gradient: Tensor, moments: list[Tensor], numbers: Numbers) -> tuple[Tensor, tuple[Tensor, ...]]:
+def adam_direction(
+    gradient: Tensor, moments: list[Tensor], scalars: Hyperparameters
+) -> tuple[Tensor, tuple[Tensor, ...]]:
     mean, square = moments
-    mean = numbers.beta1 * mean + numbers.one_minus_beta1 * gradient
-    square = numbers.beta2 * square + numbers.one_minus_beta2 * gradient * gradient
-    return mean / numbers.first_correction / (square.sqrt() / numbers.second_correction + numbers.epsilon), (
+    mean = scalars.beta1 * mean + scalars.one_minus_beta1 * gradient
+    square = scalars.beta2 * square + scalars.one_minus_beta2 * gradient * gradient
+    return mean / scalars.first_correction / (square.sqrt() / scalars.second_correction + scalars.epsilon), (
         mean,
         square,
     )

@@ -4,17 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from neuron_impl.pack import pack
 
 from conformance.checks.dispatch import judge
 from conformance.subjects.neuron import NeuronSubject
-from neuron_impl.model import activation_checkpoint as recompute
-from neuron_impl.model import attention, policy
-from neuron_impl.packing import pack as packing
-from neuron_impl.parallel import layout as placement
-from neuron_impl.sampling import decode as decoding
-from neuron_impl.sampling import kv_cache as cache
-from neuron_impl.sampling import scheduler as sampler
-from neuron_impl.trainer import vllm as serving
+from neuron_impl.kernels import attention
+from neuron_impl.model import activation_checkpoint, policy
+from neuron_impl.parallel import layout
+from neuron_impl.rollout import vllm
+from neuron_impl.sampling import decode, kv_cache, scheduler
 from scenarios import CATALOGUE
 
 
@@ -24,7 +22,7 @@ def wrap(patch, owner, name, change):
 
 
 def window_ignored(patch):
-    patch.setattr(attention.LayerRule, "sees", lambda self, query, key: key <= query)
+    patch.setattr(attention.AttentionRule, "is_visible", lambda self, query, key: key <= query)
 
 
 def head_without_the_model(patch):
@@ -39,17 +37,17 @@ def embeddings_untied(patch):
     def untie(move, moved, how):
         moved.lm_head.weight = torch.nn.Parameter(moved.lm_head.weight.detach().clone())
 
-    wrap(patch, placement, "move", untie)
+    wrap(patch, layout, "move", untie)
 
 
 def history_dropped(patch):
-    wrap(patch, packing, "block_histories", lambda find, *args: (find(*args)[0], find(*args)[1] * 0 + packing.NOWHERE))
+    wrap(patch, pack, "block_histories", lambda find, *args: (find(*args)[0], find(*args)[1] * 0 + pack.NOWHERE))
 
 
 def chunks_detached(patch):
     wrap(
         patch,
-        recompute.Recompute,
+        activation_checkpoint.Recompute,
         "__call__",
         lambda call, self, function, hidden, *rest, **more: call(
             self, function, hidden.detach() if hidden.ndim == 2 else hidden, *rest, **more
@@ -69,35 +67,35 @@ def no_gradient_without_checkpointing(patch):
 
 
 def position_stuck(patch):
-    wrap(patch, decoding, "positions", lambda positions, progress, wave: positions(progress, wave) - progress.step_1)
+    wrap(patch, decode, "positions", lambda positions, state, wave: positions(state, wave) - state.step_1)
 
 
 def cache_not_written(patch):
     def forget(attend, self, *args):
-        before = cache.LayerCache(*map(torch.clone, self.own_caches[len(self.stored)]))
+        before = kv_cache.KVCache(*map(torch.clone, self.completion_caches[len(self.stored)]))
         output = attend(self, *args)
         self.stored[-1] = before
         return output
 
-    wrap(patch, cache.DecodeLayout, "attend", forget)
+    wrap(patch, kv_cache.DecodeLayout, "attend", forget)
 
 
 def first_prompt_in_every_wave(patch):
     first = []
     wrap(
         patch,
-        sampler.LocalSampler,
+        scheduler.LocalSampler,
         "sample_wave",
         lambda sample, self, prompts, *rest: sample(self, first.append(prompts) or first[0], *rest),
     )
 
 
 def two_versions_behind(patch):
-    wrap(patch, serving.OverlappingSampler, "sync", lambda sync, self, step: step == 1 or sync(self, step))
+    wrap(patch, vllm.OverlappingSampler, "sync", lambda sync, self, step: step == 1 or sync(self, step))
 
 
 def rollout_ahead_not_saved(patch):
-    patch.setattr(serving.OverlappingSampler, "state_dict", lambda self: None)
+    patch.setattr(vllm.OverlappingSampler, "state_dict", lambda self: None)
 
 
 IN_THE_STATIC_TRAINER = [
@@ -132,7 +130,7 @@ ON_XLA = [
     ("graphs/rloo", "reads", "PenaltyReadTwice"),
     ("graphs/vllm", "reads", "AdapterReadByLayer"),
     ("graphs/sharded", "compiles", "MomentsUnsharded"),
-    ("graphs/zero1", "reads", "OneSumForEachWeight"),
+    ("graphs/zero1", "reads", "OneAllReduceForEachWeight"),
     ("sharding/zero1", "update", "EveryRankUpdatesTheFirstSlice"),
     ("trainium/rules", "rules", "TopKBySorting"),
     ("trainium/rules-whole-objective", "rules", "TokensCountedByAScatter"),
@@ -142,16 +140,15 @@ ON_XLA = [
     ("trainium/zero1-resume", "update", "MomentsOfTheFirstRankLoaded"),
     ("trainium/tensor-parallel", "update", "InputGradientNotSummed"),
     ("trainium/sampling", "sampling", "NeedsSixtyFourBits"),
-    ("trainium/ahead-of-time", "compiles", "WalksOneBucket"),
-    ("trainium/ahead-of-time-vllm", "compiles", "WalksWithoutTheSamplersLogProbs"),
+    ("trainium/ahead-of-time", "compiles", "WarmsUpOneBucket"),
+    ("trainium/ahead-of-time-vllm", "compiles", "WarmsUpWithoutSamplerLogProbs"),
 ]
 
 
 @pytest.mark.parametrize(("scenario", "stage", "plant"), IN_THE_STATIC_TRAINER)
 def test_a_fault_in_the_static_trainer(scenario, stage, plant, monkeypatch):
-    monkeypatch.setattr(
-        "neuron_impl.trainer.probe.compare_packed", lambda *_: 64
-    )  # Or it would catch most of these first.
+    # The probe would catch most of these first.
+    monkeypatch.setattr("neuron_impl.trainer.probe.compare_packed", lambda *_: 64)
     plant(monkeypatch)
     result = judge(CATALOGUE[scenario], NeuronSubject("eager"))
     assert (result.status, result.stage) == ("fail", stage), result.message

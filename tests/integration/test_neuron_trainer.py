@@ -70,14 +70,14 @@ def test_rollout_func_trains_as_in_trl(tmp_path):
     assert (updates[0] - updates[1]).norm() < 1e-4 * updates[1].norm()
 
 
-GOOD = {"prompt_ids": [[1, 9]] * 8, "completion_ids": [[9]] * 8, "logprobs": None}
+GOOD = {"prompt_ids": [[1, 9]] * 8, "completion_ids": [[9]] * 8}
 
 
 @pytest.mark.parametrize(
     ("result", "message"),
     [
         (None, "must return a dict"),
-        ({"prompt_ids": []}, "completion_ids, logprobs"),
+        ({"prompt_ids": []}, "has completion_ids"),
         (GOOD | {"completion_ids": [[9]] * 2}, "must be 8 .* has 2"),
         (GOOD | {"completion_ids": [[]] * 8}, "8 are empty"),
         (GOOD | {"completion_ids": [[61]] * 8}, "has 61 embeddings"),
@@ -115,6 +115,29 @@ def test_evaluation_covers_every_prompt_and_leaves_the_run_alone():
     trainer = neuron_trainer(reward=lambda answer, **_: answer)
     metrics = trainer.evaluate({"odd": ROWS[:5], "one": ROWS[5:]})
     assert (metrics["eval_odd_reward"], metrics["eval_one_reward"]) == pytest.approx((2, 5))
+
+
+def test_an_evaluation_set_is_checked_once_unless_it_changes(monkeypatch):
+    checked, rows = [], ROWS[:1]
+    monkeypatch.setattr("neuron_impl.trainer.evaluation.check_dataset", lambda rows, *_: checked.append(len(rows)))
+    trainer = neuron_trainer(eval_dataset=rows)
+    trainer.evaluate()
+    rows.append(ROWS[1])
+    trainer.evaluate()
+    trainer.evaluate(ROWS[:2])
+    assert checked == [1, 2, 2]
+
+
+def test_the_loop_calls_the_methods_that_a_subclass_overrides(tmp_path):
+    def noting(name):
+        return lambda self, *args: called.add(name) or getattr(NeuronGRPOTrainer, name)(self, *args)
+
+    called, names = set(), {"log", "evaluate", "save_model", "save_checkpoint", "load_checkpoint", "own_name"}
+    cls = type("Mine", (NeuronGRPOTrainer,), {name: noting(name) for name in names})
+    options = {"output_dir": str(tmp_path), "save_strategy": "steps", "eval_on_start": True, "max_steps": 1}
+    for resume in (None, True):
+        neuron_trainer(options, cls=cls, eval_dataset=ROWS[:1]).train(resume)
+    assert called == names
 
 
 def test_only_the_newest_checkpoints_of_this_run_are_kept(tmp_path):
@@ -223,15 +246,15 @@ def test_an_option_that_changes_within_a_rollout_applies_in_full(name, first, se
     options = {"num_iterations": 2, "beta": 0.1, "warmup_steps": 1}  # Step 1 moves nothing.
     changed, constant = (neuron_trainer(options | {name: second}) for _ in range(2))
     setattr(changed.args, name, first)
-    changed.step(), constant.step()
+    changed.loop.step(), constant.loop.step()
     setattr(changed.args, name, second)
-    assert changed.step() == pytest.approx(constant.step())
+    assert changed.loop.step() == pytest.approx(constant.loop.step())
 
 
 def test_a_new_temperature_waits_for_the_next_rollout():
     trainer = neuron_trainer({"num_iterations": 2, "beta": 0.1, "learning_rate": 0.0})
-    trainer.step()
+    trainer.loop.step()
     trainer.args.temperature = 0.5
-    assert trainer.step()["kl"] == pytest.approx(0, abs=1e-9)
-    trainer.step()
+    assert trainer.loop.step()["kl"] == pytest.approx(0, abs=1e-9)
+    trainer.loop.step()
     assert {sample.temperature for sample in trainer.last_update.samples} == {0.5}

@@ -8,7 +8,7 @@ from peft import PromptTuningConfig
 from conformance.checks.dispatch import judge
 from conformance.fixtures.models import build_model
 from conformance.subjects.neuron import NeuronSubject
-from neuron_impl.model import attention
+from neuron_impl.kernels import attention
 from neuron_impl.trainer.probe import probe
 from scenarios.kinds import Model, Parity
 from scenarios.runs import BASE, FAMILIES
@@ -35,7 +35,7 @@ def test_a_plain_model_with_few_positions_is_not_padded_past_them(monkeypatch):
 def test_the_probe_reaches_past_a_window_of_thousands(monkeypatch):
     model = build_model(Model("mistral").but(sliding_window=4096))
     assert probe(model, value_bytes=4).packed
-    monkeypatch.setattr(attention.LayerRule, "sees", lambda self, query, key: key <= query)
+    monkeypatch.setattr(attention.AttentionRule, "is_visible", lambda self, query, key: key <= query)
     assert not probe(model, value_bytes=4).packed
     assert model.config.sliding_window == 4096
 

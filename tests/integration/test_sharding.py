@@ -42,9 +42,9 @@ def assert_same_run(found, expected):
     ],
 )
 def test_ranks_sample_train_and_evaluate_as_one_process(count, options, model):
-    shares, common = count // options.get("tensor_parallel_size", 1), BY_MICRO_BATCH | SYNCED
-    sizes = {"per_device_train_batch_size": 12 // shares, "per_device_eval_batch_size": 6 // shares}
-    expected = each.train(common | {name: size * shares for name, size in sizes.items()}, model)
+    dp_size, common = count // options.get("tensor_parallel_size", 1), BY_MICRO_BATCH | SYNCED
+    sizes = {"per_device_train_batch_size": 12 // dp_size, "per_device_eval_batch_size": 6 // dp_size}
+    expected = each.train(common | {name: size * dp_size for name, size in sizes.items()}, model)
     for found in on_ranks(count, each.train, common | sizes | options, model):
         assert_same_run(found, expected)
 
@@ -124,11 +124,11 @@ def test_under_spmd_the_graph_that_decodes_gathers_no_weights(tmp_path):
     assert max(prefill, each_token) < 0.1 * weight_bytes
 
 
-def test_the_collectives_of_linked_xla_devices_run_on_one():
+def test_the_collectives_of_an_xla_interconnect_run_on_one():
     backend = open_backend("xla", use_cpu=True)
     collectives, values = XlaCollectives(backend, [[0]]), [torch.arange(6.0).view(2, 3)]
-    assert backend.download(collectives.summed(backend.upload(values)))[0].tolist() == values[0].tolist()
-    assert backend.download(collectives.stacked(backend.upload(values)))[0].tolist() == [values[0].tolist()]
+    assert backend.download(collectives.all_reduce(backend.upload(values)))[0].tolist() == values[0].tolist()
+    assert backend.download(collectives.all_gather(backend.upload(values)))[0].tolist() == [values[0].tolist()]
 
 
 def test_saving_on_one_rank_alone_is_an_error_and_not_a_hang(tmp_path):
@@ -208,7 +208,7 @@ def test_the_config_refuses(environment, options, message, monkeypatch):
         NeuronGRPOConfig(**options)
 
 
-def test_batch_sizes_count_shares_and_not_processes(monkeypatch):
+def test_batch_sizes_count_data_parallel_ranks_and_not_processes(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     config = NeuronGRPOConfig(per_device_train_batch_size=2, tensor_parallel_size=2, fsdp="full_shard auto_wrap")
     assert (config.generation_batch_size, config.fsdp, torch.distributed.is_initialized()) == (8, True, False)

@@ -8,7 +8,7 @@ import trl
 from helpers import ROWS, neuron_trainer, varied
 
 import reference
-from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer, NeuronRLOOConfig, NeuronRLOOTrainer, support
+from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer, NeuronRLOOConfig, NeuronRLOOTrainer, trl_options
 
 
 def test_defaults_are_those_of_trl_but_for_dropout():
@@ -22,14 +22,14 @@ def test_the_constructor_is_that_of_trl():
 
 
 def test_every_listed_option_exists():
-    listed = {*support.VALUE_RULES, *support.ALSO_HONOURED, *support.WITHOUT_EFFECT, *support.SAME_AS_DEFAULT}
+    listed = {*trl_options.HONOURED, *trl_options.WITHOUT_EFFECT, *trl_options.SAME_AS_DEFAULT}
     assert listed <= {field.name for field in fields(NeuronGRPOConfig) + fields(NeuronRLOOConfig)}
 
 
 def test_every_other_option_is_refused_by_name():
-    listed = {*support.VALUE_RULES, *support.ALSO_HONOURED, *support.WITHOUT_EFFECT}
+    listed = {*trl_options.HONOURED, *trl_options.WITHOUT_EFFECT}
     others = [field.name for field in fields(NeuronGRPOConfig) if field.name not in listed]
-    assert set(others) == set(support.REFUSED), "Say of each new field of TRL's whether it is honoured."
+    assert set(others) == set(trl_options.REFUSED), "Say of each new field of TRL's whether it is honoured."
     for name in others:
         with pytest.raises(ValueError, match=f"^{name}=.* is not supported"):
             NeuronGRPOConfig(**{name: 12345})

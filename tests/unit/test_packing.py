@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conformance.fixtures.models import build_tokenizer
-from neuron_impl.model.attention import LayerRule, PackedLayout
+from neuron_impl.kernels.attention import AttentionRule
+from neuron_impl.model.attention import PackedLayout
 from neuron_impl.packing.buckets import RowShape, round_up
 from neuron_impl.packing.pack import build_row, plan_by_size, plan_fewest_rows, plan_rows
 from neuron_impl.packing.planner import RowPlanner
@@ -31,7 +32,7 @@ def test_the_ladder():
 @given(
     st.lists(rollouts(900, 300), min_size=1, max_size=3),
     st.sampled_from(
-        [{}, {"max_row_tokens": 1200}, {"max_row_tokens": 2000}, {"row_buckets": [100, 1280]}, {"one_each": True}]
+        [{}, {"max_row_tokens": 1200}, {"max_row_tokens": 2000}, {"row_buckets": [100, 1280]}, {"one_per_row": True}]
     ),
     st.integers(1, 16),
 )
@@ -39,7 +40,7 @@ def test_every_completion_lands_once_in_a_row_that_holds_it(batches, options, mi
     planner = RowPlanner(300, micro_batch_size, 2 * micro_batch_size, 4, **options)
     for prompts, completions in batches:
         shape = planner.shape_for(prompts, completions)
-        plans = plan_rows(prompts, completions, shape, planner.one_each)
+        plans = plan_rows(prompts, completions, shape, planner.one_per_row)
         assert [index for plan in plans for index in plan.completions] == list(range(len(prompts)))
         plans += plan_by_size(prompts, completions, shape)
         assert sorted(index for plan in plans for index in plan.completions) == sorted(2 * list(range(len(prompts))))
@@ -77,23 +78,23 @@ def test_a_rollout_that_is_packed_out_of_order_trains_and_resumes_as_the_referen
 
     stop, options = build_tokenizer().eos_token_id, {"max_completion_length": 16, "num_iterations": 2, "beta": 0.1}
     options |= {"num_generations": 8, "shuffle_dataset": False}
-    own = options | {"row_buckets": [20], "output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1}
+    static = options | {"row_buckets": [20], "output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1}
     reference = reference_trainer(options, rows=ROWS[:1], sampler=sampler)
-    whole, resumed = (neuron_trainer(own, rows=ROWS[:1], sampler=sampler) for _ in range(2))
+    unbroken, resumed = (neuron_trainer(static, rows=ROWS[:1], sampler=sampler) for _ in range(2))
     reference.train()
-    whole.train()
+    unbroken.train()
     resumed.train(str(tmp_path / "checkpoint-1"))
-    places = [place for row in whole.run.parts[0].rows for place in row.places]
-    assert places != sorted(places)
-    assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
-    assert [sample.completion_ids for sample in whole.last_update.samples] == sampler(None, None)
+    indices = [index for row in unbroken.run.batches[0].rows for index in row.indices]
+    assert indices != sorted(indices)
+    assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
+    assert [sample.completion_ids for sample in unbroken.last_update.samples] == sampler(None, None)
     for name in ("loss", "kl", "entropy", "grad_norm"):
-        assert whole.last_update.metrics[name] == pytest.approx(reference.state.log_history[-1][name], rel=1e-3)
+        assert unbroken.last_update.metrics[name] == pytest.approx(reference.state.log_history[-1][name], rel=1e-3)
 
 
 @given(rollouts(12, 9), st.sampled_from([2, 4, 8]), st.sampled_from([0, 11 + 9]))
 def test_attention_in_blocks_equals_attention_over_the_row(rollout, block, history):
-    rule = LayerRule(lambda batch, head, query, key: (key <= query) & (key > query - 7), 0.5, None, None)
+    rule = AttentionRule(lambda batch, head, query, key: (key <= query) & (key > query - 7), 0.5, None, None)
     dense, in_blocks = RowShape(64, 64, 64, 0), RowShape(64, 64, block, history)
     generator = torch.Generator().manual_seed(0)
     states = [torch.randn(1, heads, 64, 3, generator=generator) for heads in (4, 2, 2)]

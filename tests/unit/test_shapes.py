@@ -10,14 +10,16 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from neuron_impl import NeuronGRPOConfig
 from neuron_impl.backends.eager import EagerBackend
-from neuron_impl.kernels.token_sampling import Filters
 from neuron_impl.model.policy import Policy
 from neuron_impl.packing.planner import RowPlanner
-from neuron_impl.rollout.generate import Sample
+from neuron_impl.parallel.layout import Placement
+from neuron_impl.parallel.process_group import Ranks
 from neuron_impl.sampling.decode import Decoder
 from neuron_impl.sampling.scheduler import wave_shape
-from neuron_impl.training.device_batch import pack
+from neuron_impl.topology import Topology
+from neuron_impl.training.device_batch import Packer
 from neuron_impl.training.programs import Learner
+from neuron_impl.types import SamplingFilters, Trajectory
 
 GROUP, PROMPT, LENGTH, VOCABULARY, HEADS, CHUNK = 16, 512, 2048, 50_021, 4, 256
 SETTINGS = NeuronGRPOConfig(beta=0.1, entropy_coef=0.1, importance_sampling_level="sequence")
@@ -50,16 +52,15 @@ def policy(monkeypatch):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 2}
     with backend.device:
         model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=VOCABULARY, num_attention_heads=HEADS, **sizes))
-    policy = Policy(model, backend, packed=True, bf16=False, logit_chunk_tokens=CHUNK)
+    policy = Policy(model, Placement(Ranks(Topology()), backend), packed=True, bf16=False, logit_chunk_tokens=CHUNK)
     policy.placement.place(model, {})
     return policy
 
 
 def shapes_of_a_gradient(policy, **options):
-    samples = [Sample([5] * PROMPT, [6] * LENGTH, [True] * LENGTH, 1.0, 1.0) for _ in range(GROUP)]
-    rows = pack(
-        samples, RowPlanner(LENGTH, GROUP, GROUP, GROUP, **options), policy.backend, policy.placement.ranks
-    ).rows
+    trajectories = [Trajectory([5] * PROMPT, [6] * LENGTH, [True] * LENGTH, 1.0, 1.0) for _ in range(GROUP)]
+    packer = Packer(RowPlanner(LENGTH, GROUP, GROUP, GROUP, **options), policy.backend, policy.placement.ranks)
+    rows = packer.pack(trajectories).rows
     learner = Learner(policy, SETTINGS)
     with Shapes() as shapes:
         learner.accumulate([torch.zeros_like(weight) for weight in learner.weights], rows[0])
@@ -68,7 +69,7 @@ def shapes_of_a_gradient(policy, **options):
 
 def test_a_large_group_splits_over_rows_and_holds_one_chunk_of_logits(policy):
     rows, shapes = shapes_of_a_gradient(policy)
-    (size,) = {len(row.row.ids_N) for row in rows}
+    (size,) = {len(row.packed.ids_N) for row in rows}
     assert size <= 2 * (PROMPT + LENGTH)
     assert 2 / 3 * size * len(rows) < GROUP * LENGTH
     assert shapes.largest(with_vocabulary=True) == CHUNK * VOCABULARY
@@ -81,8 +82,8 @@ def test_attention_grows_with_the_row_and_not_with_its_square(policy):
     assert shapes.largest(with_vocabulary=False) <= HEADS * 33_280 * (PROMPT + LENGTH + 256)
 
 
-def test_the_cache_holds_each_prompt_once_and_logits_for_one_token(policy):
-    steps = Decoder(policy).decode([[5] * PROMPT], PROMPT, torch.zeros(GROUP, LENGTH, 2), 1.0, Filters(50, 0.9))
+def test_the_kv_cache_holds_each_prompt_once_and_logits_for_one_token(policy):
+    steps = Decoder(policy).decode([[5] * PROMPT], PROMPT, torch.zeros(GROUP, LENGTH, 2), 1.0, SamplingFilters(50, 0.9))
     with Shapes() as shapes:
         next(steps)
     assert (1, 2, PROMPT, 8) in shapes.seen

@@ -11,11 +11,11 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 import reference
 from conformance.fixtures.models import build_model, build_tokenizer, randomize
 from neuron_impl import NeuronGRPOTrainer
-from neuron_impl import param_names as names
-from reference.extras import param_names as plain_names
+from neuron_impl.param_names import unwrapped_name
+from reference.extras.param_names import own_name
 from scenarios.kinds import Model
 
-BOTH = pytest.mark.parametrize("module", [plain_names, names], ids=["plain", "tuned"])
+BOTH = pytest.mark.parametrize("unwrap", [own_name, unwrapped_name], ids=["plain", "tuned"])
 
 
 def holder(cls, key):
@@ -48,31 +48,31 @@ def awkward():
     return nn.ModuleDict({"base_model": model, "base_layer_norm": nn.LayerNorm(2), "head": nn.Linear(2, 2)})
 
 
-def all_names(module, model):
-    return [module.own_name(model, name) for name, _ in nn.Module.named_parameters(model)]
+def all_names(unwrap, model):
+    return [unwrap(model, name) for name, _ in nn.Module.named_parameters(model)]
 
 
 @BOTH
 @pytest.mark.parametrize("outer", WRAPPERS)
 @pytest.mark.parametrize("inner", WRAPPERS)
-def test_any_nesting_gives_the_own_names_back(module, outer, inner):
-    model, own = awkward(), [name for name, _ in awkward().named_parameters()]
+def test_any_nesting_gives_the_unwrapped_names_back(unwrap, outer, inner):
+    model, bare = awkward(), [name for name, _ in awkward().named_parameters()]
     layers = model["base_model"]["model"]
     layers["module"] = outer(inner(layers["module"]))
     model = inner(outer(model))
-    assert all_names(module, model) == own
+    assert all_names(unwrap, model) == bare
     # As `state_dict` has them
     short = [name.replace("_checkpoint_wrapped_module.", "") for name, _ in nn.Module.named_parameters(model)]
-    assert [module.own_name(model, name) for name in short] == own
+    assert [unwrap(model, name) for name in short] == bare
 
 
 @BOTH
-def test_the_names_of_peft_go_and_the_stale_copy_with_them(module):
-    own = {name for name, _ in awkward().named_parameters()}
+def test_the_names_of_peft_go_and_the_stale_copy_with_them(unwrap):
+    bare = {name for name, _ in awkward().named_parameters()}
     model = get_peft_model(awkward(), LoraConfig(target_modules=["module"], modules_to_save=["head"]))
-    found = dict(zip(dict(model.named_parameters()), all_names(module, model), strict=True))
+    found = dict(zip(dict(model.named_parameters()), all_names(unwrap, model), strict=True))
     adapter = {f"base_model.model.module.lora_{side}.default.weight" for side in "AB"}
-    assert set(found.values()) == own | adapter | {None}
+    assert set(found.values()) == bare | adapter | {None}
     assert found["base_model.model.head.modules_to_save.default.weight"] == "head.weight"
     assert found["base_model.model.head.original_module.weight"] is None
 
@@ -89,10 +89,10 @@ class Traced(nn.Module):
 
 
 def trainer_with(kind, rename, lora):
-    def own_name(self, name):
+    def renamed(self, name):
         return rename(kind.own_name(self, name))
 
-    model, cls = build_model(Model()), type("Renaming", (kind,), {"own_name": own_name})
+    model, cls = build_model(Model()), type("Renaming", (kind,), {"own_name": renamed})
     if lora:
         model = get_peft_model(model, LoraConfig(target_modules=["up_proj", "q_proj"]))
         randomize({name: weight for name, weight in model.named_parameters() if weight.requires_grad})

@@ -1,58 +1,21 @@
-"""Which options are honoured. Any other must keep its default, so one that a later TRL adds is refused too."""
+"""What becomes of each of TRL's options: it is honoured, it has no effect, or it is refused.
+
+An option in no list must keep its default, so one that a later TRL adds is refused too.
+"""
 
 from dataclasses import MISSING, fields
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import Field
+from grpo_runtime.validation import rules_of
 
-from grpo_runtime.options import RULES, check_one_source
-from grpo_runtime.validation import Finite, Folder, NotNegative, PositiveCount, at_least
+from .options import OPTION_RULES, ForwardedOptions
 
-Tokens = Annotated[int, at_least(2)]
-Buckets = Annotated[list[Tokens], Field(min_length=1)]
-
-VALUE_RULES: dict[str, Any] = RULES | {
-    "scale_rewards": Annotated[
-        Literal["group", "batch", "none"] | bool, Field(description="one of 'group', 'batch', 'none'")
-    ],
-    "output_dir": Folder | None,
-    "generation_batch_size": Tokens | None,
-    "num_generations_eval": PositiveCount | None,
-    "per_device_eval_batch_size": PositiveCount,
-    "activation_checkpointing": bool | None,
-    "gradient_checkpointing": bool | None,
-    "logging_steps": NotNegative,
-    "eval_steps": NotNegative | None,
-    "backend": Literal["auto", "xla", "compile", "eager"],
-    "compiler": Annotated[str, Field(description="the name of a back end of torch.compile")],
-    "try_largest_first": bool,
-    "eval_pass_threshold": Finite,
-    "experimental": bool,
-    "zero1": bool,
-    "vllm_overlap": bool,
-    "spmd_devices": PositiveCount | None,
-    "prompt_buckets": Buckets | None,
-    "row_buckets": Buckets | None,
-    "max_row_tokens": Tokens | None,
-    "logit_chunk_tokens": PositiveCount,
-    "sampling_chunk_tokens": PositiveCount,
-    "max_cache_bytes": PositiveCount,
-    "ddp_timeout": PositiveCount,
-}
-
-# Checked by the config, by transformers, or by what they are passed to.
-ALSO_HONOURED = {
-    *("lr_scheduler_kwargs", "model_init_kwargs", "trust_remote_code", "router_aux_loss_coef"),
-    *("logging_strategy", "logging_first_step", "disable_tqdm", "report_to", "run_name", "project"),
-    *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id"),
-    *("eval_strategy", "eval_delay", "eval_on_start", "save_only_model", "resume_from_checkpoint"),
-    *("vllm_importance_sampling_cap",),
-}
+HONOURED = {*OPTION_RULES, *rules_of(ForwardedOptions)}
 
 # No value of these changes the result.
 WITHOUT_EFFECT = {
     **dict.fromkeys(("do_train", "do_eval", "do_predict"), "only scripts read it"),
-    **dict.fromkeys(("pad_to_multiple_of", "use_cache", "cache_implementation"), "shapes and the cache are static"),
+    **dict.fromkeys(("pad_to_multiple_of", "use_cache", "cache_implementation"), "shapes and the KV cache are static"),
     **dict.fromkeys(("label_names", "remove_unused_columns"), "every column reaches the rewards"),
     **dict.fromkeys(
         (
@@ -61,7 +24,7 @@ WITHOUT_EFFECT = {
         ),
         "there is no DataLoader",
     ),
-    "log_on_each_node": "the first rank logs",
+    "log_on_each_node": "rank 0 logs",
     "ddp_find_unused_parameters": "there is no DDP wrapper",
     "vllm_group_port": "weights are not sent by NCCL",
     **dict.fromkeys(
@@ -83,12 +46,6 @@ SAME_AS_DEFAULT: dict[str, list[Any]] = {
     "gradient_checkpointing_kwargs": [{}, {"use_reentrant": False}],
 }
 
-TRL_HOOKS = (
-    *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "create_optimizer"),
-    *("create_scheduler", "get_train_dataloader", "_generate", "_generate_single_turn", "_calculate_rewards"),
-    *("_generate_and_score_completions", "_get_per_token_logps_and_entropies"),
-)
-
 REFUSED = {
     name: reason
     for reason, names in {
@@ -104,7 +61,7 @@ REFUSED = {
         "set max_row_tokens to bound the memory": "auto_find_batch_size torch_empty_cache_steps",
         "sampling takes temperature, top_k, top_p and min_p": "generation_kwargs repetition_penalty "
         "vllm_structured_outputs_regex",
-        "sampling is the trainer's own, or vLLM's": "use_transformers_continuous_batching use_transformers_paged "
+        "the trainer or vLLM does the sampling": "use_transformers_continuous_batching use_transformers_paged "
         "transformers_continuous_batching_config",
         "the head is already computed in chunks": "use_liger_kernel liger_kernel_config",
         "upload output_dir afterwards": "push_to_hub hub_always_push hub_model_id hub_private_repo hub_revision "
@@ -128,15 +85,11 @@ REFUSED = {
 
 
 def check_supported(config: Any) -> None:
+    """`config` is a dataclass of TRL's, with fields that `NeuronOptions` leaves out."""
     problems = []
     for option in fields(config):
         name, value = option.name, getattr(config, option.name)
-        if (
-            name in VALUE_RULES
-            or name in ALSO_HONOURED
-            or name in WITHOUT_EFFECT
-            or not declared_by_library(config, name)
-        ):
+        if name in HONOURED or name in WITHOUT_EFFECT or not declared_by_library(config, name):
             continue
         default = option.default if option.default_factory is MISSING else option.default_factory()
         if value != default and value not in SAME_AS_DEFAULT.get(name, []) and not is_unset(value):
@@ -155,28 +108,3 @@ def declared_by_library(config: Any, name: str) -> bool:
 
 def is_unset(value: Any) -> bool:
     return type(value).__name__ == "AcceleratorConfig" and value == type(value)()
-
-
-def refuse_arguments(**arguments: Any) -> None:
-    given = [name for name, value in arguments.items() if value not in (None, (None, None), [])]
-    if given:
-        raise ValueError(f"This trainer does not support the argument {', '.join(given)}. Leave it out.")
-
-
-def check_launch(trainer_class: Any, config: Any, eval_dataset: Any, sampler: Any, rollout_func: Any) -> None:
-    if getattr(config, "algorithm", None) != trainer_class.config_base.algorithm:
-        found = f"{type(config).__module__}.{type(config).__name__}"
-        raise ValueError(f"args must be a {trainer_class.config_base.__name__}, not {found}.")
-    config.validate()  # A script may have set options since it built the config.
-    if config.generation_batch_size != config.micro_batch_size * config.steps_per_generation:
-        raise ValueError(
-            "The batch sizes or the number of devices have changed since the config was built. Build it again."
-        )
-    check_one_source(config, sampler, rollout_func)
-    if eval_dataset is None and (config.eval_strategy != "no" or config.eval_on_start):
-        raise ValueError("eval_strategy or eval_on_start is set, but there is no eval_dataset. Pass one.")
-    overridden = [name for name in TRL_HOOKS if hasattr(trainer_class, name)]
-    if overridden:
-        raise ValueError(
-            f"{trainer_class.__name__} defines {', '.join(overridden)}, which TRL would call and this trainer does not."
-        )

@@ -84,7 +84,7 @@ def test_flat_rewards_and_cut_off_completions_are_warned_of(build):
 
 def test_a_lack_of_memory_for_the_longest_prompt_shows_before_the_first_step(monkeypatch):
     def accumulate(self, gradients, row, *rest):
-        if row.row.positions_N.max() > 100:
+        if row.packed.positions_N.max() > 100:
             raise torch.OutOfMemoryError
         return real(self, gradients, row, *rest)
 

@@ -1,0 +1,147 @@
+"""Every private name of torch's that this package uses. Check this file first against a new release."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.nn import Module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "TreeSpec",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+# Modules
+
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
+
+
+def submodules_of(module: Module) -> dict[str, Any]:
+    """The live dict. Writing to it goes round `__setattr__`, which wrappers forward to what they wrap."""
+    return module._modules
+
+
+def parameters_of(module: Module) -> dict[str, Any]:
+    """The live dict, which also takes a tensor that is no `Parameter`."""
+    return module._parameters
+
+
+def buffers_of(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def with_submodule(module: Module, name: str, child: Module) -> Module:
+    """A shallow copy that shares everything but that child."""
+    view = copy(module)
+    view._modules = {**module._modules, name: child}
+    return view
+
+
+def unshare_forward_hooks(module: Module) -> None:
+    """Hooks that are added from now on do not reach the shallow copies of `module`."""
+    for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"):
+        setattr(module, name, copy(getattr(module, name)))
+
+
+def convert_tensors(module: Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """As `module.to(...)` does, so FSDP2 hears of it."""
+    module._apply(convert)
+
+
+# Tensors and operators
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_functionalized(tensor: Tensor) -> bool:
+    return torch._is_functional_tensor(tensor)
+
+
+def is_mutating(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def is_conversion(operator: Any) -> bool:
+    return operator is torch.ops.aten._to_copy.default
+
+
+# torch.distributed
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def functional_collective(name: str, *args: Any) -> Tensor:
+    """One of the collectives that torch.compile can trace."""
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(getattr(operators, name)(*args))
+
+
+# torch.compile. Dynamo and inductor take seconds to import, so each is imported where it is needed.
+
+
+@contextmanager
+def attribute_set_to(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def as_if_compiling() -> AbstractContextManager[None]:
+    """Sets what `torch.compiler.is_compiling` reads, as torch.export does. transformers then reads no tensor."""
+    return attribute_set_to(torch.compiler, "_is_compiling_flag", True)
+
+
+def is_known_compiler(name: str) -> bool:
+    try:
+        torch._dynamo.lookup_backend(name)
+    except torch._dynamo.exc.InvalidBackend:
+        return False
+    return True
+
+
+def inductor_cpp_compiler() -> str:
+    """Raises RuntimeError if none works."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    return get_cpp_compiler()
+
+
+def inductor_tiling_wrapped(wrapper: Callable[..., tuple[Any, ...]]) -> AbstractContextManager[None]:
+    """`wrapper` takes inductor's choice of the loops to vectorise on a CPU, and the loops' sizes."""
+    from torch._inductor.codegen.cpp import TilingSelect
+
+    select = TilingSelect.select_tiling
+    return attribute_set_to(
+        TilingSelect, "select_tiling", lambda self, functions, sizes: wrapper(select(self, functions, sizes), sizes)
+    )
