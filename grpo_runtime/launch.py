@@ -6,6 +6,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from .options import Options
+from .torch_private import is_fsdp1_flat_parameter
+
 
 def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
@@ -15,7 +18,7 @@ def launched_with(flag: str) -> bool:
     return os.environ.get(flag, "").lower() in ("true", "1")
 
 
-def wants_fsdp(config: Any) -> bool:
+def wants_fsdp(config: Options) -> bool:
     return launched_with("ACCELERATE_USE_FSDP") if config.fsdp is None else bool(config.fsdp)
 
 
@@ -59,7 +62,7 @@ def check_heads(model_config: Any, size: int) -> None:
 
 def check_not_distributed(model: Any) -> None:
     """The trainer shards the model itself, after the adapter is added."""
-    if any(isinstance(weight, DTensor) or hasattr(weight, "_is_flat_param") for weight in model.parameters()) or any(
+    if any(isinstance(weight, DTensor) or is_fsdp1_flat_parameter(weight) for weight in model.parameters()) or any(
         type(module).__name__.endswith("FullyShardedDataParallel") for module in model.modules()
     ):
         raise ValueError(

@@ -1,6 +1,6 @@
 """Checking a value against its type annotation with pydantic, and saying in words what would do."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import cache
 from numbers import Integral, Real
@@ -21,6 +21,11 @@ def at_least(minimum: int) -> Any:
 
 def finite(description: str, **bounds: Any) -> Any:
     return Field(allow_inf_nan=False, description=f"a number {description}", **bounds)
+
+
+def one_of(choices: Iterable[str]) -> Any:
+    """For choices that are known only at run time, such as a registry's."""
+    return Literal[*choices]
 
 
 Count = Annotated[int, at_least(0)]

@@ -1,23 +1,15 @@
-"""GRPO in plain eager PyTorch, to read and to fork.
+"""GRPO in plain eager PyTorch, to read and to fork. Start at `trainer.py`.
 
-Read `advantages`, `losses`, `objective`, `sampling` and `trainer`, in that order. A tensor's name ends in its axes:
-B completions, P prompts, G completions per prompt, T completion tokens, L all tokens, V vocabulary, F reward functions.
+The files in this folder are the whole algorithm, and need only torch, transformers and peft. `extras/` wraps their
+`Trainer` as `GRPOTrainer`, which adds FSDP, vLLM, offloading and checkpoints, and is loaded when it is asked for.
+
+A tensor's name ends in its axes: B completions, P prompts, G completions per prompt, T completion tokens,
+L all tokens, V vocabulary, F reward functions.
 """
 
-from grpo_runtime.vllm.client import EngineError
-from grpo_runtime.vllm.protocol import Completion
+from . import _lazy
+from .config import Config
+from .trainer import Trainer
 
-from .rloo import RLOOTrainer
-from .settings import GRPOConfig, RLOOConfig
-from .trainer import GRPOTrainer
-from .truncation import truncate_with_protected_tokens
-
-__all__ = [
-    "Completion",
-    "EngineError",
-    "GRPOConfig",
-    "GRPOTrainer",
-    "RLOOConfig",
-    "RLOOTrainer",
-    "truncate_with_protected_tokens",
-]
+__getattr__ = _lazy.install(__name__)
+__all__ = ["Config", "Trainer", *_lazy.NAMES[""].split()]

@@ -1,10 +1,11 @@
 """From rewards to advantages. NaN marks a reward that does not apply, and is left out of every statistic."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from .config import Config, Conventions, RLOOConfig
 
 
 @dataclass
@@ -37,17 +38,22 @@ def std(values: Tensor, dim: int = -1, correction: int = 1) -> Tensor:
     return (centred(values, dim).square().nansum(dim=dim, keepdim=True) / (count - correction).clamp(min=1)).sqrt()
 
 
-def divisor(values: Tensor, config: Any, dim: int = -1) -> Tensor:
+def is_flat(rewards_xG: Tensor) -> Tensor:
+    """Whether a group's rewards are all equal, so that it teaches nothing."""
+    return std(rewards_xG).squeeze(-1) < 1e-8
+
+
+def divisor(values: Tensor, config: Conventions, dim: int = -1) -> Tensor:
     spread = std(values, dim, config.std_correction) + config.std_epsilon
     return spread.masked_fill(spread == 0, 1)
 
 
-def standardized(values_PG: Tensor, config: Any) -> Tensor:
+def standardized(values_PG: Tensor, config: Conventions) -> Tensor:
     """Over the whole rollout."""
     return (values_PG - values_PG.nanmean()) / divisor(values_PG.flatten(), config)
 
 
-def grpo_advantages(groups: Groups, config: Any) -> Tensor:
+def grpo_advantages(groups: Groups, config: Config) -> Tensor:
     """A = (r - mean of its group) / (std + 1e-4). An unscored completion gets 0.
 
     scale_rewards="group": the group's std (DeepSeekMath, arXiv:2402.03300).
@@ -64,4 +70,17 @@ def grpo_advantages(groups: Groups, config: Any) -> Tensor:
         advantages_PG = advantages_PG / divisor(rewards_PG, config)
     elif config.scale_rewards == "batch":
         advantages_PG = advantages_PG / divisor(rewards_PG.flatten(), config)
+    return advantages_PG.nan_to_num(nan=0.0)
+
+
+def rloo_advantages(groups: Groups, config: RLOOConfig) -> Tensor:
+    """A = r - the mean of the others in its group. With no other, or with no reward, a completion gets 0."""
+    rewards_PG = groups.rewards_PG
+    if config.reward_clip_range:
+        rewards_PG = rewards_PG.clamp(*config.reward_clip_range)
+    rewards_PG = rewards_PG - config.beta * groups.kl_PG
+    others_P1 = (~rewards_PG.isnan()).sum(dim=1, keepdim=True) - 1
+    advantages_PG = rewards_PG - (rewards_PG.nansum(dim=1, keepdim=True) - rewards_PG) / others_P1
+    if config.normalize_advantages:
+        advantages_PG = standardized(advantages_PG, config)
     return advantages_PG.nan_to_num(nan=0.0)

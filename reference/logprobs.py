@@ -1,16 +1,18 @@
-"""The log-probs that a model gives to completions."""
+"""The log-probs that a model gives to completions, in bf16, fp32 or fp64."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
-from .precision import Float64, precision_of  # noqa: F401
-from .sampling import kept_log_mass
+Tokens = list[list[int]]
+Weights = dict[str, Tensor] | None  # By name, to stand in for the model's
 
 
 def token_log_probs(logits_BTV: Tensor, tokens_BT: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -20,32 +22,10 @@ def token_log_probs(logits_BTV: Tensor, tokens_BT: Tensor, temperature: float) -
     return log_probs_BTV.gather(-1, tokens_BT[..., None]).squeeze(-1), entropy_BT
 
 
-@contextmanager
-def weights_set_to(model: Any, weights: dict[str, Tensor]) -> Iterator[None]:
-    """In place, since FSDP gathers a layer from the shards that it holds."""
-    live = {name: model.get_parameter(name).detach() for name in weights}
-    own = {name: weight.clone() for name, weight in live.items()}
-    try:
-        for name, weight in live.items():
-            weight.copy_(weights[name])
-        yield
-    finally:
-        for name, weight in live.items():
-            weight.copy_(own[name])
-
-
-def score(
-    model: Any,
-    prompt_ids: list[list[int]],
-    completion_ids: list[list[int]],
-    config: Any,
-    weights: dict[str, Tensor],
-    filtered: bool = False,
+def completion_logits(
+    model: PreTrainedModel, prompt_ids: Tokens, completion_ids: Tokens, bf16: bool, weights: Weights
 ) -> tuple[Tensor, Tensor]:
-    """The log-probs and entropies of the completions, with any `weights` in place of the model's own.
-
-    `filtered` gives the log-probs as a sampler has them: among the tokens that top-k, top-p and min-p keep.
-    """
+    """The logits that predict each completion token, and that token."""
     # Padding goes on the right, where a causal model cannot see it and no position shifts.
     sequences = [torch.tensor(prompt + tokens) for prompt, tokens in zip(prompt_ids, completion_ids, strict=True)]
     ids_BL = pad_sequence(sequences, batch_first=True).to(model.device)
@@ -58,12 +38,24 @@ def score(
     causal_lm = model.get_base_model() if hasattr(model, "get_base_model") else model
     if "logits_to_keep" in inspect.signature(causal_lm.forward).parameters:
         inputs["logits_to_keep"] = length - min(map(len, prompt_ids)) + 1
-    with precision_of(model, config.bf16):
-        with weights_set_to(model, weights):
-            logits_BLV = model(**inputs).logits
+    with precision_of(model, bf16):
+        output = torch.func.functional_call(model, weights, (), inputs) if weights else model(**inputs)
         # The logits at one position predict the token at the next. Counted from the end, as the first may be left out.
-        logits_BTV = logits_BLV[rows_B1, targets_BT - 1 - length].float()
-    log_probs_BT, entropy_BT = token_log_probs(logits_BTV, ids_BL[rows_B1, targets_BT], config.temperature)
-    if filtered:
-        log_probs_BT = log_probs_BT - kept_log_mass(logits_BTV.flatten(0, 1), config).view_as(log_probs_BT)
-    return log_probs_BT, entropy_BT
+        return output.logits[rows_B1, targets_BT - 1 - length].float(), ids_BL[rows_B1, targets_BT]
+
+
+def precision_of(model: PreTrainedModel, bf16: bool) -> AbstractContextManager[Any]:
+    if bf16:
+        return torch.autocast(model.device.type, torch.bfloat16)
+    return Float64() if model.dtype == torch.float64 else nullcontext()
+
+
+class Float64(TorchFunctionMode):
+    """Turns each request for fp32 into one for fp64: transformers casts norms, rotary angles and softmax to fp32."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})

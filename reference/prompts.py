@@ -1,38 +1,53 @@
 """The order of the prompts, their tokens, and the tokens that end a completion."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from grpo_runtime.data import is_stream, stream_batches
+Row = dict[str, Any]  # Its "prompt" is text or a list of chat messages. The other columns are for the rewards.
 
 
-def prompt_batches(dataset: Any, size: int, shuffle: bool, seed: int) -> Iterator[list[dict[str, Any]]]:
+def prompt_batches(dataset: Sequence[Row], size: int, shuffle: bool, seed: int) -> Iterator[list[Row]]:
     """Batches of rows without end, in TRL's order. Rows that do not fill an epoch's last batch sit that epoch out."""
-    if is_stream(dataset):
-        yield from stream_batches(dataset, size, shuffle, seed)
-    generator = torch.Generator().manual_seed(seed)
-    while True:
-        order = torch.randperm(len(dataset), generator=generator).tolist() if shuffle else range(len(dataset))
-        for start in range(0, len(order) - size + 1, size):
-            yield [dataset[index] for index in order[start : start + size]]
+    if len(dataset) < size:
+        raise ValueError(f"The dataset has {len(dataset)} rows, but one rollout takes {size} prompts.")
+    count, generator = len(dataset), torch.Generator().manual_seed(seed)
+    orders = (torch.randperm(count, generator=generator).tolist() if shuffle else range(count) for _ in repeat(None))
+    starts = range(0, count - size + 1, size)
+    return ([dataset[index] for index in order[start : start + size]] for order in orders for start in starts)
 
 
-def encode_prompt(tokenizer: Any, prompt: str | list[dict[str, str]], chat_template_kwargs: Any) -> list[int]:
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerBase, prompt: str | list[Any], options: dict[str, Any] | None
+) -> list[int]:
     if isinstance(prompt, str):
         ids = tokenizer(prompt)["input_ids"]
     else:
-        options = chat_template_kwargs or {}
-        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **options)
-        ids = tokenizer(text, add_special_tokens=False)["input_ids"]  # The template has written its own BOS.
+        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **options or {})
+        ids = tokenizer(text, add_special_tokens=False)["input_ids"]  # The template has written its BOS.
     if not ids:
         raise ValueError(f"The prompt {prompt!r:.200} has no tokens. Remove its row, or check the tokenizer.")
     return ids
 
 
-def stop_token_ids(model: Any, tokenizer: Any, chat: bool) -> set[int]:
-    """The tokenizer's EOS, the model's own, and for a chat the special token that its template ends a reply with."""
+def truncated(tokens: list[int], target_length: int, protected_tokens: Collection[int], row: int) -> list[int]:
+    """Every protected token and the rightmost of the others, in order."""
+    needed = sum(token in protected_tokens for token in tokens)
+    if needed > target_length:
+        raise ValueError(
+            f"Row {row} has {needed} protected tokens, and cannot be cut to {target_length}. "
+            f"A length of {needed} would do."
+        )
+    unprotected = [index for index, token in enumerate(tokens) if token not in protected_tokens]
+    dropped = set(unprotected[: max(len(tokens) - target_length, 0)])
+    return [token for index, token in enumerate(tokens) if index not in dropped]
+
+
+def stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: bool) -> set[int]:
+    """The tokenizer's EOS, the model's, and for a chat the special token that its template ends a reply with."""
     declared = model.generation_config.eos_token_id
     stop_ids = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
     if chat:

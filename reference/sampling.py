@@ -1,24 +1,49 @@
 """Sampling completions from the policy, a token at a time."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from .settings import TrainingConfig
+from .config import BaseConfig
+from .logprobs import Tokens
 
 # Takes prompt ids and a seed for each completion. Gives raw tokens, which may run on past a stop token.
-# Tokens that come as a `serving.Completion` bring the sampler's log-probs, and the loss is corrected for those.
-Sampler = Callable[[list[list[int]], list[int]], list[list[int]]]
+# A list of tokens may have the sampler's log-probs as its attribute `log_probs`, and the loss is corrected for those.
+Sampler = Callable[[Tokens, list[int]], Tokens]
 
 
 def sample_seed(seed: int, rollout: int, prompt: int, sample: int) -> int:
     """A seed for one completion, so that its tokens do not depend on what it is batched with."""
     return int(np.random.SeedSequence([seed, rollout, prompt, sample]).generate_state(1, np.uint64)[0])
+
+
+def generate(
+    model: PreTrainedModel, config: BaseConfig, stop_ids: Collection[int], prompt_ids: Tokens, seeds: list[int]
+) -> Tokens:
+    """One prompt at a time, so that nothing is padded."""
+    completions: Tokens = []
+    for prompt, requests in groupby(zip(prompt_ids, seeds, strict=True), key=lambda request: request[0]):
+        generators = [torch.Generator().manual_seed(seed) for _, seed in requests]
+        group: Tokens = [[] for _ in generators]
+        kv_cache: dict[str, Any] = {}
+        while len(group[0]) < config.max_completion_length and any(
+            set(tokens).isdisjoint(stop_ids) for tokens in group
+        ):
+            unseen = [tokens[-1:] if kv_cache else prompt + tokens for tokens in group]
+            output = model(input_ids=torch.tensor(unseen, device=model.device), use_cache=True, **kv_cache)
+            # Its name depends on the release of transformers. A model without one rereads all its tokens.
+            kv_cache = next(({name: output[name]} for name in ("cache", "past_key_values") if name in output), {})
+            logits_GV = output.logits[:, -1].float()
+            probs_GV = next_token_probs(logits_GV, config.temperature, config.top_k, config.top_p, config.min_p)
+            for tokens, probs_V, generator in zip(group, probs_GV.cpu(), generators, strict=True):
+                tokens.append(int(torch.multinomial(probs_V, 1, generator=generator)))
+        completions += group
+    return completions
 
 
 def next_token_probs(logits_BV: Tensor, temperature: float, top_k: int, top_p: float, min_p: float | None) -> Tensor:
@@ -36,16 +61,16 @@ def next_token_probs(logits_BV: Tensor, temperature: float, top_k: int, top_p: f
     return probs_BV
 
 
-def kept_log_mass(logits_NV: Tensor, config: TrainingConfig) -> Tensor:
+def keep_from(probs_BV: Tensor, threshold_B1: Tensor) -> Tensor:
+    kept_BV = probs_BV * (probs_BV >= threshold_B1)
+    return kept_BV / kept_BV.sum(dim=-1, keepdim=True)
+
+
+def kept_log_mass(logits_NV: Tensor, config: BaseConfig) -> Tensor:
     """The log of the probability that the filters keep, in vLLM's order, which has min-p first."""
     likely_NV = next_token_probs(logits_NV, config.temperature, 0, 1, config.min_p)
     kept_NV = next_token_probs(likely_NV.log(), 1, config.top_k, config.top_p, None) > 0
     return ((logits_NV / config.temperature).softmax(dim=-1) * kept_NV).sum(dim=-1).log()
-
-
-def keep_from(probs_BV: Tensor, threshold_B1: Tensor) -> Tensor:
-    kept_BV = probs_BV * (probs_BV >= threshold_B1)
-    return kept_BV / kept_BV.sum(dim=-1, keepdim=True)
 
 
 def cut_at_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
@@ -54,37 +79,3 @@ def cut_at_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
         if token in stop_ids:
             return tokens[: index + 1]
     return tokens
-
-
-@dataclass
-class LocalSampler:
-    """Samples from the live model, one prompt at a time, so nothing is padded."""
-
-    model: Any
-    config: TrainingConfig
-    stop_ids: Collection[int]
-
-    def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[list[int]]:
-        completions = []
-        for prompt, requests in groupby(zip(prompt_ids, seeds, strict=True), key=lambda request: request[0]):
-            completions += self.sample_group(prompt, [torch.Generator().manual_seed(seed) for _, seed in requests])
-        return completions
-
-    @torch.no_grad()
-    def sample_group(self, prompt: list[int], generators: list[torch.Generator]) -> list[list[int]]:
-        config = self.config
-        completions: list[list[int]] = [[] for _ in generators]
-        cache: dict[str, Any] = {}
-        for _ in range(config.max_completion_length):
-            unseen = [tokens[-1:] if cache else prompt + tokens for tokens in completions]
-            output = self.model(input_ids=torch.tensor(unseen, device=self.model.device), use_cache=True, **cache)
-            # The cache's name depends on the release of transformers. A model without one rereads all its tokens.
-            cache = next(({name: output[name]} for name in ("cache", "past_key_values") if name in output), {})
-
-            logits_GV = output.logits[:, -1].float()
-            probs_GV = next_token_probs(logits_GV, config.temperature, config.top_k, config.top_p, config.min_p)
-            for tokens, probs_V, generator in zip(completions, probs_GV.cpu(), generators, strict=True):
-                tokens.append(int(torch.multinomial(probs_V, 1, generator=generator)))
-            if all(any(token in self.stop_ids for token in tokens) for tokens in completions):
-                break
-        return completions

@@ -1,4 +1,4 @@
-"""The training loop: sample, reward, compare within each group, and step.
+"""The training loop: sample, reward, advantages, log-probs, loss, step. Read `roll_out` and `step` first.
 
 Departures from TRL: dropout is always off, micro-batches keep the order of the rollout, every step is logged, and
 a mixture-of-experts model gets no auxiliary loss.
@@ -6,321 +6,276 @@ a mixture-of-experts model gets no auxiliary loss.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from peft import PeftConfig
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer, TrainerState, set_seed
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, TrainerState, set_seed
 
-from grpo_runtime.checkpoint.folders import find_checkpoint
-from grpo_runtime.checkpoint.format import identity_of
-from grpo_runtime.checkpoint.manager import CheckpointManager
-from grpo_runtime.data import check_training_set, first_row
-from grpo_runtime.monitor.health import SkippedSteps, StallDetector
-from grpo_runtime.options import check_one_source
-from grpo_runtime.rewards.functions import RewardFunc, RewardFunctions, concat_rewards
-from grpo_runtime.vllm.options import check_correction, warn_of_extremes
-from grpo_runtime.vllm.rank_zero import RankZero
-from grpo_runtime.vllm.weight_sync import VllmSampler
-
-from .advantages import Groups, grpo_advantages
-from .building import build_model, build_optimizer, build_schedule, count_steps
-from .correction import sampler_correction
-from .extras.checkpoint import load_run, rewinder, save_run, saved_if_the_engine_fails
-from .extras.offload import offloading
-from .extras.parallel import Ranks, clip_gradients
-from .extras.param_names import own_name
-from .extras.saving import save_model
-from .extras.weight_sync import Export
-from .logprobs import score
+from .advantages import Groups, grpo_advantages, is_flat, rloo_advantages, total_reward
+from .config import Config, RLOOConfig
+from .logprobs import Tokens, Weights, completion_logits, precision_of, token_log_probs
 from .losses import LossInputs
-from .metrics import length_metrics, reward_metrics, update_metrics
-from .objective import adapted_entropy_coef, grpo_loss
-from .precision import precision_of
-from .prompts import encode_prompt, prompt_batches, stop_token_ids
-from .rollouts import Batch, Draw, Lists, from_rollout_func, from_sampler, log_probs_from_sampler
-from .sampling import LocalSampler, Sampler, sample_seed
-from .settings import GRPOConfig
-from .truncation import truncated
+from .metrics import length_metrics, log_objective, log_policy, reward_metrics, update_metrics
+from .model import build_model, build_optimizer, build_schedule, count_steps
+from .objective import adapted_entropy_coef, grpo_loss, rloo_loss, sampler_correction
+from .prompts import Row, encode_prompt, prompt_batches, stop_token_ids, truncated
+from .rollout import Batch, Trajectory, from_rollout_func
+from .sampling import Sampler, cut_at_stop, generate, kept_log_mass, sample_seed
+
+RewardFunc = Callable[..., Any]
 
 
-class GRPOTrainer:
-    config_class: Any = GRPOConfig
+@dataclass
+class LoopState:
+    """With the weights and the optimizer, all that passes from one step to the next."""
+
+    entropy_coef: float = 0.0
+    applied_entropy_coef: float = 0.0  # An adaptive coefficient applies only while the entropy is under its target.
+    rollouts_taken: int = 0
+    rollout: Batch | None = None
+    unused: list[list[int]] = field(default_factory=list)  # The rows of each micro-batch that it has yet to give
+
+
+class Trainer:
+    """GRPO on one device, or RLOO if `args` is an `RLOOConfig`."""
 
     def __init__(
         self,
-        model: Any,
+        model: str | PreTrainedModel,
         reward_funcs: RewardFunc | list[RewardFunc],
-        args: Any = None,
-        train_dataset: Any = None,
+        args: Config | RLOOConfig,
+        train_dataset: Sequence[Row],
         *,
-        processing_class: Any = None,
-        reward_processing_classes: Any = None,
-        peft_config: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: PeftConfig | None = None,
         sampler: Sampler | None = None,
         rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
     ) -> None:
-        self.args = args = args or self.config_class()
-        if not isinstance(args, self.config_class):
-            raise ValueError(f"args must be this package's {self.config_class.__name__}, not {type(args)}.")
-        check_one_source(args, sampler, rollout_func)
-        prompts_per_rollout = args.completions_per_rollout // args.num_generations
-        check_training_set(train_dataset, prompts_per_rollout, args.max_steps)
-        self.rewards = RewardFunctions(reward_funcs, args, reward_processing_classes)
-        self.prompt_batches = partial(
-            prompt_batches, train_dataset, prompts_per_rollout, args.shuffle_dataset, args.seed
-        )
-        self.batches = self.prompt_batches()
-
-        self.ranks = Ranks(args)
         set_seed(args.seed)
-        self.model = build_model(model, peft_config)
-        self.identity = identity_of(self.model, train_dataset)
-        self.ranks.distribute(self.model, self.own_name)
+        self.args, self.train_dataset, self.rollout_func = args, train_dataset, rollout_func
+        self.batches = self.prompt_batches()
+        self.model = self.prepare_model(model, peft_config)
         self.processing_class = processing_class or AutoTokenizer.from_pretrained(self.model.config.name_or_path)
-        chat = not isinstance(first_row(train_dataset)["prompt"], str)
-        self.stop_ids = stop_token_ids(self.model, self.processing_class, chat)
-        self.server = None
-        if args.use_vllm:
-            export, first = (
-                Export(self.model, self.own_name, args),
-                RankZero(self.ranks.is_rank_zero, self.ranks.gather),
-            )
-            self.server = VllmSampler(export, first, args, self.processing_class, self.stop_ids)
-        self.sampler, self.rollout_func = sampler or LocalSampler(self.model, args, self.stop_ids), rollout_func
+        is_chat = not isinstance(next(iter(train_dataset))["prompt"], str)
+        self.stop_ids = stop_token_ids(self.model, self.processing_class, is_chat)
+        self.sampler = sampler or partial(generate, self.model, args, self.stop_ids)
+        self.reward_funcs = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
+        self.reward_names = [getattr(func, "__name__", str(index)) for index, func in enumerate(self.reward_funcs)]
+        self.reward_weights_F = torch.tensor(args.reward_weights or [1] * len(self.reward_funcs), dtype=torch.float64)
 
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         # The reference policy is the model as it arrived. With LoRA this copies the adapter alone.
         self.ref_weights = {name: weight.detach().clone() for name, weight in self.weights.items() if args.beta}
-        steps = args.max_steps if args.max_steps > 0 else count_steps(len(train_dataset) // prompts_per_rollout, args)
-        self.state = TrainerState(max_steps=steps)
+        steps = args.max_steps if args.max_steps > 0 else count_steps(len(train_dataset), args)
         self.optimizer = build_optimizer(list(self.weights.values()), args)
         self.schedule = build_schedule(self.optimizer, steps, args)
-        self.adapts_entropy = getattr(args, "use_adaptive_entropy", False)
-        self.entropy_coef = getattr(args, "entropy_coef", 0.0)
-        self.applied_entropy_coef = 0.0 if self.adapts_entropy else self.entropy_coef
-
-        self.rollouts_taken = 0
-        self.rollout: Batch
-        self.unused: Lists = []  # The rows of each micro-batch that the rollout has yet to give
+        self.state, self.loop = TrainerState(max_steps=steps), LoopState()
+        if isinstance(args, Config):
+            self.loop = LoopState(args.entropy_coef, 0.0 if args.use_adaptive_entropy else args.entropy_coef)
         self.rollout_metrics: dict[str, list[float]] = defaultdict(list)
-        self.skips, self.stalls, ranks = SkippedSteps(), StallDetector(), self.ranks
-        self.checkpoints = CheckpointManager(
-            args, self.state, self.save_with_state, ranks.first, ranks.all_gather, ranks.is_rank_zero, ranks.alone
-        )
 
-    def advantages(self, groups: Groups) -> Tensor:
-        return grpo_advantages(groups, self.args)
-
-    def loss(self, batch: LossInputs) -> Tensor:
-        return grpo_loss(batch, self.args)
-
-    def train(
-        self,
-        on_step_end: Callable[[dict[str, float]], None] | None = None,
-        resume_from_checkpoint: str | Path | bool | None = None,
-    ) -> None:
-        args, checkpoints = self.args, self.checkpoints
-        if checkpoint := resume_from_checkpoint or (not self.state.global_step and args.resume_from_checkpoint):
-            self.load_checkpoint(checkpoint)
-        with (
-            checkpoints.running(self.save_checkpoint, self.skips),
-            self.server.in_use() if self.server else nullcontext(),
-        ):
-            while self.state.global_step < self.state.max_steps:
-                with saved_if_the_engine_fails(self), checkpoints.stepping(rewinder(self)):
-                    metrics = self.step()
-                if on_step_end:
-                    on_step_end(metrics)
-                if checkpoints.is_due() or (
-                    args.save_strategy != "no" and self.state.global_step % args.save_steps == 0
-                ):
-                    self.save_checkpoint()
-                checkpoints.stop_if_signalled()
-
-    def step(self) -> dict[str, float]:
-        """One update of the weights."""
-        args = self.args
-        self.optimizer.zero_grad()
-        logged = [self.learn_from(self.next_micro_batch()) for _ in range(args.gradient_accumulation_steps)]
-        self.ranks.sum_gradients(list(self.weights.values()))
-        grad_norm = clip_gradients(list(self.weights.values()), args.max_grad_norm or math.inf)
-        metrics = {"grad_norm": grad_norm, "learning_rate": self.schedule.get_last_lr()[0]}
-        self.checkpoints.is_updating = True
-        if is_skipped := not self.skips.allows(grad_norm, self.state.global_step + 1, args.max_skipped_steps):
-            self.optimizer.zero_grad()  # The optimizer passes over a weight that has no gradient.
-        self.optimizer.step()
-        self.schedule.step()
-        self.state.global_step += 1
-
-        if args.sync_ref_model and self.state.global_step % args.ref_model_sync_steps == 0:
-            for name, weight in self.ref_weights.items():  # TR-DPO, arXiv:2404.09656
-                weight.lerp_(self.weights[name].detach(), args.ref_model_mixup_alpha)
-        if "bonus_entropy" in logged[0]:
-            entropy = update_metrics(logged, by_micro_batch=False)["bonus_entropy"]
-            if self.adapts_entropy and not is_skipped:
-                self.entropy_coef, self.applied_entropy_coef = adapted_entropy_coef(self.entropy_coef, entropy, args)
-            metrics["entropy_coef"] = self.entropy_coef
-
-        metrics |= update_metrics(logged, args.metrics_by_micro_batch)
-        metrics |= {name: fmean(values) for name, values in self.rollout_metrics.items()}
-        metrics |= {"skipped_steps": self.skips.total, "step": self.state.global_step}
-        self.checkpoints.run_log.add(metrics, self.rewards.scored if self.rollout_metrics else [])
-        self.rollout_metrics.clear()
-        self.state.log_history.append(metrics)
-        warn_of_extremes(metrics)
-        return metrics
-
-    def learn_from(self, batch: Batch) -> dict[str, Tensor]:
-        """Add a micro-batch's share to the gradient. Gives its values for the log."""
-        with offloading() if self.args.activation_offloading else nullcontext():
-            log_probs_BT, entropy_BT = self.log_probs(batch.prompt_ids, batch.completion_ids)
-        inputs = LossInputs(
-            log_probs_BT,
-            entropy_BT,
-            batch.old_log_probs_BT,
-            batch.ref_log_probs_BT,
-            batch.advantages_B,
-            batch.mask_BT,
-            mean_tokens=max(int(self.rollout.mask_BT.sum()), 1) / self.args.micro_batches_per_rollout,
-            entropy_coef=self.applied_entropy_coef,
-            sampler_log_probs_BT=batch.sampler_log_probs_BT,
-        )
-        inputs.correction = sampler_correction(inputs, self.args)
-        loss = self.loss(inputs)
-        (loss / self.args.gradient_accumulation_steps).backward()
-        inputs.log("entropy", entropy_BT)
-        return inputs.logged | {"loss": loss.detach()[None]}
-
-    def next_micro_batch(self) -> Batch:
-        if not self.unused:
-            self.rollout = self.roll_out()
-            self.unused = self.micro_batch_rows()
-        return self.rollout.take(self.unused.pop(0))
-
-    def micro_batch_rows(self) -> Lists:
-        rows_B = torch.arange(self.args.completions_per_rollout)
-        return rows_B.view(-1, self.args.micro_batch_size).tolist() * self.args.num_iterations
-
-    def draw(self, prompt_rows: list[dict[str, Any]]) -> Draw:
-        """Sample and reward a group for each prompt."""
-        args = self.args
-        group_size = args.num_generations
-        with nullcontext() if self.server else self.ranks.gathered(self.model):
-            rows, *own = self.generate([row for row in prompt_rows for _ in range(group_size)])
-        texts = self.processing_class.batch_decode(own[1], skip_special_tokens=True)
-        rewards_BF, logged = concat_rewards(self.ranks.gather(self.rewards(rows, texts, own[1], self.state)))
-        prompt_ids, completion_ids, masks, drawn = map(self.ranks.joined, own)
-        self.rollouts_taken += 1
-        finished, lengths = (
-            [tokens[-1] in self.stop_ids for tokens in completion_ids],
-            [sum(map(bool, m)) for m in masks],
-        )
-
-        logged |= length_metrics(lengths, finished)
-        logged |= reward_metrics(self.rewards.names, rewards_BF, self.rewards.weights_F, group_size)
-        self.stalls.observe(logged)
-        for name, value in logged.items():
-            if not math.isnan(value):  # The mean of a reward that scored nothing
-                self.rollout_metrics[name].append(value)
-        self.state.num_input_tokens_seen += sum(map(len, prompt_ids)) + sum(lengths)
-        self.rollout_metrics["num_tokens"] = [self.state.num_input_tokens_seen]
-        return Draw(prompt_ids, completion_ids, masks, drawn, finished, rewards_BF)
-
-    def draw_with_signal(self) -> Draw:
-        """DAPO's dynamic sampling (arXiv:2503.14476): a group of equal rewards gives way to one that is not."""
-        args, tries = self.args, 0
-        draw = self.draw(next(self.batches))
-        flat = draw.groups(self.rewards.weights_F, args.num_generations, flat=True)
-        while flat and tries < args.dynamic_sampling_tries:
-            more, tries = self.draw(next(self.batches)), tries + 1
-            for group in more.groups(self.rewards.weights_F, args.num_generations, flat=False)[: len(flat)]:
-                draw.replace(flat.pop(0), more, group)
-        if args.dynamic_sampling_tries:
-            self.rollout_metrics["dynamic_sampling/tries"].append(tries)
-            self.rollout_metrics["dynamic_sampling/flat_groups_left"].append(len(flat))
-        return draw
+    def train(self, on_step_end: Callable[[dict[str, float]], None] | None = None) -> None:
+        while self.state.global_step < self.state.max_steps:
+            metrics = self.step()
+            if on_step_end:
+                on_step_end(metrics)
 
     @torch.no_grad()
     def roll_out(self) -> Batch:
-        """Take groups of completions, and work out everything that stays fixed while they are trained on."""
-        args, group_size = self.args, self.args.num_generations
-        prompt_ids, completion_ids, masks, drawn, finished, rewards_BF = self.draw_with_signal()
-        finished_B = torch.tensor(finished)
-        mask_BT = pad_sequence([torch.tensor(mask).bool() for mask in masks], batch_first=True)
+        """Everything that stays fixed while a rollout is trained on."""
+        args = self.args
+        # 1 and 2. Sample a group of completions for each prompt, and reward each completion.
+        groups = self.replace_flat_groups(self.sample_and_reward())
+        trajectories = [trajectory for group in groups for trajectory in group]
+        prompt_ids = [trajectory.prompt_ids for trajectory in trajectories]
+        completion_ids = [trajectory.completion_ids for trajectory in trajectories]
+        rewards_PGF = rewards_of(groups)
+        mask_BT = pad_sequence([torch.tensor(each.mask).bool() for each in trajectories], batch_first=True)
         if args.mask_truncated_completions:
+            finished_B = torch.tensor([tokens[-1] in self.stop_ids for tokens in completion_ids])
             mask_BT &= finished_B[:, None]
             if not args.truncated_in_baseline:
-                rewards_BF[~finished_B] = torch.nan
+                rewards_PGF.flatten(0, 1)[~finished_B] = torch.nan
+
+        # The log-probs of the policy that sampled, and of the reference policy
         old_BT = self.fixed_log_probs(prompt_ids, completion_ids)
-        ref_BT = self.fixed_log_probs(prompt_ids, completion_ids, self.ref_weights) if self.ref_weights else old_BT
-        kl_B = torch.where(mask_BT, (old_BT - ref_BT).cpu(), 0).sum(dim=1)
-        rewards_PGF, lengths_PG, kl_PG = (x.unflatten(0, (-1, group_size)) for x in (rewards_BF, mask_BT.sum(1), kl_B))
-        advantages_B = self.advantages(Groups(rewards_PGF, self.rewards.weights_F, lengths_PG, kl_PG)).flatten()
-        batch = Batch(prompt_ids, completion_ids, advantages_B.to(old_BT), mask_BT.to(old_BT.device), old_BT, ref_BT)
-        batch.sampler_log_probs_BT = self.without_filters(drawn, batch) if any(drawn) else None
-        return batch
+        ref_BT = self.fixed_log_probs(prompt_ids, completion_ids, self.ref_weights) if args.beta else old_BT
+        sampler_BT = None
+        if any(each.sampler_log_probs for each in trajectories):
+            sampler_BT = pad_sequence([old_BT.new_tensor(each.sampler_log_probs) for each in trajectories], True)
+            if args.top_k or args.top_p < 1 or args.min_p:  # Or an exact sampler's ratios would all be under 1.
+                sampler_BT -= self.fixed_log_probs(prompt_ids, completion_ids, filtered=True) - old_BT
 
-    def without_filters(self, drawn: list[list[float]], batch: Batch) -> Tensor:
-        """The sampler's log-probs, less what its filters added. Or an exact sampler's ratios would all be under 1."""
-        args, old_BT = self.args, batch.old_log_probs_BT
-        check_correction(args)
-        drawn_BT = pad_sequence([old_BT.new_tensor(log_probs) for log_probs in drawn], batch_first=True)
-        if args.top_k or args.top_p < 1 or args.min_p:
-            drawn_BT -= self.fixed_log_probs(batch.prompt_ids, batch.completion_ids, filtered=True) - old_BT
-        return drawn_BT
+        # 3. Compare each completion with its group.
+        lengths_PG = mask_BT.sum(dim=1).view(len(groups), -1)
+        kl_PG = torch.where(mask_BT, (old_BT - ref_BT).cpu(), 0).sum(dim=1).view_as(lengths_PG)
+        advantages_B = self.advantages(Groups(rewards_PGF, self.reward_weights_F, lengths_PG, kl_PG)).flatten()
+        mask_BT = mask_BT.to(old_BT.device)
+        return Batch(prompt_ids, completion_ids, advantages_B.to(old_BT), mask_BT, old_BT, ref_BT, sampler_BT)
 
-    def generate(self, rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Lists, Lists, Lists, list[Any]]:
-        """For this rank's share: the rows, the prompts, the completions, their masks, and the sampler's log-probs."""
-        args, tokenizer, share = self.args, self.processing_class, self.ranks.share
-        if not self.ranks.alone:  # For a sampler of the user's that draws from torch's generator
-            torch.manual_seed(sample_seed(args.seed, self.rollouts_taken, self.ranks.rank, 1 << 32))
-        if self.rollout_func:
-            rows = share(rows)
-            result = self.rollout_func([deepcopy(row["prompt"]) for row in rows], self)
-            return *from_rollout_func(result, rows), [[]] * len(rows)
-        prompt_ids = [encode_prompt(tokenizer, row["prompt"], args.chat_template_kwargs) for row in rows]
-        if args.max_prompt_length:
-            prompt_ids = self.truncate(prompt_ids)
-        seeds = [
-            sample_seed(args.seed, self.rollouts_taken, *divmod(n, args.num_generations)) for n in range(len(rows))
+    def step(self) -> dict[str, float]:
+        """One update of the weights."""
+        args, loop, logged = self.args, self.loop, []
+        self.optimizer.zero_grad()
+        for _ in range(args.gradient_accumulation_steps):
+            if not (loop.rollout and loop.unused):  # A rollout that outlasts its step is then off-policy.
+                loop.rollout = self.roll_out()
+                loop.unused = self.micro_batch_rows()
+            batch = loop.rollout.take(loop.unused.pop(0))
+
+            # 4. The log-probs of the current policy
+            log_probs_BT, entropy_BT = self.log_probs(batch.prompt_ids, batch.completion_ids)
+
+            # 5. The loss, and this micro-batch's part of the gradient
+            fixed = batch.old_log_probs_BT, batch.ref_log_probs_BT, batch.advantages_B, batch.mask_BT
+            mean_tokens = max(int(loop.rollout.mask_BT.sum()), 1) / args.micro_batches_per_rollout
+            inputs = LossInputs(log_probs_BT, entropy_BT, *fixed, mean_tokens, loop.applied_entropy_coef)
+            inputs.sampler_log_probs_BT = batch.sampler_log_probs_BT
+            inputs.correction = sampler_correction(inputs, args) if isinstance(args, Config) else None
+            loss = self.loss(inputs)
+            (loss / args.gradient_accumulation_steps).backward()
+            logged.append(self.micro_batch_metrics(inputs, loss))
+
+        # 6. The step
+        grad_norm, learning_rate = self.clip_gradients(), self.schedule.get_last_lr()[0]
+        self.update(grad_norm, logged)
+        self.schedule.step()
+        self.state.global_step += 1
+        if args.sync_ref_model and self.state.global_step % args.ref_model_sync_steps == 0:
+            for name, weight in self.ref_weights.items():  # TR-DPO, arXiv:2404.09656
+                weight.lerp_(self.weights[name].detach(), args.ref_model_mixup_alpha)
+
+        metrics = {"grad_norm": grad_norm, "learning_rate": learning_rate, "step": self.state.global_step}
+        metrics |= {"entropy_coef": loop.entropy_coef} if "bonus_entropy" in logged[0] else {}
+        metrics |= update_metrics(logged, args.metrics_by_micro_batch)
+        metrics |= {name: fmean(values) for name, values in self.rollout_metrics.items()}
+        self.rollout_metrics.clear()
+        self.state.log_history.append(metrics)
+        return metrics
+
+    # The stages, in the same order. Each is a method so that a subclass can replace it.
+
+    def prepare_model(self, model: str | PreTrainedModel, peft_config: PeftConfig | None) -> PreTrainedModel:
+        model = build_model(model, peft_config)
+        use_gpu = torch.cuda.is_available() and not self.args.use_cpu and model.device.type == "cpu"
+        return model.cuda() if use_gpu else model
+
+    def prompt_batches(self) -> Iterator[list[Row]]:
+        return prompt_batches(
+            self.train_dataset, self.args.prompts_per_rollout, self.args.shuffle_dataset, self.args.seed
+        )
+
+    def sample_and_reward(self) -> list[list[Trajectory]]:
+        size = self.args.num_generations
+        rows = [row for row in next(self.batches) for _ in range(size)]
+        trajectories = self.run_episodes(rows) if self.rollout_func else self.sample(rows)
+        texts = self.processing_class.batch_decode([t.completion_ids for t in trajectories], skip_special_tokens=True)
+        for trajectory, rewards in zip(trajectories, self.reward(trajectories, texts), strict=True):
+            trajectory.rewards = rewards
+        groups = [trajectories[start : start + size] for start in range(0, len(rows), size)]
+        self.loop.rollouts_taken += 1
+
+        lengths = [sum(map(bool, each.mask)) for each in trajectories]
+        self.state.num_input_tokens_seen += sum(len(each.prompt_ids) for each in trajectories) + sum(lengths)
+        self.rollout_metrics["num_tokens"] = [self.state.num_input_tokens_seen]
+        self.log_rollout(
+            length_metrics(lengths, [each.completion_ids[-1] in self.stop_ids for each in trajectories])
+            | reward_metrics(self.reward_names, rewards_of(groups), self.reward_weights_F)
+        )
+        return groups
+
+    def sample(self, rows: list[Row]) -> list[Trajectory]:
+        args, size = self.args, self.args.num_generations
+        prompt_ids = [encode_prompt(self.processing_class, row["prompt"], args.chat_template_kwargs) for row in rows]
+        if limit := args.max_prompt_length:
+            cut = [len(ids) > limit for ids in prompt_ids[::size]]
+            self.log_rollout({"prompts/truncated": sum(cut), "prompts/truncated_ratio": fmean(cut)})
+            protected = set(args.protected_tokens or [])
+            prompt_ids = [truncated(ids, limit, protected, index // size) for index, ids in enumerate(prompt_ids)]
+        seeds = [sample_seed(args.seed, self.loop.rollouts_taken, *divmod(index, size)) for index in range(len(rows))]
+        trajectories = []
+        for row, prompt, raw in zip(rows, prompt_ids, self.generate(prompt_ids, seeds), strict=True):
+            tokens = cut_at_stop(raw[: args.max_completion_length], self.stop_ids)
+            sampler_log_probs = list(getattr(raw, "log_probs", []))[: len(tokens)]
+            trajectories.append(Trajectory(row, prompt, tokens, [1] * len(tokens), sampler_log_probs))
+        return trajectories
+
+    def generate(self, prompt_ids: Tokens, seeds: list[int]) -> Tokens:
+        with precision_of(self.model, self.args.bf16):
+            return self.sampler(prompt_ids, seeds)
+
+    def run_episodes(self, rows: list[Row]) -> list[Trajectory]:
+        assert self.rollout_func
+        return from_rollout_func(self.rollout_func([deepcopy(row["prompt"]) for row in rows], self), rows)
+
+    def reward(self, trajectories: list[Trajectory], texts: list[str]) -> list[list[float]]:
+        """By TRL's convention: a list for each column, and a chat's completion as a message."""
+        columns = {name: [each.row.get(name) for each in trajectories] for name in trajectories[0].row}
+        columns["prompts"] = columns.pop("prompt")
+        columns["completions"] = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(columns["prompts"], texts, strict=True)
         ]
-        if self.server:
-            self.server.sync(self.state.global_step)
-            raw = share(self.server(prompt_ids, seeds))
-            self.rollout_metrics.update({name: [value] for name, value in self.server.metrics.items()})
-        else:
-            with precision_of(self.model, args.bf16):
-                raw = self.sampler(share(prompt_ids), share(seeds))
-        rows, prompt_ids = share(rows), share(prompt_ids)
-        completion_ids = from_sampler(raw, len(rows), args.max_completion_length, self.stop_ids)
-        masks = [[1] * len(tokens) for tokens in completion_ids]
-        return rows, prompt_ids, completion_ids, masks, log_probs_from_sampler(raw, completion_ids)
+        columns["completion_ids"] = [each.completion_ids for each in trajectories]
+        results = [func(**deepcopy(columns), trainer_state=self.state) for func in self.reward_funcs]
+        return [[math.nan if r is None else float(r) for r in rewards] for rewards in zip(*results, strict=True)]
 
-    def truncate(self, prompt_ids: Lists) -> Lists:
-        limit, group_size = self.args.max_prompt_length, self.args.num_generations
-        cut = [len(ids) > limit for ids in prompt_ids[::group_size]]
-        self.rollout_metrics["prompts/truncated"].append(sum(cut))
-        self.rollout_metrics["prompts/truncated_ratio"].append(fmean(cut))
-        protected = set(self.args.protected_tokens or [])
-        return [truncated(ids, limit, protected, row // group_size) for row, ids in enumerate(prompt_ids)]
+    def replace_flat_groups(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
+        """DAPO's dynamic sampling (arXiv:2503.14476): a group of equal rewards gives way to one that is not."""
+
+        def find(among: list[list[Trajectory]], flat: bool) -> list[int]:
+            flat_P = is_flat(total_reward(rewards_of(among), self.reward_weights_F))
+            return [index for index in range(len(among)) if flat_P[index] == flat]
+
+        tries = 0
+        while tries < self.args.dynamic_sampling_tries and (flat := find(groups, flat=True)):
+            more, tries = self.sample_and_reward(), tries + 1
+            for old, new in zip(flat, find(more, flat=False), strict=False):
+                groups[old] = more[new]
+        if self.args.dynamic_sampling_tries:
+            left = len(find(groups, flat=True))
+            self.log_rollout({"dynamic_sampling/tries": tries, "dynamic_sampling/flat_groups_left": left})
+        return groups
+
+    def advantages(self, groups: Groups) -> Tensor:
+        if isinstance(self.args, Config):
+            return grpo_advantages(groups, self.args)
+        if self.args.beta:
+            self.log_rollout({"kl": (groups.kl_PG.sum() / groups.lengths_PG.sum().clamp(min=1)).item()})
+        return rloo_advantages(groups, self.args)
+
+    def micro_batch_rows(self) -> list[list[int]]:
+        rows_B = torch.arange(self.args.completions_per_rollout)
+        return rows_B.view(-1, self.args.micro_batch_size).tolist() * self.args.num_iterations
 
     def log_probs(
-        self, prompt_ids: Lists, completion_ids: Lists, weights: dict[str, Tensor] | None = None, filtered: bool = False
+        self,
+        prompt_ids: Tokens,
+        completion_ids: Tokens,
+        weights: Weights = None,
+        filtered: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        share = self.ranks.share
-        own = score(self.model, share(prompt_ids), share(completion_ids), self.args, weights or {}, filtered)
-        return self.ranks.joined_rows(own[0]), self.ranks.joined_rows(own[1])
+        """With the entropies. `filtered` gives them as a sampler has them: among the tokens that its filters keep."""
+        logits_BTV, tokens_BT = completion_logits(self.model, prompt_ids, completion_ids, self.args.bf16, weights)
+        log_probs_BT, entropy_BT = token_log_probs(logits_BTV, tokens_BT, self.args.temperature)
+        if filtered:
+            log_probs_BT = log_probs_BT - kept_log_mass(logits_BTV.flatten(0, 1), self.args).view_as(log_probs_BT)
+        return log_probs_BT, entropy_BT
 
     def fixed_log_probs(
-        self, prompt_ids: Lists, completion_ids: Lists, weights: dict[str, Tensor] | None = None, filtered: bool = False
+        self,
+        prompt_ids: Tokens,
+        completion_ids: Tokens,
+        weights: Weights = None,
+        filtered: bool = False,
     ) -> Tensor:
         """Those of a whole rollout, a micro-batch at a time."""
         size = self.args.micro_batch_size
@@ -328,29 +283,30 @@ class GRPOTrainer:
         found = [self.log_probs(prompt_ids[part], completion_ids[part], weights, filtered)[0] for part in parts]
         return pad_sequence([row_T for part_BT in found for row_T in part_BT], batch_first=True)
 
-    def own_name(self, name: str) -> str | None:
-        """What the bare model calls a weight or a module, or None for a stale copy. Extend it for another wrapper."""
-        return own_name(self.model, name)
+    def loss(self, batch: LossInputs) -> Tensor:
+        return grpo_loss(batch, self.args) if isinstance(self.args, Config) else rloo_loss(batch, self.args)
 
-    def save_model(self, output_dir: str | None = None) -> None:
-        """Save the model, or its adapter alone, with the tokenizer. Call it on every rank."""
-        folder = Path(output_dir or self.args.output_dir)
-        save_model(self.model, self.own_name, folder, self.ranks.is_rank_zero)
-        if self.ranks.is_rank_zero:
-            self.processing_class.save_pretrained(folder)
+    def clip_gradients(self) -> float:
+        return torch.nn.utils.clip_grad_norm_(self.weights.values(), self.args.max_grad_norm or math.inf).item()
 
-    def save_checkpoint(self, folder: str | Path | None = None) -> Path:
-        """By default a new folder in `output_dir`, with the model, which is written whole or not at all."""
-        if folder is None:
-            return self.checkpoints.save()
-        save_run(self, Path(folder))
-        return Path(folder)
+    def update(self, grad_norm: float, logged: list[dict[str, Tensor]]) -> None:
+        if not math.isfinite(grad_norm):
+            raise FloatingPointError(f"The gradient of step {self.state.global_step + 1} is not finite.")
+        self.optimizer.step()
+        if isinstance(self.args, Config) and self.args.use_adaptive_entropy:
+            loop, entropy = self.loop, update_metrics(logged, by_micro_batch=False)["bonus_entropy"]
+            loop.entropy_coef, loop.applied_entropy_coef = adapted_entropy_coef(loop.entropy_coef, entropy, self.args)
 
-    def save_with_state(self, folder: Path) -> None:
-        self.save_model(str(folder))
-        save_run(self, folder)
+    @torch.no_grad()
+    def micro_batch_metrics(self, batch: LossInputs, loss: Tensor) -> dict[str, Tensor]:
+        log_policy(batch, loss, self.args)
+        log_objective(batch, loss, self.args)
+        return batch.logged
 
-    def load_checkpoint(self, folder: str | Path | bool) -> None:
-        """Into a new trainer that was built as the saved one was. True stands for the newest in `output_dir`."""
-        load_run(self, found := find_checkpoint(folder, self.args.output_dir))
-        self.checkpoints.resumed_from(found)
+    def log_rollout(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self.rollout_metrics[name].append(value)
+
+
+def rewards_of(groups: list[list[Trajectory]]) -> Tensor:
+    return torch.tensor([[trajectory.rewards for trajectory in group] for group in groups], dtype=torch.float64)

@@ -12,7 +12,7 @@ from ..fixtures.runs import Observation
 
 def replayed_rows(trainer: Any, observed: list[TrainedSample]) -> list[list[int]]:
     """Each pass takes every row of the rollout once, in the subject's order as far as that can be made out."""
-    rollout, args = trainer.rollout, trainer.args
+    rollout, args = trainer.loop.rollout, trainer.args
     counted = [list(compress(*pair)) for pair in zip(rollout.completion_ids, rollout.mask_BT.tolist(), strict=True)]
 
     def distance(sample: TrainedSample, row: int) -> tuple[Any, ...]:
@@ -32,11 +32,13 @@ def replayed_rows(trainer: Any, observed: list[TrainedSample]) -> list[list[int]
     return torch.tensor(order).view(-1, args.micro_batch_size).tolist()
 
 
-def replayed_batches(trainer: Any, rows: list[dict[str, Any]], found: Observation) -> Iterator[list[dict[str, Any]]]:
+def replayed_batches(
+    trainer: Any, rows: Sequence[dict[str, Any]], found: Observation
+) -> Iterator[list[dict[str, Any]]]:
     """Each epoch takes every row of the dataset once."""
     args = trainer.args
     rewarded = [prompt for step in found.rewarded for prompt, _ in step]
-    size, left = args.completions_per_rollout // args.num_generations, list[dict[str, Any]]()
+    size, left = args.prompts_per_rollout, list[dict[str, Any]]()
     while True:
         seen, rewarded = rewarded[: args.completions_per_rollout], rewarded[args.completions_per_rollout :]
         left = left if len(left) >= size else list(rows)

@@ -118,7 +118,7 @@ def user_subject(name: str) -> Subject:
         from .neuron import NeuronSubject
 
         return NeuronSubject("eager" if os.environ.get("USE_TORCH_XLA") == "0" else "xla", found)
-    if hasattr(found, "next_micro_batch"):
+    if hasattr(found, "micro_batch_rows"):
         from .reference import ReferenceSubject
 
         return ReferenceSubject(found)

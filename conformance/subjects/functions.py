@@ -5,8 +5,8 @@ from typing import Any
 
 from ..api.declaration import merged
 from ..api.job import Job
-from ..oracle import load as oracle
 from ..oracle.run import Oracle
+from ..oracle.trainer import Variant
 from .declarations import declaration_of
 
 NAMES = ("advantages", "objective")
@@ -24,4 +24,4 @@ class FunctionsSubject:
 
     def train(self, job: Job) -> None:
         declaration = replace(declaration_of(self), **{name: getattr(self.functions, name) for name in self.names})
-        Oracle(oracle.package().GRPOTrainer, declaration=declaration, fp64=False).train(job)
+        Oracle(Variant(declaration, fp64=False)).train(job)

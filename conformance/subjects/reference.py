@@ -1,16 +1,14 @@
-"""The reference trainer, or a fork of it, as a subject."""
+"""The reference, or a fork of it, as a subject: its core `Trainer`, or the `GRPOTrainer` that wraps that."""
 
 import sys
 from dataclasses import dataclass, fields
-from itertools import compress
 from typing import Any
 
-import torch
-
 from ..api.declaration import EXTRAS, merged
-from ..api.job import Job, TrainedSample, Unsupported
-from ..api.tensors import moments_of
+from ..api.job import Job, Unsupported
+from ..oracle.recording import recording
 
+IN_THE_CORE = ("env_mask", "correction")
 # A gradient that is not finite is a fault to report, and not a step to skip.
 STRICT = {"max_skipped_steps": 0, "save_strategy": "no"}
 
@@ -20,30 +18,39 @@ class ReferenceSubject:
     trainer_class: Any
 
     @property
-    def conformance(self) -> dict[str, Any]:
-        return merged({"supports": [*self.trainer_classes(), *EXTRAS]}, self.trainer_class)
+    def is_core(self) -> bool:
+        return not hasattr(self.trainer_class, "load_checkpoint")
 
-    def trainer_classes(self) -> dict[str, Any]:
-        """A package's own GRPOTrainer brings its RLOOTrainer along."""
-        if any(cls.__name__ == "RLOOTrainer" for cls in self.trainer_class.__mro__):
-            return {"rloo": self.trainer_class}
-        package = sys.modules.get(self.trainer_class.__module__.rpartition(".")[0])
-        if getattr(package, "GRPOTrainer", None) is self.trainer_class and hasattr(package, "RLOOTrainer"):
-            return {"grpo": self.trainer_class, "rloo": package.RLOOTrainer}  # type: ignore[union-attr]
-        return {"grpo": self.trainer_class}
+    @property
+    def conformance(self) -> dict[str, Any]:
+        return merged(
+            {"supports": [*self.algorithms(), *(IN_THE_CORE if self.is_core else EXTRAS)]}, self.trainer_class
+        )
+
+    def algorithms(self) -> dict[str, tuple[Any, Any]]:
+        """The trainer and the config of each. A package's trainer brings its RLOO along, and a subclass does not."""
+        trainer = self.trainer_class
+        if self.is_core:
+            core = [cls for cls in trainer.__mro__ if "micro_batch_rows" in vars(cls)][-1]
+            configs = sys.modules[core.__module__]
+            grpo = {"grpo": (trainer, getattr(trainer, "config_class", configs.Config))}
+            return grpo | ({"rloo": (trainer, configs.RLOOConfig)} if trainer is core else {})
+        if any(cls.__name__ == "RLOOTrainer" for cls in trainer.__mro__):
+            return {"rloo": (trainer, trainer.config_class)}
+        package: Any = sys.modules.get(trainer.__module__.rpartition(".")[0].removesuffix(".extras"))
+        grpo = {"grpo": (trainer, trainer.config_class)}
+        if getattr(package, "GRPOTrainer", None) is trainer and hasattr(package, "RLOOTrainer"):
+            return grpo | {"rloo": (package.RLOOTrainer, package.RLOOTrainer.config_class)}
+        return grpo
 
     def train(self, job: Job) -> None:
         trainer = self.build(job)
         if job.resume:
             trainer.load_checkpoint(job.output_dir)
-        samples = watch(trainer) if job.inspecting else []
 
         def report(log: dict[str, float]) -> None:
             self.finish_step()
-            gradients = {name: weight.grad for name, weight in trainer.weights.items()}
-            job.report(trainer.model, log, gradients, samples, moments_of(trainer.optimizer))
-            samples.clear()
-            self.after_report(trainer, len(job.steps))
+            trainer.report_step(log)
 
         if job.stop_after:
             trainer.state.max_steps = job.stop_after
@@ -54,33 +61,26 @@ class ReferenceSubject:
             trainer.save_model()
 
     def build(self, job: Job) -> Any:
-        trainer_class = self.trainer_classes()[job.algorithm]
-        if lacking := sorted(set(job.options) - {option.name for option in fields(trainer_class.config_class)}):
-            raise Unsupported(f"{trainer_class.config_class.__name__} has no option {', '.join(lacking)}.")
+        trainer_class, config_class = self.algorithms()[job.algorithm]
+        if lacking := sorted(set(job.options) - {option.name for option in fields(config_class)}):
+            raise Unsupported(f"{config_class.__name__} has no option {', '.join(lacking)}.")
+        options = job.options if self.is_core else {"output_dir": job.output_dir} | STRICT | job.options
         try:
-            config = trainer_class.config_class(output_dir=job.output_dir, use_cpu=True, **STRICT | job.options)
+            config = config_class(use_cpu=True, **options)
         except ValueError as refusal:
             raise Unsupported(str(refusal)) from refusal
-        return self.new_trainer(trainer_class, config, job)
-
-    def new_trainer(self, trainer_class: Any, config: Any, job: Job) -> Any:
-        return trainer_class(
-            self.load_model(job),
-            job.reward_funcs,
-            config,
-            job.rows,
-            processing_class=job.load_tokenizer(),
-            **({"rollout_func": job.rollout_func} if job.rollout_func else {"sampler": job.sampler}),
+        source = {"rollout_func": job.rollout_func} if job.rollout_func else {"sampler": job.sampler}
+        trainer = recording(trainer_class)(
+            self.load_model(job), job.reward_funcs, config, job.rows, processing_class=job.load_tokenizer(), **source
         )
+        trainer.job = job
+        return trainer
 
     def load_model(self, job: Job) -> Any:
         return job.load_model()
 
     def finish_step(self) -> None:
         """Eager PyTorch has nothing pending."""
-
-    def after_report(self, trainer: Any, steps_taken: int) -> None:
-        """A subject goes on from its own weights."""
 
 
 class ReferenceOnXla(ReferenceSubject):
@@ -97,27 +97,3 @@ class ReferenceOnXla(ReferenceSubject):
         import torch_xla
 
         torch_xla.sync()
-
-
-def watch(trainer: Any) -> list[TrainedSample]:
-    """A list that fills with each completion as it is trained on."""
-    samples: list[TrainedSample] = []
-    batches = []
-    next_micro_batch, log_probs = trainer.next_micro_batch, trainer.log_probs
-
-    def noted_micro_batch() -> Any:
-        batches.append(next_micro_batch())
-        return batches[-1]
-
-    def noted_log_probs(*args: Any, **kwargs: Any) -> Any:
-        result = log_probs(*args, **kwargs)
-        if torch.is_grad_enabled() and batches:
-            batch = batches.pop()
-            for index, (prompt, tokens) in enumerate(zip(batch.prompt_ids, batch.completion_ids, strict=True)):
-                mask, advantage = batch.mask_BT[index], batch.advantages_B[index].item()
-                counted = list(compress(tokens, mask.tolist()))
-                samples.append(TrainedSample(prompt, counted, advantage, result[0][index][mask].tolist()))
-        return result
-
-    trainer.next_micro_batch, trainer.log_probs = noted_micro_batch, noted_log_probs
-    return samples

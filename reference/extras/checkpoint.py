@@ -1,15 +1,15 @@
 """Stopping a run and going on from the same place, also in the middle of a rollout."""
 
+from __future__ import annotations
+
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from grpo_runtime.checkpoint.format import (
     check_fits,
@@ -22,81 +22,74 @@ from grpo_runtime.checkpoint.format import (
     write_state,
 )
 from grpo_runtime.monitor.health import SkippedSteps
-from grpo_runtime.vllm.client import EngineError
+from grpo_runtime.torch_private import map_tensors
 
-from ..rollouts import Batch
-from .parallel import placed_like, whole
+from ..rollout import Batch
+from .parallel import full_tensor, shard_like
 
-PLAIN = ("rollouts_taken", "unused", "entropy_coef", "applied_entropy_coef")
+if TYPE_CHECKING:
+    from .trainer import GRPOTrainer
+
+# These names are part of checkpoint format 1.
+LOOP = ("rollouts_taken", "unused", "entropy_coef", "applied_entropy_coef")
 PROGRESS = ("global_step", "num_input_tokens_seen", "log_history")
 
 
-def by_own_name(trainer: Any, kind: str) -> dict[str, Tensor]:
-    return {trainer.own_name(name) or name: weight for name, weight in getattr(trainer, kind).items()}
+def weights_of(trainer: GRPOTrainer) -> dict[str, dict[str, Tensor]]:
+    """The policy's and the reference policy's, by their unwrapped names."""
+    kinds = {"weights": trainer.weights, "ref_weights": trainer.ref_weights}
+    return {kind: {trainer.own_name(name) or name: each[name] for name in each} for kind, each in kinds.items()}
 
 
-def save_run(trainer: Any, folder: Path) -> None:
-    state = {name: getattr(trainer, name) for name in PLAIN}
-    state |= {kind: by_own_name(trainer, kind) for kind in ("weights", "ref_weights")}
+def save_run(trainer: GRPOTrainer, folder: Path) -> None:
+    state = {name: getattr(trainer.loop, name) for name in LOOP} | weights_of(trainer)
     state |= {name: getattr(trainer.state, name) for name in PROGRESS}
     state["moments"] = trainer.optimizer.state_dict()["state"]
-    state["rollout"] = vars(trainer.rollout) if trainer.unused else None
-    state = tree_map_only(Tensor, whole, state)
-    state |= {
-        "identity": trainer.identity,
-        "skips": asdict(trainer.skips),
-        "random": trainer.ranks.gather(random_state()),
-    }
-    if trainer.ranks.is_rank_zero:
+    state["rollout"] = vars(trainer.loop.rollout) if trainer.loop.unused else None
+    state = map_tensors(full_tensor, state)
+    state |= {"identity": trainer.identity, "skips": asdict(trainer.skips)}
+    state["random"] = trainer.ranks.all_gather_dp(random_state())
+
+    def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_state(folder, state, type(trainer.args).__name__, trainer.args)
-    trainer.ranks.gather(None)  # So that no rank reads it before it is written
+
+    trainer.ranks.on_rank_zero(write)
 
 
-def rewinder(trainer: Any) -> Callable[[], None]:
-    """What puts the run back as it now stands, after a step that has used micro-batches and then failed."""
-    before = {"rollouts_taken": trainer.rollouts_taken, "unused": list(trainer.unused)}
-    before["rollout"], tokens = getattr(trainer, "rollout", None), trainer.state.num_input_tokens_seen
-
-    def rewind() -> None:
-        vars(trainer).update(before)
-        trainer.state.num_input_tokens_seen = tokens
-        trainer.rollout_metrics.clear()
-        trainer.batches = islice(trainer.prompt_batches(), trainer.rollouts_taken, None)
-
-    return rewind
-
-
-@contextmanager
-def saved_if_the_engine_fails(trainer: Any) -> Iterator[None]:
-    try:
-        yield
-    except EngineError as error:
-        if not trainer.state.global_step:
-            raise
-        folder = trainer.save_checkpoint()
-        raise EngineError(f"{error}\nThe run is saved in {folder}.") from None
-
-
-def load_run(trainer: Any, folder: Path) -> None:
-    if trainer.rollouts_taken:
+def load_run(trainer: GRPOTrainer, folder: Path) -> None:
+    if trainer.loop.rollouts_taken:
         raise ValueError("This trainer has trained already. Build a new one to resume with.")
-    state, device = read_state(folder, type(trainer.args).__name__, trainer.args), trainer.model.device
-    check_fits(state, by_own_name(trainer, "weights"), bool(trainer.ref_weights), folder)
+    state, live = read_state(folder, type(trainer.args).__name__, trainer.args), weights_of(trainer)
+    check_fits(state, live["weights"], bool(trainer.ref_weights), folder)
     check_identity(state["identity"], trainer.identity, folder)
     for kind in ("weights", "ref_weights"):
-        for name, weight in by_own_name(trainer, kind).items():
+        for name, weight in live[kind].items():
             if name in state[kind]:
-                weight.detach().copy_(placed_like(weight, state[kind][name]))
+                weight.detach().copy_(shard_like(weight, state[kind][name]))
     weights = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
     for index, moments in state["moments"].items():
-        moments |= {kind: placed_like(weights[index], value) for kind, value in moments.items() if kind != "step"}
+        moments |= {kind: shard_like(weights[index], value) for kind, value in moments.items() if kind != "step"}
     load_moments(trainer.optimizer, state["moments"])
     set_step(trainer.schedule, state["global_step"])
-    vars(trainer).update({name: state[name] for name in PLAIN})
-    vars(trainer.state).update({name: state[name] for name in PROGRESS})
-    trainer.skips = SkippedSteps(**state["skips"])
-    set_random_state(state["random"][trainer.ranks.rank % len(state["random"])])
+
+    trainer.loop = replace(trainer.loop, **{name: state[name] for name in LOOP})
     if state["rollout"]:
-        trainer.rollout = Batch(**tree_map_only(Tensor, lambda tensor: tensor.to(device), state["rollout"]))
-    deque(islice(trainer.batches, trainer.rollouts_taken), maxlen=0)  # The prompts that were used
+        trainer.loop.rollout = Batch(**map_tensors(lambda tensor: tensor.to(trainer.model.device), state["rollout"]))
+    for name in PROGRESS:
+        setattr(trainer.state, name, state[name])
+    trainer.skips = SkippedSteps(**state["skips"])
+    set_random_state(state["random"][trainer.ranks.dp_rank % len(state["random"])])
+    deque(islice(trainer.batches, trainer.loop.rollouts_taken), maxlen=0)  # The prompts that were used
+
+
+def rewinder(trainer: GRPOTrainer) -> Callable[[], None]:
+    """What puts the run back as it now stands, after a step that has used micro-batches and then failed."""
+    loop, tokens = replace(trainer.loop, unused=list(trainer.loop.unused)), trainer.state.num_input_tokens_seen
+
+    def rewind() -> None:
+        trainer.loop, trainer.state.num_input_tokens_seen = loop, tokens
+        trainer.rollout_metrics.clear()
+        trainer.batches = islice(trainer.prompt_batches(), loop.rollouts_taken, None)
+
+    return rewind

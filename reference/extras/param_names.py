@@ -1,12 +1,19 @@
-"""A model's own names, under whatever has wrapped it. This goes by the classes in the module tree, never by text."""
+"""The names that a bare model gives its weights, under whatever has wrapped it.
+
+This goes by the classes in the module tree, and never strips a substring from a name.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
+from torch import nn
+
+from grpo_runtime.torch_private import set_child
+
+NameOf = Callable[[str], str | None]
 
 # Each class, and the attribute under which it holds what it wraps
 WRAPPERS = {
@@ -20,15 +27,15 @@ WRAPPERS = {
 PEFT_WRAPPERS = {PeftModel: "base_model", BaseTuner: "model", BaseTunerLayer: "base_layer"}
 
 
-def wrapped_under(module: Any) -> str | None:
+def wrapped_under(module: nn.Module) -> str | None:
     return next((WRAPPERS[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in WRAPPERS), None)
 
 
-def inside(module: Any) -> Any:
-    return inside(getattr(module, key)) if (key := wrapped_under(module)) else module
+def unwrap(module: nn.Module) -> nn.Module:
+    return unwrap(getattr(module, key)) if (key := wrapped_under(module)) else module
 
 
-def own_name(module: Any, name: str) -> str | None:
+def unwrapped_name(module: nn.Module, name: str) -> str | None:
     """The name of a weight or a module in the bare model, or None for a copy that is not in use."""
     kept, steps = [], iter(name.split("."))
     for step in steps:
@@ -46,29 +53,31 @@ def own_name(module: Any, name: str) -> str | None:
     return ".".join(kept)
 
 
-def own_names(model: Any, name_of: Callable[[str], str | None]) -> dict[str, str]:
-    """From the own name of each weight in use to the name that it has now."""
+def unwrapped_names(model: nn.Module, name_of: NameOf) -> dict[str, str]:
+    """From the unwrapped name of each weight in use to the name that it has now."""
     names: dict[str, str] = {}
     for name, _ in model.named_parameters(remove_duplicate=False):
-        if (own := name_of(name)) is not None and names.setdefault(own, name) != name:
-            raise ValueError(f"{names[own]} and {name} would both be named {own}.")
+        if (bare := name_of(name)) is not None and names.setdefault(bare, name) != name:
+            raise ValueError(f"{names[bare]} and {name} would both be named {bare}.")
     for name, _ in model.named_parameters():
         layer, is_lora, _ = name.rpartition(".lora_")
         if is_lora and isinstance(model.get_submodule(layer), BaseTunerLayer):
-            home, own = name_of(layer), name_of(name)
-            if f"{home}.weight" not in names or not own or not own.startswith(f"{home}."):
-                raise ValueError(f"The LoRA weight {name} cannot be placed: it is named {own}, in the layer {home}.")
+            bare_layer, bare = name_of(layer), name_of(name)
+            if f"{bare_layer}.weight" not in names or not bare or not bare.startswith(f"{bare_layer}."):
+                raise ValueError(
+                    f"The LoRA weight {name} cannot be placed: it is named {bare}, in the layer {bare_layer}."
+                )
     return names
 
 
 @contextmanager
-def unwrapped(model: Any) -> Iterator[None]:
+def unwrapped(model: nn.Module) -> Iterator[None]:
     """Take PyTorch's wrappers out of the tree for a while."""
     places = [(parent, key, child) for parent in model.modules() for key, child in parent.named_children()]
     for parent, key, child in places:
-        parent._modules[key] = inside(child)
+        set_child(parent, key, unwrap(child))
     try:
         yield
     finally:
         for parent, key, child in places:
-            parent._modules[key] = child
+            set_child(parent, key, child)

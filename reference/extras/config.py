@@ -1,0 +1,82 @@
+"""The core's configs, with the options of a long run, and with every value checked."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from grpo_runtime.launch import data_parallel_size, process_count
+from grpo_runtime.options import CONVENTION_RULES, RULES, check_combinations, check_groups
+from grpo_runtime.validation import PositiveCount, check_values, one_of
+from grpo_runtime.vllm.options import check_vllm_options
+
+from .. import config
+from ..losses import LOSS_TYPES
+
+SaveStrategy = Literal["no", "steps"]
+
+
+@dataclass
+class OutputDir:
+    """A base of its own, so that it is the first argument, as in TRL."""
+
+    output_dir: str = "trainer_output"
+
+
+@dataclass(kw_only=True)
+class RunConfig(config.BaseConfig, OutputDir):
+    # Memory and devices
+    activation_offloading: bool = False
+    fsdp: bool | None = None  # By default, whether accelerate launched the run with --use_fsdp
+    tensor_parallel_size: int = 1
+
+    # Rewards
+    reward_timeout: float | None = None  # Seconds for one call. With it, each function runs in a forked process.
+    reward_failure: Literal["raise", "none"] = "raise"  # "none" counts a call that fails as None for each completion.
+
+    # Checkpoints and logs
+    max_skipped_steps: int = 3  # In a row, for a gradient that is not finite
+    save_strategy: SaveStrategy = "steps"
+    save_steps: int = 500
+    save_minutes: float | None = 30.0
+    save_total_limit: int | None = None
+    save_logs: bool | None = None  # By default, unless save_strategy is "no"
+    resume_from_checkpoint: str | bool | None = None
+    log_completions: bool = False
+    num_completions_to_print: int | None = None
+
+    # Sampling from a vLLM server
+    use_vllm: bool = False
+    vllm_mode: Literal["server", "colocate"] = "colocate"  # A URL implies "server", which is the one mode here.
+    vllm_server_base_url: str | None = None
+    vllm_server_host: str = "0.0.0.0"
+    vllm_server_port: int = 8000
+    vllm_server_timeout: float = 240.0
+    vllm_request_timeout: float = 1200.0
+    vllm_sync: Literal["auto", "adapter", "merged"] = "auto"
+    vllm_sync_dir: str | None = None
+    vllm_max_gap: float | None = None
+
+    def __post_init__(self) -> None:
+        narrower: dict[str, Any] = {"save_strategy": SaveStrategy, "save_steps": PositiveCount}
+        check_values(self, {**RULES, **CONVENTION_RULES, **narrower, "loss_type": one_of(LOSS_TYPES)})
+        check_combinations(self)
+        check_vllm_options(self)
+        check_groups(self.completions_per_rollout, self.num_generations)
+
+    @property
+    def data_parallel_size(self) -> int:
+        return data_parallel_size(process_count(), self.tensor_parallel_size)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """Over all devices."""
+        return self.per_device_train_batch_size * self.data_parallel_size
+
+
+@dataclass
+class GRPOConfig(config.Config, RunConfig):
+    """For `GRPOTrainer`."""
+
+
+@dataclass
+class RLOOConfig(config.RLOOConfig, RunConfig):
+    """For `RLOOTrainer`."""

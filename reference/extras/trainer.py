@@ -1,0 +1,253 @@
+"""`GRPOTrainer`: the core's loop, with each stage wrapped in what a long run needs. None of it changes the maths."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+from unittest.mock import patch
+
+import torch
+from peft import PeftConfig
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from grpo_runtime.checkpoint.folders import find_checkpoint
+from grpo_runtime.checkpoint.format import identity_of
+from grpo_runtime.checkpoint.manager import CheckpointManager
+from grpo_runtime.data import check_training_set, first_row, is_stream, stream_batches
+from grpo_runtime.launch import check_not_distributed
+from grpo_runtime.monitor.health import SkippedSteps, StallDetector
+from grpo_runtime.options import check_one_source
+from grpo_runtime.rewards.functions import RewardFunctions, concat_rewards
+from grpo_runtime.vllm.options import check_correction, warn_of_extremes
+from grpo_runtime.vllm.protocol import Completion
+from grpo_runtime.vllm.rank_zero import RankZero
+from grpo_runtime.vllm.weight_sync import VllmSampler
+
+from ..logprobs import Tokens, Weights
+from ..model import build_model
+from ..prompts import Row
+from ..rollout import Trajectory, from_rollout_func
+from ..sampling import Sampler, sample_seed
+from ..trainer import RewardFunc, Trainer
+from .checkpoint import load_run, rewinder, save_run
+from .checks import check_completions, check_trainable, checked_episodes
+from .config import GRPOConfig, RLOOConfig
+from .offload import offloading
+from .parallel import Ranks, clip_sharded_gradients, weights_set_to
+from .param_names import unwrap, unwrapped_name
+from .saving import save_model
+from .weight_sync import PolicyWeights
+
+
+class GRPOTrainer(Trainer):
+    config_class: ClassVar[type[GRPOConfig | RLOOConfig]] = GRPOConfig
+    args: GRPOConfig | RLOOConfig
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel,
+        reward_funcs: RewardFunc | list[RewardFunc],
+        args: GRPOConfig | RLOOConfig | None = None,
+        train_dataset: Any = None,
+        *,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        reward_processing_classes: Any = None,
+        peft_config: PeftConfig | None = None,
+        sampler: Sampler | None = None,
+        rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
+    ) -> None:
+        args = args or self.config_class()
+        if not isinstance(args, self.config_class):
+            raise ValueError(f"args must be this package's {self.config_class.__name__}, not {type(args)}.")
+        check_one_source(args, sampler, rollout_func)
+        check_training_set(train_dataset, args.prompts_per_rollout, args.max_steps)
+        first_row(train_dataset)  # Of a stream, which is otherwise checked as it is read
+        self.rewards = RewardFunctions(reward_funcs, args, reward_processing_classes)
+        self.ranks = ranks = Ranks(args)
+        super().__init__(
+            model,
+            self.rewards.funcs,
+            args,
+            train_dataset,
+            processing_class=processing_class,
+            peft_config=peft_config,
+            sampler=sampler,
+            rollout_func=rollout_func,
+        )
+        self.reward_names, self.logged_by_rewards = self.rewards.names, dict[str, float]()
+        self.server = None
+        if args.use_vllm:
+            policy, rank_zero = (
+                PolicyWeights(self.model, self.own_name, args.bf16),
+                RankZero(ranks.is_rank_zero, ranks.all_gather),
+            )
+            self.server = VllmSampler(policy, rank_zero, args, self.processing_class, self.stop_ids)
+        self.skips, self.stalls = SkippedSteps(), StallDetector()
+        self.checkpoints = CheckpointManager(
+            args,
+            self.state,
+            self.save_with_state,
+            ranks.on_rank_zero,
+            ranks.all_gather,
+            ranks.is_rank_zero,
+            ranks.is_single_process,
+        )
+
+    def prepare_model(self, model: str | PreTrainedModel, peft_config: PeftConfig | None) -> PreTrainedModel:
+        if not isinstance(model, str):
+            check_not_distributed(model)
+            model = unwrap(model)
+        if peft_config is not None and hasattr(model, "peft_config"):
+            raise ValueError("The model already has an adapter. Drop peft_config to train it, or merge it first.")
+        with patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # Or only rank 0 would get weights
+            self.model = build_model(model, peft_config)
+        check_trainable(self.model)
+        self.identity = identity_of(self.model, self.train_dataset)
+        self.ranks.distribute(self.model, self.own_name)
+        return self.model
+
+    def prompt_batches(self) -> Iterator[list[Row]]:
+        if not is_stream(self.train_dataset):
+            return super().prompt_batches()
+        return stream_batches(
+            self.train_dataset, self.args.prompts_per_rollout, self.args.shuffle_dataset, self.args.seed
+        )
+
+    def train(
+        self,
+        on_step_end: Callable[[dict[str, float]], None] | None = None,
+        resume_from_checkpoint: str | Path | bool | None = None,
+    ) -> None:
+        args, checkpoints = self.args, self.checkpoints
+        if checkpoint := resume_from_checkpoint or (not self.state.global_step and args.resume_from_checkpoint):
+            self.load_checkpoint(checkpoint)
+
+        def after_step(metrics: dict[str, float]) -> None:
+            if on_step_end:
+                on_step_end(metrics)
+            if checkpoints.is_due() or (args.save_strategy != "no" and self.state.global_step % args.save_steps == 0):
+                self.save_checkpoint()
+            checkpoints.stop_if_signalled()
+
+        with (
+            checkpoints.running(self.save_checkpoint, self.skips),
+            self.server.in_use() if self.server else nullcontext(),
+        ):
+            super().train(after_step)
+
+    def step(self) -> dict[str, float]:
+        with self.checkpoints.saving_if_vllm_fails(self.save_checkpoint), self.checkpoints.stepping(rewinder(self)):
+            metrics = super().step()
+            metrics["skipped_steps"] = self.skips.total
+            self.checkpoints.run_log.add(metrics, self.rewards.scored if "num_tokens" in metrics else [])
+            warn_of_extremes(metrics)
+        return metrics
+
+    # Each data-parallel rank samples, rewards and scores its shard, and an all-gather gives every rank the whole.
+
+    def generate(self, prompt_ids: Tokens, seeds: list[int]) -> Tokens:
+        ranks = self.ranks
+        if self.server:
+            self.server.sync(self.state.global_step)
+            completions = self.server(prompt_ids, seeds)
+            self.rollout_metrics.update({name: [value] for name, value in self.server.metrics.items()})
+            return list(completions)
+        self.seed_this_rank()
+        with ranks.unsharded(self.model):
+            local = super().generate(ranks.shard(prompt_ids), ranks.shard(seeds))
+        check_completions(local, len(ranks.shard(seeds)))
+        completions = ranks.concat([Completion(tokens, getattr(tokens, "log_probs", [])) for tokens in local])
+        if any(tokens.log_probs for tokens in completions):
+            check_correction(self.args)
+        return list(completions)
+
+    def run_episodes(self, rows: list[Row]) -> list[Trajectory]:
+        assert self.rollout_func
+        self.seed_this_rank()
+        shard = self.ranks.shard(rows)
+        with self.ranks.unsharded(self.model):
+            result = self.rollout_func([deepcopy(row["prompt"]) for row in shard], self)
+        local = from_rollout_func(checked_episodes(result, len(shard)), shard)
+        # A row stays on its rank, as a rollout_func may have added columns that cannot be pickled.
+        trajectories = self.ranks.concat([replace(each, row={}) for each in local])
+        for gathered, each in zip(self.ranks.shard(trajectories), local, strict=True):
+            gathered.row = each.row
+        return trajectories
+
+    def seed_this_rank(self) -> None:
+        """For a sampler of the user's that draws from torch's generator."""
+        if not self.ranks.is_single_process:
+            torch.manual_seed(sample_seed(self.args.seed, self.loop.rollouts_taken, self.ranks.dp_rank, 1 << 32))
+
+    def reward(self, trajectories: list[Trajectory], texts: list[str]) -> list[list[float]]:
+        local = self.ranks.shard(trajectories)
+        rows, completion_ids = [each.row for each in local], [each.completion_ids for each in local]
+        scored = self.rewards(rows, self.ranks.shard(texts), completion_ids, self.state)
+        rewards_BF, self.logged_by_rewards = concat_rewards(self.ranks.all_gather_dp(scored))
+        return rewards_BF.tolist()
+
+    def log_rollout(self, metrics: dict[str, float]) -> None:
+        if "frac_reward_zero_std" in metrics:
+            self.stalls.observe(metrics)
+            metrics = {name: value for name, value in self.logged_by_rewards.items() if not math.isnan(value)} | metrics
+        super().log_rollout(metrics)
+
+    def log_probs(
+        self, prompt_ids: Tokens, completion_ids: Tokens, weights: Weights = None, filtered: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        ranks, offloads = self.ranks, self.args.activation_offloading and torch.is_grad_enabled()
+        with weights_set_to(self.model, weights or {}), offloading() if offloads else nullcontext():
+            local = super().log_probs(ranks.shard(prompt_ids), ranks.shard(completion_ids), None, filtered)
+            return ranks.concat_rows(local[0]), ranks.concat_rows(local[1])
+
+    def clip_gradients(self) -> float:
+        if self.ranks.is_single_process:
+            return super().clip_gradients()
+        self.ranks.all_reduce_gradients(list(self.weights.values()))
+        return clip_sharded_gradients(list(self.weights.values()), self.args.max_grad_norm or math.inf)
+
+    def update(self, grad_norm: float, logged: list[dict[str, Tensor]]) -> None:
+        self.checkpoints.is_updating = True
+        if self.skips.allows(grad_norm, self.state.global_step + 1, self.args.max_skipped_steps):
+            super().update(grad_norm, logged)
+        else:
+            self.optimizer.zero_grad()
+            self.optimizer.step()  # It passes over a weight that has no gradient, and the schedule sees a step.
+
+    # Saving and resuming
+
+    def own_name(self, name: str) -> str | None:
+        """What the bare model calls a weight or a module, or None for a stale copy. Extend it for another wrapper."""
+        return unwrapped_name(self.model, name)
+
+    def save_model(self, output_dir: str | None = None) -> None:
+        """Save the model, or its adapter alone, with the tokenizer. Call it on every rank."""
+        folder = Path(output_dir or self.args.output_dir)
+        save_model(self.model, self.own_name, folder, self.ranks.is_rank_zero)
+        if self.ranks.is_rank_zero:
+            self.processing_class.save_pretrained(folder)
+
+    def save_checkpoint(self, folder: str | Path | None = None) -> Path:
+        """By default a new folder in `output_dir`, with the model, which is written whole or not at all."""
+        if folder is None:
+            return self.checkpoints.save()
+        save_run(self, Path(folder))
+        return Path(folder)
+
+    def save_with_state(self, folder: Path) -> None:
+        self.save_model(str(folder))
+        save_run(self, folder)
+
+    def load_checkpoint(self, folder: str | Path | bool) -> None:
+        """Into a new trainer that was built as the saved one was. True stands for the newest in `output_dir`."""
+        load_run(self, found := find_checkpoint(folder, self.args.output_dir))
+        self.checkpoints.resumed_from(found)
+
+
+class RLOOTrainer(GRPOTrainer):
+    config_class = RLOOConfig

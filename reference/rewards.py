@@ -1,5 +1,0 @@
-"""A released import path."""
-
-from grpo_runtime.rewards.functions import RewardError
-
-__all__ = ["RewardError"]

@@ -1,0 +1,51 @@
+"""What sampling produces, and what is trained on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .logprobs import Tokens
+from .prompts import Row
+
+
+@dataclass
+class Trajectory:
+    """One completion of one prompt."""
+
+    row: Row
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    mask: list[int]  # 0 for a token that came from a tool: the model reads it, and is not trained on it.
+    sampler_log_probs: list[float] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)  # From each reward function, with NaN for None
+
+
+def from_rollout_func(result: dict[str, Any], rows: list[Row]) -> list[Trajectory]:
+    """As in TRL, each of its fields has an entry for each row, and those that it adds go to the rewards."""
+    masks = result.get("env_mask") or [[1] * len(tokens) for tokens in result["completion_ids"]]
+    added = [name for name in result if name not in ("prompt_ids", "completion_ids", "logprobs", "env_mask")]
+    rows = [row | {name: result[name][index] for name in added} for index, row in enumerate(rows)]
+    return [Trajectory(*each) for each in zip(rows, result["prompt_ids"], result["completion_ids"], masks, strict=True)]
+
+
+@dataclass
+class Batch:
+    """A rollout or a micro-batch of it, with everything that stays fixed while it is trained on."""
+
+    prompt_ids: Tokens
+    completion_ids: Tokens
+    advantages_B: Tensor
+    mask_BT: Tensor
+    old_log_probs_BT: Tensor
+    ref_log_probs_BT: Tensor
+    sampler_log_probs_BT: Tensor | None = None
+
+    def take(self, rows: list[int]) -> "Batch":
+        width = max(len(self.completion_ids[row]) for row in rows)
+        prompt_ids, completion_ids = ([ids[row] for row in rows] for ids in (self.prompt_ids, self.completion_ids))
+        mask_BT, old_BT, ref_BT = (
+            x[rows, :width] for x in (self.mask_BT, self.old_log_probs_BT, self.ref_log_probs_BT)
+        )
+        sampler_BT = None if self.sampler_log_probs_BT is None else self.sampler_log_probs_BT[rows, :width]
+        return Batch(prompt_ids, completion_ids, self.advantages_B[rows], mask_BT, old_BT, ref_BT, sampler_BT)
