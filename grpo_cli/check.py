@@ -14,8 +14,6 @@ import psutil
 from conformance.api.known_failures import Known, known_path, read_known, with_known
 from conformance.api.results import CannotRun, Result
 from conformance.api.settings import Settings
-
-from conformance.api.settings import COMPILER_VARIABLE  # isort: skip  # Former name
 from conformance.fixtures.vllm.remote import checked_url, version_at
 from conformance.harness import runner
 from conformance.oracle import load as oracle
@@ -109,7 +107,6 @@ def settings_for(arguments: argparse.Namespace) -> Settings:
         compiler=arguments.compiler or Settings.compiler,
         vllm_url=checked_url(arguments.vllm) if arguments.vllm else None,
     )
-    os.environ[COMPILER_VARIABLE] = settings.compiler  # Former name
     if arguments.subject == "compile":
         check_compiler_here(settings.compiler)
     return settings

@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from conformance.api.declaration import Declaration
 from conformance.api.job import Job
+from conformance.api.loading import wrapped
 from conformance.api.results import Crash, Mismatch, ScenarioError
 from conformance.checks.dispatch import judge
 from conformance.compare.stages import Comparison, comparison_for
-from conformance.fixtures.models import wrapped
 from conformance.fixtures.runs import Observation, observe, pristine_model
 from conformance.oracle import load as oracle
 from conformance.subjects.reference import ReferenceSubject

@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 from conformance.api.tensors import copies
 from conformance.fixtures.models import build_model
 from conformance.launch.distributed import environments_for
-from conformance.launch.processes import apart
+from conformance.launch.processes import run_in_processes
 from scenarios.kinds import Model
 from scenarios.runs import BASE
 
@@ -26,7 +26,7 @@ SGD = {"optim": "sgd", "learning_rate": 0.25, "lr_scheduler_type": "constant", "
 
 def on_ranks(count, function, *arguments, **environment):
     environments = environments_for(BASE.but(devices=count), SimpleNamespace())
-    return apart(function, arguments, [own | environment for own in environments])
+    return run_in_processes(function, arguments, [own | environment for own in environments])
 
 
 def rank():

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
 VARIABLE = "GRPO_CHECK_SETTINGS"
-COMPILER_VARIABLE = "GRPO_CHECK_COMPILER"  # Former name
 
 Environment = Mapping[str, str | None]  # None removes a variable.
 

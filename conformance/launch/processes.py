@@ -94,6 +94,3 @@ def distance_from_cause(error: Exception) -> int:
     if not isinstance(error, Crash):
         return 0
     return 2 if error.ended_by == "RankError" or "gloo" in str(error) else 1
-
-
-apart = run_in_processes  # Former name

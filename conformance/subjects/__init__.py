@@ -99,7 +99,7 @@ def built_in(name: str) -> Subject:
     from .reference import ReferenceOnXla, ReferenceSubject
 
     if name == "reference-xla":
-        return ReferenceOnXla(oracle.package().GRPOTrainer)
+        return ReferenceOnXla(oracle.module("extras.trainer").GRPOTrainer)
     sys.path.insert(0, str(Path.cwd()))  # A fork in the working folder is the one to check.
     return ReferenceSubject(import_module("reference").GRPOTrainer)
 

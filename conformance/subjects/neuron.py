@@ -13,7 +13,7 @@ from neuron_impl.parallel.manual_tp_fsdp import ManualPlacement
 
 from ..api.declaration import EXTRAS, merged
 from ..api.job import Job, TrainedSample
-from ..api.settings import COMPILER_VARIABLE
+from ..api.settings import Settings
 from .callback import QUIET, Reporter
 from .configs import config_class_of
 from .reference import STRICT
@@ -34,7 +34,7 @@ class NeuronSubject:
         classes = [trainer_class] if trainer_class else [neuron_impl.NeuronGRPOTrainer, neuron_impl.NeuronRLOOTrainer]
         self.backend, self.trainer_class = backend, classes[0]
         self.trainer_classes = {cls.config_base.algorithm: cls for cls in classes}
-        self.compiler = os.environ.get(COMPILER_VARIABLE, "inductor")
+        self.compiler = Settings.current().compiler
         devices = {"xla": f"xla:{os.environ.get('PJRT_DEVICE')}", "compile": f"compile:{self.compiler}"}
         self.device, self.spmd, self.gathers_in_graphs = (
             devices.get(backend, "cpu"),

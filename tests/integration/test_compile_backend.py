@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import neuron_trainer
 
-from conformance.api.settings import COMPILER_VARIABLE
+from conformance.api.settings import Settings
 from conformance.checks.dispatch import judge
 from conformance.fixtures.models import build_model
 from conformance.subjects.neuron import NeuronSubject
@@ -15,7 +15,7 @@ from scenarios.kinds import Model
 
 @pytest.mark.parametrize("scenario", ["objective/dapo", "graphs/one-bucket"])
 def test_the_trainer_conforms_under_dynamo(scenario, monkeypatch):
-    monkeypatch.setenv(COMPILER_VARIABLE, "eager")
+    monkeypatch.setenv(*Settings(compiler="eager").as_environment().popitem())
     result = judge(CATALOGUE[scenario], NeuronSubject("compile"), "compile")
     assert result.status == "pass", result.message
 

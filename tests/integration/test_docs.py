@@ -8,7 +8,7 @@ import pytest
 
 from conformance.api.known_failures import SHIPPED, read_known
 from conformance.api.results import STAGES
-from conformance.launch.processes import apart
+from conformance.launch.processes import run_in_processes
 from proofs.pages import PAGES
 from proofs.trl_releases import PLAN, surprises
 from scenarios import ALL, CATALOGUE, TOPICS
@@ -84,5 +84,5 @@ def run_example(source):
 
 
 def test_the_example_of_watching_xla_runs():
-    (recompiles,) = apart(run_example, (block_of("trainium.md", "Checking your own", "python"),), [{}])
+    (recompiles,) = run_in_processes(run_example, (block_of("trainium.md", "Checking your own", "python"),), [{}])
     assert "f32[4] where it took an input of f32[3]" in recompiles[0]

@@ -18,7 +18,7 @@ from peft import LoraConfig
 
 from conformance.api.results import Crash
 from conformance.fixtures.models import build_model
-from conformance.launch.processes import apart
+from conformance.launch.processes import run_in_processes
 from grpo_runtime.checkpoint import format as storage
 from grpo_runtime.checkpoint.folders import CheckpointError
 from grpo_runtime.rewards.functions import RewardError
@@ -66,7 +66,7 @@ def strike_third_save(build, folder, how):
 @BOTH
 def test_a_kill_during_a_save_leaves_the_last_checkpoint(build, tmp_path):
     with pytest.raises(Crash, match=f"ended with status -{signal.SIGXFSZ.value}"):
-        apart(strike_third_save, (build, tmp_path, "killed"), [{}])
+        run_in_processes(strike_third_save, (build, tmp_path, "killed"), [{}])
     assert names_in(tmp_path) == ["checkpoint-2", "unfinished-checkpoint-3"]
     assert_resumes_as_if_unbroken(build, tmp_path)
     assert not names_in(tmp_path, "unfinished*")
@@ -74,7 +74,7 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint(build, tmp_path):
 
 @BOTH
 def test_a_write_that_fails_names_the_last_good_checkpoint(build, tmp_path):
-    (message,) = apart(strike_third_save, (build, tmp_path, "full"), [{}])
+    (message,) = run_in_processes(strike_third_save, (build, tmp_path, "full"), [{}])
     assert f"The last good checkpoint is {tmp_path / 'checkpoint-2'}" in message
     assert names_in(tmp_path) == ["checkpoint-2"]
     assert_resumes_as_if_unbroken(build, tmp_path)

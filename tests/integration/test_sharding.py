@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from conformance.api.results import Crash
 from conformance.fixtures.models import build_model
-from conformance.launch.processes import apart
+from conformance.launch.processes import run_in_processes
 from neuron_impl import NeuronGRPOConfig
 from neuron_impl.backends import open_backend
 from neuron_impl.parallel.collectives import XlaCollectives
@@ -111,7 +111,7 @@ def test_a_rollout_func_may_generate_and_draws_its_own_samples_on_each_rank(buil
 
 def test_under_spmd_the_graph_that_decodes_gathers_no_weights(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
-    (weight_bytes,) = apart(each.gathers_in_graphs, (tmp_path,), [{"XLA_FLAGS": flags}])
+    (weight_bytes,) = run_in_processes(each.gathers_in_graphs, (tmp_path,), [{"XLA_FLAGS": flags}])
     gathered = [
         sum(
             4 * math.prod(map(int, shape.split(",")))

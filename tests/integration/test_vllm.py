@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 
 import grpo_runtime.vllm.client
 from conformance.fixtures.models import build_model, build_tokenizer
-from conformance.fixtures.vllm.fake_server import StandIn
+from conformance.fixtures.vllm.fake_server import FakeVllm
 from conformance.fixtures.vllm.proxy import listening, weights_to_serve
 from conformance.fixtures.vllm.remote import Reply
 from grpo_runtime.vllm.options import url_from_host, warn_of_extremes
@@ -30,7 +30,7 @@ BY_HOST = {"use_vllm": True, "vllm_mode": "server"}
 @contextmanager
 def server(between=lambda path, body: None):
     """`between` may answer in the engine's place."""
-    engine = StandIn(build_model(SERVED), build_tokenizer())
+    engine = FakeVllm(build_model(SERVED), build_tokenizer())
     engine.start_on(weights_to_serve(SERVED))
     with listening(lambda path, body: between(path, body) or engine.answer(path, body)) as url:
         yield {"use_vllm": True, "vllm_server_base_url": url}

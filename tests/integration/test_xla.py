@@ -15,9 +15,9 @@ from peft import LoraConfig, PeftModel
 from torch_xla import _XLAC
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from conformance.checks.memory import temporary_bytes
+from conformance.checks.offloading import temporary_bytes
 from conformance.fixtures.models import build_model
-from conformance.launch.processes import apart
+from conformance.launch.processes import run_in_processes
 from neuron_impl import ops
 from neuron_impl.backends import NotStaticError, open_backend
 from scenarios.kinds import Model
@@ -116,7 +116,7 @@ def test_the_compiled_graph_holds_a_chunk_of_logits_and_not_all():
 
 def test_decoding_copies_no_cache(tmp_path):
     flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
-    (bytes_of_one_layers_keys,) = apart(sample_into_a_wide_cache, (), [{"XLA_FLAGS": flags}])
+    (bytes_of_one_layers_keys,) = run_in_processes(sample_into_a_wide_cache, (), [{"XLA_FLAGS": flags}])
     assert 0 < temporary_bytes(max(tmp_path.glob("*buffer-assignment.txt"))) < bytes_of_one_layers_keys / 2
 
 
@@ -141,7 +141,7 @@ def flags_after_a_program(capability, cores):
 )
 def test_xnnpack_is_off_only_where_it_is_slower_and_not_asked_for(capability, cores, own, is_off, tmp_path):
     flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} {own}"
-    ((before, after),) = apart(flags_after_a_program, (capability, cores), [{"XLA_FLAGS": flags}])
+    ((before, after),) = run_in_processes(flags_after_a_program, (capability, cores), [{"XLA_FLAGS": flags}])
     assert ("xla_cpu_use_xnnpack: false" in max(tmp_path.glob("*.debug_options")).read_text()) == is_off
     assert after == before
 

@@ -21,7 +21,7 @@ def preferred_options(config_class: Any) -> dict[str, Any]:
 
 
 def translated(job: Job, config_class: Any) -> dict[str, Any]:
-    known, settings = {option.name for option in fields(config_class)}, oracle.module("settings")
+    known, configs = {option.name for option in fields(config_class)}, oracle.module("extras.config")
     options = dict(job.options)
     if lacking := [name for name in options if name not in known and options[name] != WHEN_ABSENT.get(name, ...)]:
         hint = "".join(f" Did you mean {near}?" for near in get_close_matches(lacking[0], known, 1, cutoff=0.85))
@@ -35,7 +35,7 @@ def translated(job: Job, config_class: Any) -> dict[str, Any]:
         options["scale_rewards"] = scale == "group"
 
     # What a job leaves out has the reference's default, whatever a subclass's default is.
-    reference = settings.GRPOConfig if job.algorithm == "grpo" else settings.RLOOConfig
+    reference = configs.GRPOConfig if job.algorithm == "grpo" else configs.RLOOConfig
     defaults = {
         option.name: option.default
         for option in fields(reference)

@@ -1,1 +1,0 @@
-from .offloading import temporary_bytes  # noqa: F401  # Former name
