@@ -1,6 +1,6 @@
 """Run each fault that is planted in the reference against each scenario, and draw which catch which.
 
-python -m proofs.fault_matrix docs/fault-matrix.svg [--by-topic] [--quick]
+python -m proofs.fault_matrix docs/tables/fault-matrix.svg [--by-topic] [--quick]
 
 With --by-topic, a fault meets the scenarios of its own topic and the first of every other.
 With --quick, the faults whose own scenario is slow are left out.
@@ -55,9 +55,9 @@ def drawing(rows: dict[str, dict[str, bool]]) -> str:
     for index, (name, row) in enumerate(rows.items()):
         y, x = TOP + CELL * index, LEFT
         parts.append(f'<text x="{LEFT - 4}" y="{y + 9}" text-anchor="end">{escape(name)}</text>')
-        own = FAULTS[name].scenario
+        intended = FAULTS[name].scenario
         kinds = [
-            each in row and ("missed" if not row[each] else "own" if each == own else "caught") for each in columns
+            each in row and ("missed" if not row[each] else "own" if each == intended else "caught") for each in columns
         ]
         for colour, run in groupby(kinds):
             length = CELL * len(list(run))

@@ -1,7 +1,7 @@
 """Forks of the reference, and the faults that are planted in them."""
 
-import inspect
 import shutil
+import sys
 import uuid
 from pathlib import Path
 from types import ModuleType
@@ -13,29 +13,41 @@ from conformance.api.importing import import_file
 from conformance.oracle import load as oracle
 from conformance.subjects.reference import ReferenceSubject
 
+SOURCE = shutil.ignore_patterns("__pycache__")
+
+
+class Edit(NamedTuple):
+    file: str  # From the repository's root
+    old: str
+    new: str
+
 
 class Fault(NamedTuple):
     name: str
     scenario: str
     stage: str
-    file: str
-    old: str
-    new: str
+    edit: Edit
     is_blind: bool
 
 
 # A fork that does not check its server, so that it is the suite which must catch the fault
-BLINDING = ("serving/engine.py", "if not self.gap <= version.limit:", "if False:")
+BLINDING = Edit("grpo_runtime/vllm/server_state.py", "if not self.gap <= version.limit:", "if False:")
 FAULTS = {
-    name: Fault._make([name, *entry["at"], entry["old"], entry["new"], entry.get("blind", False)])
+    name: Fault(name, scenario, stage, Edit(file, entry["old"], entry["new"]), entry.get("blind", False))
     for name, entry in yaml.safe_load(Path(__file__).with_name("faults.yaml").read_text()).items()
+    for scenario, stage, file in [entry["at"]]
 }
 
 
-def write_fork(folder: Path, file: str | None = None, old: str = "", new: str = "") -> None:
-    shutil.copytree(oracle.FOLDER, folder, ignore=shutil.ignore_patterns("__pycache__"))
-    if file:
-        edit(folder / file, old, new)
+def write_fork(folder: Path, *edits: Edit) -> None:
+    """A copy of `reference/`. If the runtime is to be edited, the fork holds a copy of that too."""
+    shutil.copytree(oracle.FOLDER, folder, ignore=SOURCE)
+    if any(each.file.startswith("grpo_runtime/") for each in edits):
+        shutil.copytree(oracle.FOLDER.with_name("grpo_runtime"), folder / "grpo_runtime", ignore=SOURCE)
+        for path in folder.glob("extras/*.py"):
+            path.write_text(path.read_text().replace("from grpo_runtime.", "from ..grpo_runtime."))
+    for each in edits:
+        edit(folder / each.file.removeprefix("reference/"), each.old, each.new)
 
 
 def edit(path: Path, old: str, new: str) -> None:
@@ -45,18 +57,17 @@ def edit(path: Path, old: str, new: str) -> None:
     path.write_text(source.replace(old, new))
 
 
-def import_fork(parent: Path, *change: str, is_blind: bool = False) -> ModuleType:
+def import_fork(parent: Path, *edits: Edit) -> ModuleType:
     name = f"fork_{uuid.uuid4().hex}"
-    write_fork(parent / name, *change)
-    if is_blind:
-        edit(parent / name / BLINDING[0], *BLINDING[1:])
+    write_fork(parent / name, *edits)
     return import_file(name, parent / name / "__init__.py")
 
 
 def faulty(parent: Path, fault: Fault) -> ReferenceSubject:
-    return ReferenceSubject(import_fork(parent, fault.file, fault.old, fault.new, is_blind=fault.is_blind).GRPOTrainer)
+    return ReferenceSubject(import_fork(parent, fault.edit, *[BLINDING] * fault.is_blind).GRPOTrainer)
 
 
 def name_of(subject: ReferenceSubject) -> str:
     """What another process can load a fork by."""
-    return f"{Path(inspect.getfile(subject.trainer_class)).with_name('__init__.py')}:GRPOTrainer"
+    package = sys.modules[subject.trainer_class.__module__.partition(".")[0]]
+    return f"{package.__file__}:GRPOTrainer"

@@ -17,10 +17,10 @@ from conformance.fixtures.runs import observe
 from conformance.oracle import load as oracle
 from scenarios import CATALOGUE
 
-from .forks import import_fork
+from .forks import Edit, import_fork
 from .screening import QUICK, Fork, catches, on_every_core
 
-FILES = ("advantages.py", "losses.py", "objective.py", "rloo.py", "scoring.py")
+FILES = ("advantages.py", "losses.py", "objective.py", "logprobs.py")
 OPERATORS: dict[type, list[type]] = {
     **{ast.Add: [ast.Sub], ast.Sub: [ast.Add], ast.Mult: [ast.Div], ast.Div: [ast.Mult]},
     **{ast.BitAnd: [ast.BitOr], ast.BitOr: [ast.BitAnd], ast.And: [ast.Or], ast.Or: [ast.And]},
@@ -92,7 +92,7 @@ def lines_run(scenario_id: str) -> set[tuple[str, int]]:
 def survives(mutant: Mutant) -> bool:
     original = (oracle.FOLDER / mutant.file).read_text()
     with tempfile.TemporaryDirectory() as folder:
-        fork = Fork(import_fork(Path(folder), mutant.file, original, mutant.source).GRPOTrainer)
+        fork = Fork(import_fork(Path(folder), Edit(mutant.file, original, mutant.source)).GRPOTrainer)
         return not any(catches(each, fork) for each in QUICK if (mutant.file, mutant.line) in lines_run(each))
 
 

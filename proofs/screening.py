@@ -53,7 +53,7 @@ def catches(scenario_id: str, fork: Fork) -> bool:
         if summaries == sound:
             return False
         # Up to the first step that differs, the oracle has followed the same weights as it did without the fault.
-        step = next(index for index, own in enumerate(summaries) if own != sound[index])
+        step = next(index for index, each in enumerate(summaries) if each != sound[index])
         if not scenario.run.options["shuffle_dataset"] and fails_at(step, found, comparison):
             return True
         return any(finding.excess > 1 for finding in comparison_for(scenario, Declaration(), found).findings(found))

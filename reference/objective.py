@@ -1,4 +1,4 @@
-"""The objective of one micro-batch: a loss type, and the terms around it. A step takes the mean over its micro-batches."""
+"""The objective of one micro-batch: a loss type, and the terms around it."""
 
 import math
 

@@ -299,9 +299,10 @@ class Trainer:
 
     @torch.no_grad()
     def micro_batch_metrics(self, batch: LossInputs, loss: Tensor) -> dict[str, Tensor]:
+        by_the_loss = dict(batch.logged)  # A subclass's loss may log its own.
         log_policy(batch, loss, self.args)
         log_objective(batch, loss, self.args)
-        return batch.logged
+        return batch.logged | by_the_loss
 
     def log_rollout(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():

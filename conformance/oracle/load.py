@@ -1,4 +1,4 @@
-"""The reference that was installed with this suite, under a name of its own, whatever else is importable as `reference`."""
+"""The reference that was installed with this suite, under a private name, so that no fork can shadow it."""
 
 from functools import cache
 from importlib import import_module

@@ -62,11 +62,19 @@ class Oracle:
         config_class = getattr(load.module("config"), "RLOOConfig" if job.algorithm == "rloo" else "Config")
         known = {option.name for option in fields(config_class)}
         options = {name: value for name, value in job.options.items() if name in known}
+        if self.variant.declaration.advantages or self.variant.declaration.objective:
+            config_class = type(config_class.__name__, (config_class,), {"__getattr__": default_of_a_run})
         config = config_class(use_cpu=True, **options, **self.variant.declaration.conventions)
         # A subject's declared functions may read options that only it has.
         vars(config).update({name: value for name, value in job.options.items() if name not in known})
-        if 0 < getattr(config, "top_entropy_quantile", 1) < 1:
-            config.top_entropy_quantile += self.variant.nudge
-        if getattr(config, "use_adaptive_entropy", False):
-            config.entropy_target += self.variant.nudge
+        if job.algorithm == "grpo":
+            config.top_entropy_quantile += self.variant.nudge * (0 < config.top_entropy_quantile < 1)
+            config.entropy_target += self.variant.nudge * config.use_adaptive_entropy
         return config
+
+
+def default_of_a_run(config: object, name: str) -> Any:
+    """For a declared function that reads an option which the core lacks, such as `use_vllm`."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(load.module("extras.config").RunConfig(), name)

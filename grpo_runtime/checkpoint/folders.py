@@ -1,4 +1,4 @@
-"""Checkpoint folders: written whole or not at all, and found again."""
+"""Checkpoint folders: written atomically, and found again."""
 
 import os
 import shutil
@@ -66,7 +66,7 @@ def checkpoints_in(output_dir: str | Path) -> dict[int, Path]:
 
 def set_aside_after(step: int, output_dir: Path) -> None:
     """A run that has gone back must not find the checkpoints of the way that it left, the next time it is resumed."""
-    if later := [path for own, path in checkpoints_in(output_dir).items() if own > step]:
+    if later := [path for saved, path in checkpoints_in(output_dir).items() if saved > step]:
         aside = Path(tempfile.mkdtemp(prefix=f"left-at-step-{step}-", dir=output_dir))
         for path in later:
             path.rename(aside / path.name)
@@ -79,7 +79,7 @@ def last_good(output_dir: Path) -> str:
 
 
 def find_checkpoint(given: str | Path | bool, output_dir: str | Path) -> Path:
-    """True stands for the newest in `output_dir` that is whole."""
+    """True stands for the newest in `output_dir` that is complete."""
     if not isinstance(given, bool):
         if damage := damage_in(Path(given)):
             raise ValueError(f"The run cannot be resumed from {given}: {damage}. {last_good(Path(given).parent)}")

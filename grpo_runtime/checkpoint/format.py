@@ -13,6 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..options import Options
+
 FORMAT = 1
 STATE, TENSORS = "run_state.json", "run_state.safetensors"
 # These decide which prompts each step trains on, so a saved place in the data means nothing under other values.
@@ -23,7 +25,7 @@ FIXED_OPTIONS = (
 )
 
 
-def write_state(folder: Path, state: dict[str, Any], writer: str, config: Any) -> None:
+def write_state(folder: Path, state: dict[str, Any], writer: str, config: Options) -> None:
     tensors: dict[str, Tensor] = {}
 
     def encode(value: Any) -> Any:
@@ -64,7 +66,7 @@ def damage_in(folder: Path) -> str | None:
     return None
 
 
-def read_state(folder: Path, writer: str, config: Any) -> dict[str, Any]:
+def read_state(folder: Path, writer: str, config: Options) -> dict[str, Any]:
     def decode(value: Any) -> Any:
         if isinstance(value, dict):
             return tensors[value["tensor"]] if "tensor" in value else {key: decode(v) for key, v in value["pairs"]}
@@ -84,13 +86,13 @@ def read_state(folder: Path, writer: str, config: Any) -> dict[str, Any]:
         raise ValueError(f"The run cannot be resumed from {folder}: {error}.") from error
 
 
-def fixed_options(config: Any) -> dict[str, Any]:
+def fixed_options(config: Options) -> dict[str, Any]:
     """The batch counts over all devices, so a run may go on with another number of them."""
     return {name: getattr(config, name) for name in FIXED_OPTIONS} | {BATCH: config.micro_batch_size}
 
 
 def identity_of(model: Any, dataset: Any) -> dict[str, Any]:
-    """What a run depends on, and its checkpoints leave out. The model must still be whole."""
+    """What a run depends on, and its checkpoints leave out. The model must not be sharded yet."""
     frozen = [weight.detach() for weight in model.parameters() if not weight.requires_grad and weight.ndim == 2]
     corners = [weight[0, :8].to("cpu", torch.bfloat16).float().numpy().tobytes() for weight in frozen]
     adapters = getattr(model, "peft_config", {}).values()
@@ -104,24 +106,24 @@ def identity_of(model: Any, dataset: Any) -> dict[str, Any]:
     }
 
 
-def check_identity(saved: dict[str, Any], own: dict[str, Any], folder: Path) -> None:
+def check_identity(saved: dict[str, Any], live: dict[str, Any], folder: Path) -> None:
     for name, what in {"base": "on another base model", "scales": "with another lora_alpha or use_rslora"}.items():
-        if saved[name] != own[name]:
+        if saved[name] != live[name]:
             raise ValueError(f"The run cannot be resumed from {folder}: it was trained {what}.")
-    if saved["data"] != own["data"]:
+    if saved["data"] != live["data"]:
         warnings.warn(
             f"{folder} was trained on other prompts. The run goes on at the same place in these.", stacklevel=1
         )
 
 
-def check_fits(state: dict[str, Any], own: dict[str, Any], has_reference: bool, folder: Path) -> None:
+def check_fits(state: dict[str, Any], live: dict[str, Any], has_reference: bool, folder: Path) -> None:
     if has_reference and not state["ref_weights"] and state["rollout"]:
         raise ValueError(
             f"The run cannot be resumed from {folder} with beta above 0: its rollout was scored with beta=0."
         )
     saved = state["weights"]
-    for name in sorted(saved.keys() | own.keys()):
-        if name not in saved or name not in own or saved[name].shape != own[name].shape:
+    for name in sorted(saved.keys() | live.keys()):
+        if name not in saved or name not in live or saved[name].shape != live[name].shape:
             raise ValueError(f"The run cannot be resumed from {folder}: it trained other weights, such as {name}.")
 
 

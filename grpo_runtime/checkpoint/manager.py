@@ -1,7 +1,5 @@
 """When a run is saved: by the clock, on a signal, and before an error ends it."""
 
-import fcntl
-import os
 import shutil
 import signal
 import threading
@@ -12,19 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from ..monitor.health import SkippedSteps
 from ..monitor.run_log import RunLog
+from ..options import Options
 from ..vllm.client import EngineError
 from .folders import CheckpointError, OnRankZero, check_unused, checkpoints_in, set_aside_after, write_checkpoint
 from .format import random_state, set_random_state
 
 # These are raised on every rank at the same point, so the ranks can still save together.
 SHARED_ERRORS = (EngineError, FloatingPointError, KeyboardInterrupt)
+LOCK_FILE = ".run.lock"
 
 
 @dataclass
 class CheckpointManager:
-    config: Any
+    config: Options
     state: Any  # transformers' TrainerState
     write: Callable[[Path], None]  # A checkpoint's files. Every rank calls it.
     on_rank_zero: OnRankZero
@@ -61,20 +63,21 @@ class CheckpointManager:
         return Path(self.config.output_dir, f"checkpoint-{self.state.global_step}")
 
     def is_due(self) -> bool:
-        """By the first rank's clock."""
-        minutes = self.config.save_strategy != "no" and self.config.save_minutes
-        return bool(minutes) and self.all_gather(time.monotonic() - self.saved_at >= 60 * minutes)[0]
+        """By rank 0's clock."""
+        if self.config.save_strategy == "no" or not self.config.save_minutes:
+            return False
+        return self.all_gather(time.monotonic() - self.saved_at >= 60 * self.config.save_minutes)[0]
 
     def resumed_from(self, folder: Path) -> None:
-        own = Path(self.config.output_dir).resolve()
-        if own in (folder.resolve(), folder.resolve().parent):
+        output_dir = Path(self.config.output_dir).resolve()
+        if output_dir in (folder.resolve(), folder.resolve().parent):
             found = checkpoints_in(self.config.output_dir)
             self.written = [path for step, path in found.items() if step <= self.state.global_step]
             self.owns_folder = True
 
     @contextmanager
     def running(self, save: Callable[[], Path], skips: SkippedSteps) -> Iterator[None]:
-        """Around a run. Whatever ends it early, it is saved by `save` if its state is whole."""
+        """Around a run. Whatever ends it early, it is saved by `save` if its state is consistent."""
         with ExitStack() as stack:
             self.on_rank_zero(lambda: self.claim_folder(stack))
             self.owns_folder, self.has_failed, self.skips, self.saved_at = True, False, skips, time.monotonic()
@@ -125,15 +128,12 @@ class CheckpointManager:
         if self.config.save_strategy == "no":
             return
         folder.mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(FileLock(folder / LOCK_FILE, blocking=False))
+        except Timeout:
             raise FileExistsError(f"Another run is training in {folder} now. Give another output_dir.") from None
         except OSError:  # Some network file systems have no locks.
             pass
-        else:
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked process may still have it open.
         set_aside_after(self.state.global_step, folder)
 
     @contextmanager

@@ -10,13 +10,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ..options import Options
+
 LOG, COMPLETIONS, PLOT = "log.jsonl", "completions.jsonl", "training.png"
 PLOTTED = {"reward": "Reward", "completions/mean_length": "Completion length", "kl": "KL", "entropy": "Entropy"}
 
 
 @dataclass
 class RunLog:
-    config: Any
+    config: Options
     state: Any
     is_rank_zero: bool
     is_open: bool = False

@@ -22,7 +22,7 @@ def answers_in(right: Any) -> list[str]:
 def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
     """1 if the completion is the answer, but for the white space around them. None where there is no answer."""
     pairs = zip(completions, map(answers_in, answer), strict=True)
-    return [float(text_of(own).strip() in right) if right else None for own, right in pairs]
+    return [float(text_of(reply).strip() in right) if right else None for reply, right in pairs]
 
 
 def think_format(completions: list[Any], **_: Any) -> list[float]:
@@ -59,7 +59,7 @@ def math_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[flo
         return verify(expected, found) if expected else None
 
     rewards: list[float | None] = []
-    for own, right in zip(completions, answer, strict=True):
-        verdicts = {is_right(each, text_of(own)) for each in answers_in(right)} - {None}
+    for reply, right in zip(completions, answer, strict=True):
+        verdicts = {is_right(each, text_of(reply)) for each in answers_in(right)} - {None}
         rewards.append(float(any(verdicts)) if verdicts else None)
     return rewards

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..options import Options
 from .calls import Call, Loop, call_and_wait
 from .model import RewardModel
 from .worker import Worker, WorkerError
@@ -25,7 +26,7 @@ class RewardError(RuntimeError):
 
 
 class RewardFunctions:
-    def __init__(self, funcs: Any, config: Any, tokenizers: Any = None) -> None:
+    def __init__(self, funcs: Any, config: Options, tokenizers: Any = None) -> None:
         """Each of `funcs` is a function, or a reward model or its name. `tokenizers` are those of the models."""
         funcs, weights = listed(funcs), config.reward_weights
         if not funcs:
@@ -79,12 +80,12 @@ class RewardFunctions:
         if rewards_BF.isnan().all():
             warnings.warn("Every reward of a rollout was None or NaN, so nothing is learned from it.", stacklevel=2)
 
-        extras = {key: own for call in calls.values() for key, own in call.extras.items() if len(own) == len(rows)}
+        extras = {key: each for call in calls.values() for key, each in call.extras.items() if len(each) == len(rows)}
         self.scored = [
             {key: values[index] for key, values in extras.items()}
             | {"prompt": row["prompt"], "completion": text}
-            | {"rewards": {name: None if math.isnan(r) else r for name, r in zip(self.names, own, strict=True)}}
-            for index, (row, text, own) in enumerate(zip(rows, texts, rewards_BF.tolist(), strict=True))
+            | {"rewards": {name: None if math.isnan(r) else r for name, r in zip(self.names, scores, strict=True)}}
+            for index, (row, text, scores) in enumerate(zip(rows, texts, rewards_BF.tolist(), strict=True))
         ]
         logged = [pair for call in calls.values() for pair in call.metrics]
         return rewards_BF, {key: fmean(value for name, value in logged if name == key) for key, _ in logged}
@@ -136,7 +137,7 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def as_function(func: Any, tokenizer: Any, config: Any) -> RewardFunc:
+def as_function(func: Any, tokenizer: Any, config: Options) -> RewardFunc:
     if isinstance(func, str | PathLike | torch.nn.Module):
         return RewardModel(func, tokenizer, config)
     if not callable(func):
@@ -144,11 +145,11 @@ def as_function(func: Any, tokenizer: Any, config: Any) -> RewardFunc:
     return func
 
 
-def concat_rewards(shares: Sequence[tuple[Tensor, dict[str, float]]]) -> tuple[Tensor, dict[str, float]]:
+def concat_rewards(shards: Sequence[tuple[Tensor, dict[str, float]]]) -> tuple[Tensor, dict[str, float]]:
     """The rewards of several ranks, and the mean of what they logged."""
-    keys = dict.fromkeys(key for _, logged in shares for key in logged)
-    means = {key: fmean(logged[key] for _, logged in shares if key in logged) for key in keys}
-    return torch.cat([rewards_BF for rewards_BF, _ in shares]), means
+    keys = dict.fromkeys(key for _, logged in shards for key in logged)
+    means = {key: fmean(logged[key] for _, logged in shards if key in logged) for key in keys}
+    return torch.cat([rewards_BF for rewards_BF, _ in shards]), means
 
 
 def name_of(func: Any) -> str:

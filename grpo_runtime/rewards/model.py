@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from ..options import Options
+
 
 class RewardModel:
     """The first logit for the prompt and its completion. It runs on a GPU if there is one, and else on the host."""
 
-    def __init__(self, model: Any, tokenizer: Any, config: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, config: Options) -> None:
         remote = {"trust_remote_code": getattr(config, "trust_remote_code", False)}
         if isinstance(model, str | os.PathLike):
             model, loading = AutoModelForSequenceClassification.from_pretrained(
@@ -49,7 +51,9 @@ class RewardModel:
             rewards += self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
         return rewards
 
-    def text_of(self, whole: Any) -> str:
-        if isinstance(whole, str):
-            return whole
-        return self.tokenizer.apply_chat_template(whole, tokenize=False, **(self.config.chat_template_kwargs or {}))
+    def text_of(self, conversation: Any) -> str:
+        if isinstance(conversation, str):
+            return conversation
+        return self.tokenizer.apply_chat_template(
+            conversation, tokenize=False, **(self.config.chat_template_kwargs or {})
+        )

@@ -84,9 +84,9 @@ class Client:
         said = said.replace(key, "...") if key else said
         text = f"{self.name} answered {path} with HTTP {status}: {said[:500]!r}."
         # An engine that is dying answers 500, as does a healthy one that cannot load what it was sent.
-        is_passing = status in BUSY or (status == 500 and (path == "/v1/completions" or not self.is_up()))
+        is_transient = status in BUSY or (status == 500 and (path == "/v1/completions" or not self.is_up()))
         is_adapter_gone = (status, path) == (404, "/v1/completions")
-        return RetryableError(text) if is_passing or is_adapter_gone else Refused(text)
+        return RetryableError(text) if is_transient or is_adapter_gone else Refused(text)
 
     def optional(self, path: str) -> Any:
         """None if the server does not offer it."""

@@ -5,8 +5,10 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import urlsplit
+
+from ..options import GRPOOptions, Options, is_grpo
 
 COMMAND = (
     "VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=True "
@@ -15,7 +17,7 @@ COMMAND = (
 MOST_MODIFIED, LEAST_EFFECTIVE, LEAST_MEAN_RATIO = 0.5, 0.2, 0.2
 
 
-def check_vllm_options(config: Any) -> None:
+def check_vllm_options(config: Options) -> None:
     check_clip_range(config)
     if not config.use_vllm:
         for name in ("vllm_server_base_url", "vllm_sync_dir", "vllm_overlap"):
@@ -29,7 +31,7 @@ def check_vllm_options(config: Any) -> None:
         )
     server_url(config)
     check_correction(config)
-    if getattr(config, "vllm_overlap", False) and not getattr(config, "vllm_importance_sampling_correction", False):
+    if getattr(config, "vllm_overlap", False) and not is_corrected(config):
         raise ValueError(
             "vllm_overlap samples from the policy before the latest, so it needs GRPO with "
             "vllm_importance_sampling_correction=True."
@@ -38,14 +40,20 @@ def check_vllm_options(config: Any) -> None:
         raise ValueError(f"temperature={config.temperature} is not supported by vLLM: set it from 0.01 to 2.")
 
 
-def check_clip_range(config: Any) -> None:
-    lowest, highest = (getattr(config, f"vllm_importance_sampling_clip_{end}", None) for end in ("min", "max"))
+def check_clip_range(config: Options) -> None:
+    if not is_grpo(config):
+        return
+    lowest, highest = config.vllm_importance_sampling_clip_min, config.vllm_importance_sampling_clip_max
     if lowest is not None and highest is not None and lowest >= highest:
         raise ValueError(f"vllm_importance_sampling_clip_min={lowest} must be under the clip_max, {highest}.")
 
 
-def check_correction(config: Any) -> None:
-    if not getattr(config, "vllm_importance_sampling_correction", False):
+def is_corrected(config: Options) -> TypeGuard[GRPOOptions]:
+    return is_grpo(config) and config.vllm_importance_sampling_correction
+
+
+def check_correction(config: Options) -> None:
+    if not is_corrected(config):
         return
     mode = config.vllm_importance_sampling_mode
     if config.loss_type == "vespo" and mode.startswith("sequence"):
@@ -63,7 +71,7 @@ def check_correction(config: Any) -> None:
         )
 
 
-def server_url(config: Any) -> str:
+def server_url(config: Options) -> str:
     """No error repeats the URL, as it may hold a password."""
     url = config.vllm_server_base_url
     url = url_from_host(config.vllm_server_host, config.vllm_server_port) if url is None else url

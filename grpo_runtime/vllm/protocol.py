@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
+from ..options import Options
 from .client import EngineError, RetryableError
 
 Request = dict[str, Any]
@@ -26,7 +27,7 @@ class Completion(list[int]):
 
 
 def sampling_requests(
-    prompt_ids: list[list[int]], seeds: list[int], config: Any, stop_ids: Collection[int]
+    prompt_ids: list[list[int]], seeds: list[int], config: Options, stop_ids: Collection[int]
 ) -> list[Request]:
     """One for each group. vLLM counts up from a request's seed, which must stay a signed 64-bit number."""
     options = {"temperature": config.temperature, "top_p": config.top_p, "min_p": config.min_p or 0.0}

@@ -1,4 +1,4 @@
-"""Only the first rank talks to the server. The others hear what came of it."""
+"""Only rank 0 talks to the server. The others hear what came of it."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait

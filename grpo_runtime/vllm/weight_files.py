@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-Adapter = dict[str, tuple[Tensor, Tensor]]  # For each layer, by its own name: A and B, whose product it adds
+Adapter = dict[str, tuple[Tensor, Tensor]]  # For each layer, by its unwrapped name: A and B, whose product it adds
 
 
 def write_adapter(folder: Path, adapter: Adapter) -> None:
@@ -27,7 +27,7 @@ def write_adapter(folder: Path, adapter: Adapter) -> None:
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], model: Any, dtype: torch.dtype | None) -> None:
-    """A file for each tensor, so that only one is in memory. In order, as vLLM holds a layer until it is whole."""
+    """A file for each tensor, so that only one is in memory. In order, as vLLM holds a layer until it is complete."""
     for index, (name, tensor) in enumerate(weights):
         is_cast = dtype and tensor.is_floating_point() and tensor.ndim > 1  # vLLM keeps some vectors in fp32.
         stored = as_in_a_checkpoint(model, {name: tensor.to(dtype) if is_cast else tensor})

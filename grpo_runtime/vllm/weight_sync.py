@@ -17,6 +17,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..options import Options
 from .client import Client, EngineError, Refused
 from .options import server_url
 from .protocol import Completion, sampling_requests
@@ -31,7 +32,7 @@ PROBE_TEXT = (
 PROBE_TOKENS = 32
 # Limits on the mean gap in log-probs. The first two hold until the noise between the two sides has been measured.
 FIRST_LIMIT_IN_FP32, FIRST_LIMIT_IN_16_BITS = 0.01, 0.25
-TIMES_THE_NOISE, LEAST_LIMIT, SHARE_OF_THE_TRIAL = 5, 1e-3, 0.02
+TIMES_THE_NOISE, LEAST_LIMIT, FRACTION_OF_THE_TRIAL = 5, 1e-3, 0.02
 LEAST_TRIAL = 1.0  # How far the trial update moves the log-probs
 
 OTHER_MODEL = "does not compute the trainer's policy from the weights that it was sent."
@@ -45,7 +46,7 @@ STALE = "is stale: it accepted the weights of step {step}, and does not compute 
 
 
 class Policy(Protocol):
-    """What a trainer offers of its model. Only the first rank need be given tensors."""
+    """What a trainer offers of its model. Only rank 0 need be given tensors."""
 
     is_fp32: bool
     longest_probe: int
@@ -63,13 +64,13 @@ class Policy(Protocol):
 
     def merged(self) -> Iterator[tuple[str, Tensor]]: ...
 
-    def perturbed(self, share: float) -> AbstractContextManager[None]:
-        """Inside this, each trainable weight has gone `share` of the way to seeded noise."""
+    def perturbed(self, fraction: float) -> AbstractContextManager[None]:
+        """Inside this, each trainable weight has gone `fraction` of the way to seeded noise."""
 
 
 class VllmSampler:
     def __init__(
-        self, policy: Policy, rank_zero: RankZero, config: Any, tokenizer: Any, stop_ids: Collection[int]
+        self, policy: Policy, rank_zero: RankZero, config: Options, tokenizer: Any, stop_ids: Collection[int]
     ) -> None:
         self.policy, self.rank_zero, self.config = policy, rank_zero, config
         self.tokenizer, self.stop_ids = tokenizer, stop_ids
@@ -91,7 +92,7 @@ class VllmSampler:
         self.users = 0
 
     def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[Completion]:
-        """For a whole rollout, and not for one rank's share of it."""
+        """For a whole rollout, and not for one rank's shard of it."""
         requests = sampling_requests(prompt_ids, seeds, self.config, self.stop_ids)
         return self.rank_zero.run(lambda: self.engine.sample(requests))
 
@@ -160,21 +161,21 @@ class VllmSampler:
 
     def trial(self, before: list[float], limit: float) -> float:
         """Gives the gap under the trial update. The next sync takes it back."""
-        goal, share = max(LEAST_TRIAL, 2 * limit), 2**-10
+        goal, fraction = max(LEAST_TRIAL, 2 * limit), 2**-10
         while True:
-            with self.policy.perturbed(share):
+            with self.policy.perturbed(fraction):
                 log_probs = self.policy.log_probs(self.probe)
                 moved = fmean(abs(one - other) for one, other in zip(log_probs, before, strict=True))
-                if not moved < goal or share == 1:
+                if not moved < goal or fraction == 1:
                     if not moved > 2 * limit:
                         warnings.warn(
                             f"No trial update moves log-probs by twice the limit of {limit:.3g}, so a stale vLLM "
                             "server may go unseen.",
                             stacklevel=2,
                         )
-                    limit = max(limit, SHARE_OF_THE_TRIAL * moved)
+                    limit = max(limit, FRACTION_OF_THE_TRIAL * moved)
                     return self.publish("trial", log_probs, limit, NO_TRIAL + self.tying_hint())
-            share = min(share * (4 if moved < goal / 8 else 1.5), 1)
+            fraction = min(fraction * (4 if moved < goal / 8 else 1.5), 1)
 
     def tying_hint(self) -> str:
         model = self.policy.causal_lm

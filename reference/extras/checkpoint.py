@@ -52,7 +52,7 @@ def save_run(trainer: GRPOTrainer, folder: Path) -> None:
 
     def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        write_state(folder, state, type(trainer.args).__name__, trainer.args)
+        write_state(folder, state, type(trainer.args).__name__, trainer.args.runtime)
 
     trainer.ranks.on_rank_zero(write)
 
@@ -60,7 +60,7 @@ def save_run(trainer: GRPOTrainer, folder: Path) -> None:
 def load_run(trainer: GRPOTrainer, folder: Path) -> None:
     if trainer.loop.rollouts_taken:
         raise ValueError("This trainer has trained already. Build a new one to resume with.")
-    state, live = read_state(folder, type(trainer.args).__name__, trainer.args), weights_of(trainer)
+    state, live = read_state(folder, type(trainer.args).__name__, trainer.args.runtime), weights_of(trainer)
     check_fits(state, live["weights"], bool(trainer.ref_weights), folder)
     check_identity(state["identity"], trainer.identity, folder)
     for kind in ("weights", "ref_weights"):

@@ -34,7 +34,7 @@ def checked_episodes(result: Any, count: int) -> dict[str, Any]:
             raise ValueError(f"rollout_func's {name} has {len(values)} entries for {count} completions.")
     if not all(isinstance(tokens, list) and tokens for tokens in fields["prompt_ids"] + fields["completion_ids"]):
         raise ValueError("rollout_func's prompt_ids and completion_ids must be lists of non-empty lists of token ids.")
-    masks = fields["env_mask"] = result.get("env_mask")
+    masks = result.get("env_mask")
     if masks and list(map(len, masks)) != list(map(len, fields["completion_ids"])):
         raise ValueError("rollout_func's env_mask must have one entry for each completion token.")
-    return fields
+    return fields | {"env_mask": masks}

@@ -1,10 +1,10 @@
 """The core's configs, with the options of a long run, and with every value checked."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from grpo_runtime.launch import data_parallel_size, process_count
-from grpo_runtime.options import CONVENTION_RULES, RULES, check_combinations, check_groups
+from grpo_runtime.options import CONVENTION_RULES, RULES, Options, check_combinations, check_groups
 from grpo_runtime.validation import PositiveCount, check_values, one_of
 from grpo_runtime.vllm.options import check_vllm_options
 
@@ -58,9 +58,14 @@ class RunConfig(config.BaseConfig, OutputDir):
     def __post_init__(self) -> None:
         narrower: dict[str, Any] = {"save_strategy": SaveStrategy, "save_steps": PositiveCount}
         check_values(self, {**RULES, **CONVENTION_RULES, **narrower, "loss_type": one_of(LOSS_TYPES)})
-        check_combinations(self)
-        check_vllm_options(self)
+        check_combinations(self.runtime)
+        check_vllm_options(self.runtime)
         check_groups(self.completions_per_rollout, self.num_generations)
+
+    @property
+    def runtime(self) -> Options:
+        """This config, under the type that `grpo_runtime` takes."""
+        return cast(Options, self)
 
     @property
     def data_parallel_size(self) -> int:

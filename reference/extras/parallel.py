@@ -34,10 +34,9 @@ class Ranks:
         self.config, self.dp_size, self.dp_rank = config, config.data_parallel_size, 0
         self.device = torch.device("cuda" if torch.cuda.is_available() and not config.use_cpu else "cpu")
         self.is_single_process = self.dp_size * config.tensor_parallel_size == 1
-        self.fsdp = wants_fsdp(config) and self.dp_size > 1
-        self.per_head: list[
-            torch.nn.Module
-        ] = []  # Modules that see only this rank's heads, and so get a part of their gradient
+        self.fsdp = wants_fsdp(config.runtime) and self.dp_size > 1
+        # Modules that see only this rank's heads, and so get a part of their gradient
+        self.per_head: list[torch.nn.Module] = []
         if not self.is_single_process:
             shape = (self.dp_size, config.tensor_parallel_size)
             if self.device.type == "cuda":

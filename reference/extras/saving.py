@@ -17,9 +17,8 @@ def save_model(model: PreTrainedModel, name_of: NameOf, folder: Path, writes: bo
     with unwrapped(model):
         unwrapped_names(model, name_of)
         state = model.state_dict(keep_vars=True)
-        gathered = {
-            weight: full_tensor(weight).cpu() for weight in dict.fromkeys(state.values())
-        }  # Tied ones stay tied.
+        # By tensor and not by name, so that tied weights stay tied
+        gathered = {weight: full_tensor(weight).cpu() for weight in dict.fromkeys(state.values())}
         if not writes:
             return
         if not isinstance(model, PeftModel):

@@ -64,10 +64,10 @@ class GRPOTrainer(Trainer):
         args = args or self.config_class()
         if not isinstance(args, self.config_class):
             raise ValueError(f"args must be this package's {self.config_class.__name__}, not {type(args)}.")
-        check_one_source(args, sampler, rollout_func)
+        check_one_source(args.runtime, sampler, rollout_func)
         check_training_set(train_dataset, args.prompts_per_rollout, args.max_steps)
         first_row(train_dataset)  # Of a stream, which is otherwise checked as it is read
-        self.rewards = RewardFunctions(reward_funcs, args, reward_processing_classes)
+        self.rewards = RewardFunctions(reward_funcs, args.runtime, reward_processing_classes)
         self.ranks = ranks = Ranks(args)
         super().__init__(
             model,
@@ -82,14 +82,12 @@ class GRPOTrainer(Trainer):
         self.reward_names, self.logged_by_rewards = self.rewards.names, dict[str, float]()
         self.server = None
         if args.use_vllm:
-            policy, rank_zero = (
-                PolicyWeights(self.model, self.own_name, args.bf16),
-                RankZero(ranks.is_rank_zero, ranks.all_gather),
-            )
-            self.server = VllmSampler(policy, rank_zero, args, self.processing_class, self.stop_ids)
+            policy = PolicyWeights(self.model, self.own_name, args.bf16)
+            rank_zero = RankZero(ranks.is_rank_zero, ranks.all_gather)
+            self.server = VllmSampler(policy, rank_zero, args.runtime, self.processing_class, self.stop_ids)
         self.skips, self.stalls = SkippedSteps(), StallDetector()
         self.checkpoints = CheckpointManager(
-            args,
+            args.runtime,
             self.state,
             self.save_with_state,
             ranks.on_rank_zero,
@@ -163,7 +161,7 @@ class GRPOTrainer(Trainer):
         check_completions(local, len(ranks.shard(seeds)))
         completions = ranks.concat([Completion(tokens, getattr(tokens, "log_probs", [])) for tokens in local])
         if any(tokens.log_probs for tokens in completions):
-            check_correction(self.args)
+            check_correction(self.args.runtime)
         return list(completions)
 
     def run_episodes(self, rows: list[Row]) -> list[Trajectory]:

@@ -19,7 +19,7 @@ from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.reference import ReferenceSubject
 from conformance.subjects.trl.trainer import TrlSubject
 from neuron_impl.algorithm import losses
-from proofs.forks import FAULTS, edit, import_fork, write_fork
+from proofs.forks import FAULTS, Edit, edit, import_fork, write_fork
 from scenarios import CATALOGUE
 
 ROOT = Path(__file__).parents[2]
@@ -166,7 +166,7 @@ def test_own_advantages_with_an_option_of_their_own(tmp_path):
     def by_median(groups, options):
         return options.gain * (groups.rewards_PG - groups.rewards_PG.nanmedian(1, True).values).nan_to_num()
 
-    fork = import_fork(tmp_path, "settings.py", "    delta:", "    gain: float = 1.0\n    delta:")
+    fork = import_fork(tmp_path, Edit("config.py", "    delta:", "    gain: float = 1.0\n    delta:"))
 
     class Median(fork.GRPOTrainer):
         conformance = {"advantages": by_median, "options": {"gain": 2.0}}
@@ -248,7 +248,7 @@ def test_a_trainer_that_only_sums_in_another_order_passes():
 )
 def test_the_likely_cause_is_named(fault, cause, tmp_path):
     fault = FAULTS[fault]
-    subject = ReferenceSubject(import_fork(tmp_path, fault.file, fault.old, fault.new).GRPOTrainer)
+    subject = ReferenceSubject(import_fork(tmp_path, fault.edit).GRPOTrainer)
     assert cause in judge(CATALOGUE[fault.scenario], subject).cause
 
 
@@ -261,7 +261,7 @@ def test_a_small_wrong_tensor_is_not_called_a_multiple_of_the_right_one():
 
 def test_no_cause_is_made_up(tmp_path):
     fault = FAULTS["KL the wrong way round"]
-    subject = ReferenceSubject(import_fork(tmp_path, fault.file, fault.old, fault.new).GRPOTrainer)
+    subject = ReferenceSubject(import_fork(tmp_path, fault.edit).GRPOTrainer)
     result = judge(CATALOGUE[fault.scenario], subject)
     assert (result.status, result.cause) == ("fail", "")
 

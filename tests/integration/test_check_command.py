@@ -13,7 +13,7 @@ from conformance.api.known_failures import Known, read_known, with_known
 from conformance.api.results import CannotRun, Result
 from conformance.oracle import load as oracle
 from conformance.reporting.report import Report
-from proofs.forks import edit, write_fork
+from proofs.forks import FAULTS, edit, write_fork
 from scenarios import CATALOGUE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -35,7 +35,7 @@ def test_list(check):
 
 
 def test_a_fork_is_checked_against_the_installed_oracle(check, tmp_path):
-    write_fork(tmp_path / "reference", "losses.py", "return len(batch.mask_BT) if", "return len(batch.mask_BT) - 1 if")
+    write_fork(tmp_path / "reference", FAULTS["One completion too few in the mean"].edit)
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
     process = check(
         "reference", "-k", "objective/dapo or objective/grpo", "-n", "2", "--json", "r/a.json", "--junit", "a.xml"
@@ -222,7 +222,7 @@ def test_a_subject_that_always_dies_is_given_up(check, tmp_path):
 
 
 def test_a_known_failure_that_changes_size_falls_short_of_the_baseline(check, tmp_path):
-    write_fork(tmp_path / "reference", "losses.py", "return len(batch.mask_BT) if", "return len(batch.mask_BT) - 1 if")
+    write_fork(tmp_path / "reference", FAULTS["One completion too few in the mean"].edit)
     (tmp_path / "known.yaml").write_text("objective/grpo: one too few\n")
     assert check("reference", "-k", "objective/grpo", "--known", "known.yaml", "--json", "a.json").returncode == 0
     edit(tmp_path / "reference/losses.py", "- 1 if", "- 2.0 if")

@@ -1,4 +1,4 @@
-"""The reference against values worked out by hand."""
+"""The reference against values worked out on paper."""
 
 from math import e, exp, inf, log, nan, sqrt
 
@@ -7,15 +7,13 @@ import torch
 from pytest import approx
 
 from conformance.fixtures.models import build_model
-from reference import GRPOConfig, RLOOConfig
-from reference.advantages import Groups, grpo_advantages, total_reward
-from reference.building import count_steps
-from reference.logprobs import token_log_probs
-from reference.losses import LOSS_TYPES, LossInputs
+from reference.advantages import Groups, grpo_advantages, rloo_advantages, total_reward
+from reference.config import Config, RLOOConfig
+from reference.logprobs import precision_of, token_log_probs
+from reference.losses import LOSS_TYPES, LossInputs, vespo_weight
 from reference.metrics import update_metrics
-from reference.objective import adapted_entropy_coef, grpo_loss, kl_term
-from reference.precision import precision_of
-from reference.rloo import rloo_advantages, rloo_loss
+from reference.model import count_steps
+from reference.objective import adapted_entropy_coef, grpo_loss, kl_term, rloo_loss
 from reference.sampling import cut_at_stop, next_token_probs
 from scenarios.kinds import Model
 
@@ -44,7 +42,7 @@ def batch(ratios, advantages, mask=None, ref_over_policy=1.0, entropy=None, **mo
     return LossInputs(log_probs, entropy, -1 - log_ratios, ref, tensor(advantages), mask, **{"mean_tokens": 1} | more)
 
 
-def loss_and_slopes(inputs, loss=grpo_loss, config_class=GRPOConfig, **options):
+def loss_and_gradient(inputs, loss=grpo_loss, config_class=Config, **options):
     value = loss(inputs, config_class(**options))
     value.backward()
     return [value.item(), *flat(inputs.log_probs_BT.grad)]
@@ -62,19 +60,19 @@ def loss_and_slopes(inputs, loss=grpo_loss, config_class=GRPOConfig, **options):
     ],
 )
 def test_advantages(options, expected):
-    found = grpo_advantages(groups([[1, 2, 3], [0, 0, 6]]), GRPOConfig(**options))
+    found = grpo_advantages(groups([[1, 2, 3], [0, 0, 6]]), Config(**options))
     assert flat(found) == approx(expected, rel=1e-12)
 
 
 def test_unscored_completions_leave_their_group():
-    found = grpo_advantages(groups([[1, nan, 3], [nan, nan, 5], [nan, nan, nan]]), GRPOConfig())
+    found = grpo_advantages(groups([[1, nan, 3], [nan, nan, 5], [nan, nan, nan]]), Config())
     size = 1 / (sqrt(2) + 1e-4)
     assert flat(found) == approx([-size, 0, size, 0, 0, 0, 0, 0, 0])
 
 
 def test_each_reward_normalised_before_the_sum():
     # The rewards become (-1, 0, 1), (1, -1, 0) and, being equal, zeros. The sum (1, -2, 1) has a variance of 3.
-    config = GRPOConfig(multi_objective_aggregation="normalize_then_sum", std_epsilon=0)
+    config = Config(multi_objective_aggregation="normalize_then_sum", std_epsilon=0)
     found = grpo_advantages(groups([[[1, 30, 7], [2, 10, 7], [3, 20, 7]]], weights=[1, 2, 5]), config)
     assert flat(found) == approx([value / sqrt(3) for value in (1, -2, 1)])
 
@@ -99,7 +97,7 @@ def test_leave_one_out(options, expected):
 
 
 def test_rloo_clips_the_product_of_the_ratios():
-    found = loss_and_slopes(batch([[2, 0.55], [1.1, 1.1]], [2, 4]), rloo_loss, RLOOConfig)
+    found = loss_and_gradient(batch([[2, 0.55], [1.1, 1.1]], [2, 4]), rloo_loss, RLOOConfig)
     assert found == approx([-(2.2 + 4.8) / 2, -1.1, -1.1, 0, 0])
 
 
@@ -115,18 +113,18 @@ def test_log_probs_and_entropy_at_a_temperature():
 
 @pytest.mark.parametrize(("delta", "last", "slope"), [(None, 3, 3), (1.4, 2.8, 0)])
 def test_clipping_stops_the_gradient_only_where_the_ratio_has_gone_the_way_of_the_advantage(delta, last, slope):
-    found = loss_and_slopes(batch([[0.5, 1.25, 1.5]] * 2, [2, -2]), epsilon_high=0.3, delta=delta)
+    found = loss_and_gradient(batch([[0.5, 1.25, 1.5]] * 2, [2, -2]), epsilon_high=0.3, delta=delta)
     assert found == approx([-1 - 2.5 - 2.6 + 1.6 + 2.5 + last, -1, -2.5, 0, 0, 2.5, slope])
 
 
 def test_a_sequence_ratio_is_a_geometric_mean():
     inputs = batch([[4, 0.3025, 99]], [2], mask=[[1, 1, 0]])
-    found = loss_and_slopes(inputs, importance_sampling_level="sequence", loss_type="grpo")
+    found = loss_and_gradient(inputs, importance_sampling_level="sequence", loss_type="grpo")
     assert found == approx([-2.2, -1.1, -1.1, 0])
 
 
 def test_cispo():
-    found = loss_and_slopes(batch([[0.5, 3, 7]], [2]), loss_type="cispo")
+    found = loss_and_gradient(batch([[0.5, 3, 7]], [2]), loss_type="cispo")
     assert found == approx([17, -1, -6, -10])
 
 
@@ -134,21 +132,21 @@ def test_sapo():
     # sigmoid(log 3) is 3/4, with a slope of 3/16.
     ratios = [1 + log(3) / 2, 1 + log(3) / 4]
     inputs = batch([[ratio] for ratio in ratios], [2, -2])
-    found = loss_and_slopes(inputs, loss_type="sapo", sapo_temperature_pos=2, sapo_temperature_neg=4)
+    found = loss_and_gradient(inputs, loss_type="sapo", sapo_temperature_pos=2, sapo_temperature_neg=4)
     assert found == approx([(-3 + 1.5) / 2, -0.75 * ratios[0], 0.75 * ratios[1]])
 
 
 def test_vespo():
     good, bad = 2**2 * exp(-3), 0.5**3 * exp(1)
-    found = loss_and_slopes(batch([[4, 0.5], [1, 0.5]], [1, -1]), loss_type="vespo")
+    found = loss_and_gradient(batch([[4, 0.5], [1, 0.5]], [1, -1]), loss_type="vespo")
     assert found == approx([2 * (good - bad), -good, -good, bad, bad])
 
 
 def test_vespo_bounds_its_log_ratios_and_its_lambda():
     inputs = batch([[exp(30), exp(-20)], [exp(-30), exp(20)], [1e-6, 1e-6], [exp(9), 1]], [1] * 4)
-    grpo_loss(inputs, GRPOConfig(loss_type="vespo", vespo_k_pos=1, vespo_lambda_pos=0))
+    weights = vespo_weight(inputs, Config(loss_type="vespo", vespo_k_pos=1, vespo_lambda_pos=0))
     expected = [1, 1, 1e-8 * exp(1e-4), exp(9 + 1e-4 * (1 - exp(9)))]
-    assert flat(inputs.logged["vespo/phi_seq_mean"]) == approx(expected, rel=1e-6, abs=0)
+    assert flat(weights) == approx(expected, rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -163,27 +161,25 @@ def test_vespo_bounds_its_log_ratios_and_its_lambda():
     ],
 )
 def test_kl_estimates(options, expected):
-    assert flat(kl_term(batch([[1, 1, 1]], [0], ref_over_policy=[1, e, 0.5]), GRPOConfig(**options))) == approx(
-        expected
-    )
+    assert flat(kl_term(batch([[1, 1, 1]], [0], ref_over_policy=[1, e, 0.5]), Config(**options))) == approx(expected)
 
 
 @pytest.mark.parametrize(("corrected", "loss", "slope"), [(False, 1 - log(2), -1), (True, 2 - 2 * log(2), -2 * log(2))])
 def test_kl_term_and_its_gradient(corrected, loss, slope):
-    found = loss_and_slopes(batch([[2]], [0], ref_over_policy=2), beta=1.0, use_bias_correction_kl=corrected)
+    found = loss_and_gradient(batch([[2]], [0], ref_over_policy=2), beta=1.0, use_bias_correction_kl=corrected)
     assert found == approx([loss, slope])
 
 
 def test_kl_is_corrected_by_token_under_sequence_ratios():
     inputs = batch([[1, 1]], [0], ref_over_policy=[2, 1])
-    assert loss_and_slopes(inputs, beta=1.0, importance_sampling_level="sequence")[1:] == approx([-log(2), 0])
+    assert loss_and_gradient(inputs, beta=1.0, importance_sampling_level="sequence")[1:] == approx([-log(2), 0])
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_an_overflow_in_padding_does_not_reach_the_gradient(loss_type):
     inputs = batch([[1, 1]], [3], mask=[[1, 0]])
     inputs.old_log_probs_BT[0, 1], inputs.ref_log_probs_BT = -1e4, tensor([[-1, 1e4]])
-    assert loss_and_slopes(inputs, beta=1.0, loss_type=loss_type, max_completion_length=1)[1:] == approx([-3, 0])
+    assert loss_and_gradient(inputs, beta=1.0, loss_type=loss_type, max_completion_length=1)[1:] == approx([-3, 0])
 
 
 @pytest.mark.parametrize(
@@ -197,21 +193,21 @@ def test_an_overflow_in_padding_does_not_reach_the_gradient(loss_type):
         ({"loss_type": "luspo"}, 1 / 3, 1 / 3),
     ],
 )
-def test_token_shares(options, short, long):
+def test_token_weights(options, short, long):
     inputs = batch([[1] * 3] * 3, [-1] * 3, mask=[[1, 0, 0], [1, 1, 1], [0, 0, 0]], mean_tokens=7)
-    shares = loss_and_slopes(inputs, max_completion_length=5, **options)[1:]
-    assert shares == approx([short, 0, 0, long, long, long, 0, 0, 0])
+    weights = loss_and_gradient(inputs, max_completion_length=5, **options)[1:]
+    assert weights == approx([short, 0, 0, long, long, long, 0, 0, 0])
 
 
 def test_the_off_policy_mask_drops_only_bad_completions_that_have_become_unlikely():
     inputs = batch([[0.5], [0.5], [0.7], [3]], [1, -1, -1, -1])
-    assert loss_and_slopes(inputs, off_policy_mask_threshold=0.5, epsilon=0.9)[1:] == approx([-0.5, 0, 0.7, 3])
+    assert loss_and_gradient(inputs, off_policy_mask_threshold=0.5, epsilon=0.9)[1:] == approx([-0.5, 0, 0.7, 3])
 
 
 def test_the_entropy_quantile_and_the_bonus():
     # The median of 1, 2, 3 and 4 lets 3 and 4 through.
     inputs = batch([[1] * 5], [1], mask=[[1, 1, 1, 1, 0]], entropy=[[4, 1, 3, 2, 9]], entropy_coef=0.1)
-    assert loss_and_slopes(inputs, top_entropy_quantile=0.5, entropy_coef=0.1) == approx([-2.35, -1, 0, -1, 0, 0])
+    assert loss_and_gradient(inputs, top_entropy_quantile=0.5, entropy_coef=0.1) == approx([-2.35, -1, 0, -1, 0, 0])
     assert flat(inputs.entropy_BT.grad) == approx([-0.05, 0, -0.05, 0, 0])
 
 
@@ -220,7 +216,7 @@ def test_the_entropy_quantile_and_the_bonus():
     [(0.2, 1, (0.5, 0.5)), (0.5, 0, (0.6, 0.6)), (0.5, 2, (0.2, 0)), (0.2, 2, (0.1, 0))],
 )
 def test_the_adaptive_coefficient(coef, entropy, expected):
-    config = GRPOConfig(entropy_target=1, entropy_coef_delta=0.3, entropy_coef_min=0.1, entropy_coef_max=0.6)
+    config = Config(entropy_target=1, entropy_coef_delta=0.3, entropy_coef_min=0.1, entropy_coef_max=0.6)
     assert adapted_entropy_coef(coef, entropy, config) == approx(expected)
 
 
@@ -253,8 +249,8 @@ def test_the_first_stop_token_is_kept():
 
 def test_steps_of_an_epoch_count():
     # 5 rollouts of 4 micro-batches, used twice, make 20 steps of 2.
-    config = GRPOConfig(steps_per_generation=4, gradient_accumulation_steps=2, num_iterations=2, num_train_epochs=1.5)
-    assert count_steps(5, config) == 30
+    config = Config(steps_per_generation=4, gradient_accumulation_steps=2, num_iterations=2, num_train_epochs=1.5)
+    assert count_steps(5 * config.prompts_per_rollout, config) == 30
 
 
 def test_fp64_holds_throughout_the_model():

@@ -1,0 +1,103 @@
+"""The reference's core stands alone: as a copy that trains, as the oracle, and as a subject."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+from conformance.checks.dispatch import judge
+from conformance.fixtures.models import saved_model
+from conformance.subjects.functions import FunctionsSubject
+from conformance.subjects.reference import ReferenceSubject
+from grpo_runtime.options import GRPOOptions, RLOOOptions
+from proofs.forks import FAULTS, Edit, import_fork, write_fork
+from reference import GRPOConfig, RLOOConfig, Trainer
+from scenarios import CATALOGUE
+from scenarios.kinds import Model
+
+TRAIN_A_COPY = """
+import sys
+sys.modules.update(dict.fromkeys(["grpo_runtime", "reference", "conformance", "trl", "datasets"]))  # Not installed
+
+from my_grpo import Config, Trainer
+
+def brevity(completion_ids, **_):
+    return [-len(tokens) for tokens in completion_ids]
+
+config = Config(max_steps=25, learning_rate=0.01, max_completion_length=8, use_cpu=True)
+trainer = Trainer(sys.argv[1], brevity, config, [{"prompt": "a b"}])
+trainer.train()
+rewards = [log["reward"] for log in trainer.state.log_history]
+assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 2, rewards
+try:
+    from my_grpo import GRPOTrainer
+except ImportError as error:
+    print(error)
+"""
+RUN_THE_ORACLE = """
+import sys
+sys.modules["grpo_runtime"] = None
+
+from conformance.api.declaration import Declaration
+from conformance.oracle.run import by_oracle
+from scenarios import CATALOGUE
+
+for name in ("objective/everything", "objective/rloo", "resume/lora", "sync/merged", "sharding/fsdp-lora"):
+    assert by_oracle(CATALOGUE[name].run, Declaration(), None).steps
+"""
+
+
+def run(script, *arguments, folder=None):
+    done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_copy_learns_without_the_rest_of_the_project_and_says_what_its_extras_need(tmp_path):
+    write_fork(tmp_path / "my_grpo")
+    assert "grpo_runtime" in run(TRAIN_A_COPY, str(saved_model(Model())), folder=tmp_path)
+
+
+def test_the_oracle_needs_no_runtime():
+    run(RUN_THE_ORACLE)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "status"),
+    [
+        *((name, "pass") for name in ("objective/lora-kl", "objective/rloo", "masks/tool-tokens", "sampling/top-k")),
+        *((name, "unsupported") for name in ("resume/lora", "sync/full", "offload/full", "sharding/fsdp-lora")),
+    ],
+)
+def test_the_core_is_a_subject(scenario, status):
+    result = judge(CATALOGUE[scenario], ReferenceSubject(Trainer))
+    assert result.status == status, result.message
+
+
+@pytest.mark.parametrize(
+    ("scenario", "edit", "stage"),
+    [
+        ("objective/one-step", FAULTS["Logits not shifted"].edit, "log-probs"),
+        ("rewards/unscored", Edit("trainer.py", "math.nan if r is None", "0 if r is None"), "rewards"),
+    ],
+)
+def test_a_fault_in_a_copy_of_the_core_alone_is_caught(scenario, edit, stage, tmp_path):
+    fork = import_fork(tmp_path, edit)
+    shutil.rmtree(tmp_path / fork.__name__ / "extras")
+    result = judge(CATALOGUE[scenario], ReferenceSubject(fork.Trainer))
+    assert (result.status, result.stage) == ("fail", stage)
+
+
+def test_a_declared_function_may_read_an_option_that_only_the_full_trainer_has():
+    class Functions:
+        def advantages(self, groups, options):
+            return (groups.rewards_PG - groups.rewards_PG.mean(1, keepdim=True)) * (not options.use_vllm)
+
+    assert judge(CATALOGUE["rewards/scale-none"], FunctionsSubject(Functions())).status == "pass"
+
+
+@pytest.mark.parametrize(("config", "options"), [(GRPOConfig, GRPOOptions), (RLOOConfig, RLOOOptions)])
+def test_the_full_config_has_every_option_that_the_runtime_reads(config, options):
+    assert {field.name for field in fields(options)} <= {field.name for field in fields(config)}
