@@ -1,4 +1,4 @@
-"""The share of a step that goes on syncing a real vLLM server, and the gap between the server and the trainer."""
+"""The fraction of a step that goes on syncing a real vLLM server, and the gap between the server and the trainer."""
 
 import argparse
 import random

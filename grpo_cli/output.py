@@ -68,7 +68,7 @@ def train_and_save(trainer: Any, is_reference: bool) -> int:
 
 def save(trainer: Any, after_error: bool) -> None:
     together, checkpoints = getattr(trainer.ranks, "together", None), trainer.checkpoints
-    if after_error and not together and not trainer.ranks.alone:
+    if after_error and not together and not trainer.ranks.is_single_process:
         raise RuntimeError("The reference cannot tell whether its other ranks are still there.")
     # The launcher would stop rank 0 once another had ended.
     with together("save_model") if together else nullcontext():

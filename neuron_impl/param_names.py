@@ -76,9 +76,8 @@ def unwrapped_names(model: Module, name_of: NameOf) -> dict[str, str]:
             for name, weight in layer.named_parameters(path):
                 if not (names[name] or "").startswith(f"{layer_name}."):
                     kind = "base" if weight in base else "LoRA"
-                    raise ValueError(
-                        f"The {kind} weight {name} cannot be placed: it is named {names[name]}, in the layer {layer_name}."
-                    )
+                    found = f"it is named {names[name]}, in the layer {layer_name}"
+                    raise ValueError(f"The {kind} weight {name} cannot be placed: {found}.")
     return {name: unwrapped for unwrapped, name in holders.items()}
 
 

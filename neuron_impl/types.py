@@ -38,9 +38,9 @@ class Trajectory:
 
 
 class PackedRow(NamedTuple):
-    """Trajectories packed into one sequence. A slot is a position that predicts a completion token.
+    """Trajectories packed into one sequence. A target is a completion token, and only targets get logits.
 
-    Axes: N tokens, T slots, and K blocks of queries with H keys of history each.
+    Axes: N tokens, T targets, and K blocks of queries with H keys of history each.
     """
 
     ids_N: Tensor
@@ -49,7 +49,7 @@ class PackedRow(NamedTuple):
     parents_N: Tensor  # The segment of a token's prompt
     history_KH: Tensor
     history_segments_KH: Tensor
-    slots_T: Tensor  # Where in the row each completion token is predicted
+    logit_indices_T: Tensor  # The position in the row that predicts each target
     targets_T: Tensor
 
 

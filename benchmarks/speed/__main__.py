@@ -116,7 +116,7 @@ def main() -> None:
             "title": work.title,
             "matmul_rate": rate,
             "sides": figures(rounds, least_seconds),
-            "rounds": {side: list(map(asdict, own)) for side, own in rounds.items()},
+            "rounds": {side: list(map(asdict, taken)) for side, taken in rounds.items()},
         }
         options.json.write_text(json.dumps(report, indent=1))
     if not report["works"]:

@@ -30,12 +30,12 @@ class Round:
 
 
 class SideProcess:
-    def __init__(self, side: str, work: Work, model: str, rollouts: int, bf16: bool, own: Options) -> None:
+    def __init__(self, side: str, work: Work, model: str, rollouts: int, bf16: bool, static_options: Options) -> None:
         context = multiprocessing.get_context("spawn")
         self.side, (self.pipe, theirs) = side, context.Pipe()
         self.folder = tempfile.TemporaryDirectory()  # Removed from here, as the process is killed
         options = work.config(rollouts, bf16) | {"output_dir": self.folder.name}
-        arguments = theirs, side, work, model, rollouts, options, own
+        arguments = theirs, side, work, model, rollouts, options, static_options
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
@@ -56,7 +56,9 @@ class SideProcess:
         self.folder.cleanup()
 
 
-def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, options: Options, own: Options) -> None:
+def serve(
+    pipe: Connection, name: str, work: Work, model: str, rollouts: int, options: Options, static_options: Options
+) -> None:
     os.environ |= {"USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     warnings.simplefilter("ignore")
     import torch
@@ -88,4 +90,4 @@ def serve(pipe: Connection, name: str, work: Work, model: str, rollouts: int, op
     pipe.recv()
     started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
     side = Side(work, model, options | {"use_cpu": not on_gpu}, rollouts, after_step)
-    getattr(side, name.replace("-", "_"))() if kind in ("trl", "reference") else side.static(name, **own)
+    getattr(side, name.replace("-", "_"))() if kind in ("trl", "reference") else side.static(name, **static_options)

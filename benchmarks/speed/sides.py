@@ -92,10 +92,10 @@ class Side:
         sample_group, lengths = sampler.sample_group, cycle(self.work.completion_lengths)
 
         def on_time(prompt: list[int], generators: list[Any]) -> Any:
-            own, steps = [next(lengths) for _ in generators], iter(range(self.work.longest))
+            wanted, steps = [next(lengths) for _ in generators], iter(range(self.work.longest))
 
             def end(module: Any, inputs: Any, logits_BLV: Tensor) -> None:
-                self.ending_on_time(logits_BLV[:, -1], next(steps), own)
+                self.ending_on_time(logits_BLV[:, -1], next(steps), wanted)
 
             with trainer.model.get_output_embeddings().register_forward_hook(end):
                 return sample_group(prompt, generators)

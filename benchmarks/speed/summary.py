@@ -15,8 +15,8 @@ def check_same_work(name: str, work: Work, rounds: dict[str, list[Round]]) -> No
     tokens = sum(work.completion_lengths) + sum(work.prompt_lengths) * len(work.completion_lengths) // len(
         work.prompt_lengths
     )
-    for side, own in rounds.items():
-        for each in own:
+    for side, taken in rounds.items():
+        for each in taken:
             if each.sampled_lengths != work.completion_lengths or each.trained_tokens != tokens:
                 raise SystemExit(
                     f"{name}: {side} sampled {sum(each.sampled_lengths)} tokens and counted {each.trained_tokens} with "
@@ -42,20 +42,20 @@ def figures(rounds: dict[str, list[Round]], least_seconds: float) -> dict[str, d
             "later_compiles": warm[-1].compiles - first.compiles,
             "share_of_matmul_rate": least_seconds / median(each.seconds for each in warm),
         }
-    for own in found.values() if BASELINE in found else ():
+    for result in found.values() if BASELINE in found else ():
         theirs = found[BASELINE]
-        gain, debt = theirs["step"]["median"] - own["step"]["median"], own["first_step"] - theirs["first_step"]
-        own["speedup"], own["memory_share"] = (
-            theirs["step"]["median"] / own["step"]["median"],
-            own["peak_bytes"] / theirs["peak_bytes"],
+        gain, debt = theirs["step"]["median"] - result["step"]["median"], result["first_step"] - theirs["first_step"]
+        result["speedup"], result["memory_share"] = (
+            theirs["step"]["median"] / result["step"]["median"],
+            result["peak_bytes"] / theirs["peak_bytes"],
         )
-        own["ahead_from_step"] = 1 + max(math.ceil(debt / gain), 0) if gain > 0 else None
+        result["ahead_from_step"] = 1 + max(math.ceil(debt / gain), 0) if gain > 0 else None
     return found
 
 
-def shown(own: dict[str, Any], name: str, form: str) -> str:
+def shown(result: dict[str, Any], name: str, form: str) -> str:
     """A figure against TRL, if that was among the sides."""
-    return form.format(own[name]) if name in own else ""
+    return form.format(result[name]) if name in result else ""
 
 
 def table(report: dict[str, Any]) -> str:
@@ -65,20 +65,24 @@ def table(report: dict[str, Any]) -> str:
         "|" + " --- |" * 12,
     ]
     for work in report["works"].values():
-        for index, (side, own) in enumerate(work["sides"].items()):
-            step = own["step"]
+        for index, (side, result) in enumerate(work["sides"].items()):
+            step = result["step"]
             cells = [
                 *(
                     "" if index else f"{work['title']}, at {work['matmul_rate'] / 1e9:,.0f} GFLOP/s",
                     side,
                     f"{step['median']:.3g} ({step['least']:.3g} to {step['most']:.3g})",
                 ),
-                *(f"{own[part]['median']:.3g}" for part in ("sampling", "update")),
-                *(shown(own, "speedup", "{:.1f}x"), f"{own['first_step']:.0f}", own.get("ahead_from_step") or ""),
-                *(f"{own['peak_bytes'] / 2**30:.1f}", shown(own, "memory_share", "{:.2f}")),
+                *(f"{result[part]['median']:.3g}" for part in ("sampling", "update")),
                 *(
-                    f"{own['compiles']} + {own['later_compiles']}" if own["compiles"] else "",
-                    f"{own['share_of_matmul_rate']:.0%}",
+                    shown(result, "speedup", "{:.1f}x"),
+                    f"{result['first_step']:.0f}",
+                    result.get("ahead_from_step") or "",
+                ),
+                *(f"{result['peak_bytes'] / 2**30:.1f}", shown(result, "memory_share", "{:.2f}")),
+                *(
+                    f"{result['compiles']} + {result['later_compiles']}" if result["compiles"] else "",
+                    f"{result['share_of_matmul_rate']:.0%}",
                 ),
             ]
             lines.append(f"| {' | '.join(map(str, cells))} |")
@@ -95,16 +99,16 @@ def chart(report: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(8, 0.8 + 0.33 * sum(heights)), layout="constrained")
     for axes, work in zip(figure.subplots(len(works), squeeze=False, height_ratios=heights)[:, 0], works, strict=True):
         sides = work["sides"]
-        sampling, update = ([own[part]["median"] for own in sides.values()] for part in ("sampling", "update"))
+        sampling, update = ([result[part]["median"] for result in sides.values()] for part in ("sampling", "update"))
         axes.barh(list(sides), sampling, color="#7fb2e5", label="Sampling")
         bars = axes.barh(list(sides), update, left=sampling, color="#1f5fa8", label="Update")
         axes.bar_label(
             bars,
-            [f"{own['step']['median']:.3g} s{shown(own, 'speedup', ', {:.1f}x')}" for own in sides.values()],
+            [f"{result['step']['median']:.3g} s{shown(result, 'speedup', ', {:.1f}x')}" for result in sides.values()],
             padding=4,
         )
         axes.set_title(work["title"], loc="left", fontsize=10)
-        axes.set_xlim(0, 1.2 * max(own["step"]["most"] for own in sides.values()))
+        axes.set_xlim(0, 1.2 * max(result["step"]["most"] for result in sides.values()))
         axes.invert_yaxis()
         axes.set_xticks([])
         axes.spines[["top", "right", "bottom"]].set_visible(False)

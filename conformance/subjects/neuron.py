@@ -58,8 +58,9 @@ class NeuronSubject:
             ]
 
         def seen(weight: Any, tensor: Any) -> Any:
-            is_shard = tensor is not None and isinstance(trainer.placement, ManualPlacement)
-            return Shard(trainer.placement, weight, tensor) if is_shard else tensor
+            if tensor is not None and isinstance(trainer.placement, ManualPlacement):
+                return Shard(trainer.placement, weight, tensor)
+            return tensor
 
         options, trainer_class = STRICT | job.options | job.tuning | QUIET, self.trainer_classes[job.algorithm]
         # A recorded run may never reach its largest bucket, which would be compiled for nothing.

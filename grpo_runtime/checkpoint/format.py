@@ -138,19 +138,6 @@ def set_step(schedule: Any, step: int) -> None:
         schedule.step()
 
 
-def rename_adapter_layers(folder: Path, own_names: dict[str, str | None]) -> None:
-    """PEFT writes each layer under the path that it has now. Give those that differ their own names."""
-    paths = {f"{now}.": f"base_model.model.{own}." for now, own in own_names.items()}
-    changed = {now: own for now, own in paths.items() if now != own}
-
-    def renamed(key: str) -> str:
-        return next((own + key.removeprefix(now) for now, own in changed.items() if key.startswith(now)), key)
-
-    if changed:
-        file = folder / "adapter_model.safetensors"
-        save_file({renamed(key): value.clone() for key, value in load_file(file).items()}, file, {"format": "pt"})
-
-
 def random_state() -> dict[str, Any]:
     """Sampling needs none. A reward function or a sampler of the user's may draw from these."""
     kind, keys, *rest = np.random.get_state()

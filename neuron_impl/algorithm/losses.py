@@ -1,6 +1,6 @@
-"""The loss types. Each is a surrogate loss for every slot of a row, on the device, and a divisor, on the host.
+"""The loss types. Each is a surrogate loss for every target of a row, on the device, and a divisor, on the host.
 
-A slot is a position of a packed row that predicts a completion token.
+A target is a completion token of a packed row. `Slots` has a value for each, and for the padding after them.
 To add one, write its function and put `@loss_type` on it. It may use no value's truth and no data-dependent shape.
 """
 
@@ -23,7 +23,7 @@ class Slots:
     log_ratio_T: Tensor
     advantages_T: Tensor
     counted_T: Tensor
-    owners_T: Tensor  # Which of the row's K completions a slot belongs to
+    owners_T: Tensor  # Which of the row's K completions a target belongs to
     completions: int
     by_sequence: bool
     by_token: dict[str, Tensor] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Slots:
         return correction_T
 
     def completion_sum(self, values_T: Tensor) -> Tensor:
-        """At each slot, the sum over the tokens that count in its completion. By comparison, so with no scatter."""
+        """At each target, the sum over the tokens that count in its completion. By comparison, so with no scatter."""
         owns_KT = torch.arange(self.completions, device=values_T.device)[:, None] == self.owners_T
         sums_K1 = torch.where(owns_KT & self.counted_T, values_T, 0).sum(1, keepdim=True)
         return torch.where(owns_KT, sums_K1, 0).sum(0)

@@ -26,7 +26,7 @@ class LossSpec(NamedTuple):
 
 
 class LossInputs(NamedTuple):
-    """What the host has worked out for each slot of a row. The weights are 0 for padding."""
+    """What the host has worked out for each target of a row. The weights are 0 for padding."""
 
     advantages_T: Tensor
     weights_T: Tensor

@@ -103,7 +103,7 @@ def estimate(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool) 
         # The embeddings and the head, and a layer with the next. Each passes through a buffer of its size.
         "gathered weights": 2 * (outside + 2 * max(layers, default=0)) if topology.fsdp else 0,
         "activations": layer + (0 if config.activation_offloading else len(layers) * between),
-        "logits": min(row.slots, config.logit_chunk_tokens) * sizes.vocab_size * FP32 * LOGIT_COPIES,
+        "logits": min(row.targets, config.logit_chunk_tokens) * sizes.vocab_size * FP32 * LOGIT_COPIES,
         "a row's gradient": 2 * trained,
     }
     step = {"new weights and state": 2 * trained + moments + (trained if topology.zero1 else 0)}

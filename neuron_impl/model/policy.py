@@ -68,20 +68,20 @@ class Policy(torch.nn.Module):
     def forward(
         self, row: PackedRow, temperature: Tensor, entropy_gradient: bool = False, offload: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The log-prob and the entropy at each slot. A packed policy holds one chunk of logits at a time."""
+        """The log-prob and the entropy of each target. A packed policy holds one chunk of logits at a time."""
 
         def score(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
             return log_probs_and_entropy(logits_TV / temperature, targets_T, entropy_gradient)
 
         # With the weights of the head frozen, a token's log-prob depends on nothing else that has a gradient.
         can_fuse = self.packed and not (entropy_gradient or offload) and self.head.is_frozen()
-        scores_2T = self.by_slot(row, score, can_fuse and torch.is_grad_enabled())
+        scores_2T = self.by_target(row, score, can_fuse and torch.is_grad_enabled())
         return scores_2T[0], scores_2T[1] if entropy_gradient else scores_2T[1].detach()
 
-    def by_slot(
+    def by_target(
         self, row: PackedRow, measure: Callable[[Tensor, Tensor], Tensor], fused_backward: bool = False
     ) -> Tensor:
-        """`measure` takes the logits and the targets of some slots, and gives a tensor whose last axis is theirs."""
+        """`measure` takes some targets' logits and ids, and gives a tensor whose last axis is theirs."""
         scores = partial(self.scores, row, measure, fused_backward)
         return self.placement.with_weights(scores) if self.packed else scores()
 
@@ -91,7 +91,7 @@ class Policy(torch.nn.Module):
             states, to_logits = self.hidden(row.ids_N[None], row.positions_N[None], PackedLayout(row)), self.logits
         else:
             states, to_logits = self.plain_logits(row.ids_N[None]), Tensor.float
-        states_TD = states[0].index_select(0, row.slots_T)
+        states_TD = states[0].index_select(0, row.logit_indices_T)
 
         def score(states_TD: Tensor, targets_T: Tensor) -> Tensor:
             return measure(to_logits(self.placement.shard_batch(states_TD)), targets_T)

@@ -12,7 +12,7 @@ class RowShape(NamedTuple):
     """Every size that a packed row's graphs depend on."""
 
     tokens: int
-    slots: int  # Completion tokens, which alone get logits
+    targets: int  # Completion tokens, which alone get logits
     block: int  # Queries that attend together
     history: int  # Keys that a block can see before itself. With 0 it sees all of them.
 
@@ -40,12 +40,12 @@ def row_size(at_least: int) -> int:
     return -(-at_least // step) * step
 
 
-def row_shape(tokens: int, slots: int, longest_sequence: int) -> RowShape:
+def row_shape(tokens: int, targets: int, longest_sequence: int) -> RowShape:
     """A query sees only its prompt and its completion, so no block needs more history than one sequence."""
     block = max(size for size in range(1, QUERY_BLOCK + 1) if tokens % size == 0)
     is_few = tokens <= MAX_BLOCKS_WITHOUT_HISTORY * block
     if is_few and tokens <= 2 * longest_sequence + block:  # The mean block then has fewer keys than with a history.
-        return RowShape(tokens, slots, block, history=0)
+        return RowShape(tokens, targets, block, history=0)
     if block < SMALLEST or tokens <= longest_sequence + QUERY_BLOCK:
-        return RowShape(tokens, slots, block=tokens, history=0)
-    return RowShape(tokens, slots, block, history=longest_sequence)
+        return RowShape(tokens, targets, block=tokens, history=0)
+    return RowShape(tokens, targets, block, history=longest_sequence)

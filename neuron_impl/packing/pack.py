@@ -34,7 +34,7 @@ class RowPlan:
 
     runs: list[list[int]] = field(default_factory=list)
     tokens: int = 0
-    slots: int = 0
+    targets: int = 0
 
     @property
     def completions(self) -> list[int]:
@@ -50,14 +50,14 @@ def plan_rows(
         row = rows[-1] if rows and not one_per_row else None
         joins = row is not None and prompts[index - 1] == prompt
         needed = len(completion) + (0 if joins else len(prompt) - 1)
-        if row is None or row.tokens + needed > shape.tokens or row.slots + len(completion) > shape.slots:
+        if row is None or row.tokens + needed > shape.tokens or row.targets + len(completion) > shape.targets:
             row, joins, needed = RowPlan(), False, len(completion) + len(prompt) - 1
             rows.append(row)
         if not joins:
             row.runs.append([])
         row.runs[-1].append(index)
         row.tokens += needed
-        row.slots += len(completion)
+        row.targets += len(completion)
     return rows
 
 
@@ -75,7 +75,7 @@ def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape
         return len(completions[index])
 
     def fitting(group: list[int], row: RowPlan) -> list[int]:
-        run, room = [], min(shape.tokens - row.tokens - len(prompts[group[0]]) + 1, shape.slots - row.slots)
+        run, room = [], min(shape.tokens - row.tokens - len(prompts[group[0]]) + 1, shape.targets - row.targets)
         for index in group:
             if length(index) <= room:
                 run.append(index)
@@ -92,7 +92,7 @@ def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape
             rows.append(RowPlan())
             continue
         row.runs.append(run)
-        row.slots += sum(map(length, run))
+        row.targets += sum(map(length, run))
         row.tokens += sum(map(length, run)) + len(prompts[run[0]]) - 1
         groups[position] = [index for index in groups[position] if index not in run]
         if not groups[position]:
@@ -102,14 +102,14 @@ def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape
 
 def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> PackedRow:
     tokens: list[tuple[int, int, int, int]] = []  # id, position, segment, parent
-    slots: list[int] = []
+    logit_indices: list[int] = []
     for run in plan.runs:
         *shared, last = prompts[run[0]]
         parent = 2 * run[0]
         tokens += [(token, position, parent, parent) for position, token in enumerate(shared)]
         for index in run:
             inputs = [last, *completions[index][:-1]]
-            slots += range(len(tokens), len(tokens) + len(inputs))
+            logit_indices += range(len(tokens), len(tokens) + len(inputs))
             tokens += [(token, position, 2 * index + 1, parent) for position, token in enumerate(inputs, len(shared))]
     tokens += [(0, 0, PADDING, PADDING)] * (shape.tokens - len(tokens))
     ids_N, positions_N, segments_N, parents_N = (torch.tensor(column) for column in zip(*tokens, strict=True))
@@ -120,8 +120,8 @@ def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[To
         segments_N,
         parents_N,
         *block_histories(segments_N, parents_N, shape),
-        pad_to(torch.tensor(slots, dtype=torch.long), shape.slots),
-        pad_to(torch.tensor(targets, dtype=torch.long), shape.slots),
+        pad_to(torch.tensor(logit_indices, dtype=torch.long), shape.targets),
+        pad_to(torch.tensor(targets, dtype=torch.long), shape.targets),
     )
 
 

@@ -95,11 +95,11 @@ class RowPlanner:
     def shape(self, tokens: int, width: int, length: int) -> RowShape:
         tokens = min(tokens, self.max_row_tokens or tokens)
         count = 1 if self.one_per_row else self.batch_size
-        slots = min(tokens, count * length)
+        targets = min(tokens, count * length)
         # Rows that are mostly prompt need far fewer logits than they have tokens.
         group = min(self.group_size, count) * length
         needed = round_up(tokens * group // (width - 1 + group) + length)
-        sizes = tokens, needed if 2 * needed <= slots else slots, width - 1 + length
+        sizes = tokens, needed if 2 * needed <= targets else targets, width - 1 + length
         step = 1 if self.one_per_row else self.devices  # XLA aborts on a scatter whose indices do not split evenly.
         return row_shape(*(-(-size // step) * step for size in sizes))
 

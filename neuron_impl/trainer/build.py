@@ -151,5 +151,6 @@ def build_run(
 def build_checkpoints(
     progress: TrainerState, write: Callable[[Path], None], ranks: Ranks, config: NeuronOptions
 ) -> CheckpointManager:
-    alone = ranks.world_size == 1
-    return CheckpointManager(config, progress, write, ranks.on_rank_zero, ranks.all_gather, ranks.is_rank_zero, alone)
+    return CheckpointManager(
+        config, progress, write, ranks.on_rank_zero, ranks.all_gather, ranks.is_rank_zero, ranks.world_size == 1
+    )

@@ -102,6 +102,6 @@ def loaded_batch(saved: dict[str, Any], packer: Packer) -> PackedBatch:
     batch = packer.pack([Trajectory(**fields) for fields in saved["samples"]])
     old, ref = packer.ranks.dp_shard(saved["old"]), packer.ranks.dp_shard(saved["ref"])
     for row in batch.rows:
-        on_host = [row.slot_values(kind[index].tolist() for index in row.indices) for kind in (old, ref)]
+        on_host = [row.target_values(kind[index].tolist() for index in row.indices) for kind in (old, ref)]
         (row.old_log_probs_T, row.ref_log_probs_T), row.has_old = packer.backend.upload(on_host), True
     return batch

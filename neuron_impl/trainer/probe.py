@@ -26,7 +26,7 @@ from ..types import ModelFacts, PackedRow
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "floor_scale")
 NARROW_WINDOW = 4
 PROMPT_LENGTH, COMPLETION_LENGTH = 7, 3
-SHAPE = RowShape(tokens=16, slots=8, block=4, history=12)
+SHAPE = RowShape(tokens=16, targets=8, block=4, history=12)
 MAX_WEIGHTS_IN_FP64 = 500_000_000
 
 
@@ -57,7 +57,7 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
     )
     prompt, *completions = (part.tolist() for part in tokens.split([PROMPT_LENGTH, *[COMPLETION_LENGTH] * 2]))
     on_cpu = Placement(Ranks(Topology()), EagerBackend(use_cpu=True))
-    plain = Policy(model, on_cpu, packed=False, bf16=False, logit_chunk_tokens=SHAPE.slots)
+    plain = Policy(model, on_cpu, packed=False, bf16=False, logit_chunk_tokens=SHAPE.targets)
     name, reason = class_name_of(model), ""
 
     small = sum(weight.numel() for weight in model.parameters()) <= MAX_WEIGHTS_IN_FP64
@@ -73,7 +73,7 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
             if differ(logits_BLV[:, :PROMPT_LENGTH], prompt_logits_LV, tolerance):
                 raise ValueError(f"{name} is not causal: its logits depend on later tokens. Load it as a decoder.")
             try:
-                packed = Policy(model, on_cpu, packed=True, bf16=False, logit_chunk_tokens=SHAPE.slots)
+                packed = Policy(model, on_cpu, packed=True, bf16=False, logit_chunk_tokens=SHAPE.targets)
                 values = compare_packed(packed, prompt, completions, logits_BLV[:, PROMPT_LENGTH - 1 : -1], tolerance)
             except Exception as error:  # A model may fail in any way on a mask or a cache that is not its own.
                 reason, values = f"{type(error).__name__}: {error}", 0

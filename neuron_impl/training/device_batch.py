@@ -1,4 +1,4 @@
-"""Trajectories packed into rows on the device, and the mapping from a row's slots back to its trajectories."""
+"""Trajectories packed into rows on the device, and the mapping from a row's targets back to its trajectories."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -30,9 +30,9 @@ class DeviceRow:
     ref_log_probs_T: Tensor
     has_old: bool = False
 
-    def slot_values(self, by_trajectory: Iterable[Sequence[float]]) -> Tensor:
+    def target_values(self, by_trajectory: Iterable[Sequence[float]]) -> Tensor:
         values = [value for values in by_trajectory for value in values]
-        return pad_to(torch.tensor(values, dtype=torch.float32), len(self.packed.slots_T))
+        return pad_to(torch.tensor(values, dtype=torch.float32), len(self.packed.logit_indices_T))
 
     def loss_inputs(self, whole_completions: bool) -> LossInputs:
         """On the host, from the trajectories as they now stand."""
@@ -52,7 +52,7 @@ class DeviceRow:
                 )
             )
         fields = range(len(LossInputs._fields))
-        return LossInputs(*(self.slot_values(each[field] for each in columns) for field in fields))
+        return LossInputs(*(self.target_values(each[field] for each in columns) for field in fields))
 
 
 @dataclass
@@ -66,7 +66,7 @@ class PackedBatch:
     ranks: Ranks
 
     def all_gather(self, by_row: Sequence[Any]) -> Any:
-        """From a pytree on the host for the slots of each row, to one for the tokens of all the trajectories."""
+        """From a pytree on the host for the targets of each row, to one for the tokens of all the trajectories."""
 
         def in_order(*leaves: Tensor) -> Tensor:
             found: dict[int, Tensor] = {}
@@ -94,7 +94,7 @@ class Packer:
         shape, shards = planner.shape_for(prompts, completions), self.ranks.dp_slices(len(trajectories))
         plans = [plan_fewest_rows(prompts[each], completions[each], shape, planner.one_per_row) for each in shards]
         row_count, shard, local_plans = max(map(len, plans)), shards[self.ranks.dp_rank], plans[self.ranks.dp_rank]
-        max_completions = min(shape.slots, max(planner.batch_size, -(-len(trajectories) // len(shards))))
+        max_completions = min(shape.targets, max(planner.batch_size, -(-len(trajectories) // len(shards))))
 
         def device_row(plan: RowPlan) -> DeviceRow:
             packed = build_row(plan, prompts[shard], completions[shard], shape)
@@ -104,7 +104,7 @@ class Packer:
                 first.temperature,
                 max_completions,
                 bool(first.sampler_log_probs),
-                *self.backend.upload((packed, torch.zeros(shape.slots), torch.zeros(shape.slots))),
+                *self.backend.upload((packed, torch.zeros(shape.targets), torch.zeros(shape.targets))),
             )
 
         # FSDP needs every rank to make the same calls, so one with fewer rows adds empty ones.

@@ -40,11 +40,11 @@ class Learner:
             )
 
     def score(self, row: DeviceRow) -> tuple[Tensor, Tensor]:
-        """The log-probs and entropies of the slots."""
+        """The log-probs and entropies of the targets."""
         return self.score_program(row.packed, self.vector([row.temperature]))
 
     def kept_log_mass(self, row: DeviceRow, filters: SamplingFilters) -> Tensor:
-        """At each slot, the log of the probability that a sampler's filters keep."""
+        """At each target, the log of the probability that a sampler's filters keep."""
         if filters not in self.mass_programs:
             self.mass_programs[filters] = self.backend.program(partial(self.kept, filters))
         return self.mass_programs[filters](row.packed, self.vector([row.temperature]))
@@ -93,7 +93,7 @@ class Learner:
 
     def kept(self, filters: SamplingFilters, row: PackedRow, temperature_1: Tensor) -> Tensor:
         with self.policy.running():
-            return self.policy.by_slot(row, lambda logits_TV, _: kept_log_mass(logits_TV, temperature_1, filters))
+            return self.policy.by_target(row, lambda logits_TV, _: kept_log_mass(logits_TV, temperature_1, filters))
 
     @torch.no_grad()
     def mixed(self, values: list[Tensor], fraction_1: Tensor) -> list[Tensor]:

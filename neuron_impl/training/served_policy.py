@@ -30,9 +30,9 @@ class ServedPolicy(WeightExport):
         return log_probs_T.tolist()
 
     @contextmanager
-    def perturbed(self, share: float) -> Iterator[None]:
+    def perturbed(self, fraction: float) -> Iterator[None]:
         generator = torch.Generator().manual_seed(0)
         shapes = map(self.placement.full_shape, self.placement.weights)
         noise = self.placement.shards_from_host(torch.randn(shape, generator=generator) for shape in shapes)
-        with self.placement.swapped_in(self.learner.mix(noise, 1 - share)):
+        with self.placement.swapped_in(self.learner.mix(noise, 1 - fraction)):
             yield

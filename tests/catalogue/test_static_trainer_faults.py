@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from neuron_impl.pack import pack
 
 from conformance.checks.dispatch import judge
 from conformance.subjects.neuron import NeuronSubject
 from neuron_impl.kernels import attention
 from neuron_impl.model import activation_checkpoint, policy
+from neuron_impl.packing import pack
 from neuron_impl.parallel import layout
 from neuron_impl.rollout import vllm
 from neuron_impl.sampling import decode, kv_cache, scheduler

@@ -105,7 +105,9 @@ def test_dynamic_sampling_takes_the_first_groups_that_differ(build, tries, train
     trainer = build({"dynamic_sampling_tries": tries, "shuffle_dataset": False, "max_steps": 1}, reward)
     trainer.train()
     is_static = build is neuron_trainer
-    prompts = [each.prompt_ids for each in trainer.last_update.samples] if is_static else trainer.rollout.prompt_ids
+    prompts = (
+        [each.prompt_ids for each in trainer.last_update.samples] if is_static else trainer.loop.rollout.prompt_ids
+    )
     assert [ids[1] - 10 for ids in prompts[::4]] == trained
     log = trainer.state.log_history[0]
     assert (log["dynamic_sampling/tries"], log["dynamic_sampling/flat_groups_left"]) == (used, left)

@@ -48,7 +48,7 @@ def test_every_completion_lands_once_in_a_row_that_holds_it(batches, options, mi
         assert shape.tokens <= options.get("max_row_tokens", shape.tokens)
         for plan in plans:
             row = build_row(plan, prompts, completions, shape)
-            assert (len(row.ids_N), len(row.slots_T)) == (shape.tokens, shape.slots)
+            assert (len(row.ids_N), len(row.logit_indices_T)) == (shape.tokens, shape.targets)
 
 
 @given(st.lists(rollouts(16, 300), min_size=2, max_size=4))
@@ -60,7 +60,7 @@ def test_a_long_prompt_is_computed_once_for_its_group():
     batch = [[1] * 1000] * 8, [[2] * 32] * 8
     shape = RowPlanner(32, 8, 8, 8).shape_for(*batch)
     plans = plan_rows(*batch, shape)
-    assert (shape.tokens, shape.slots, len(plans)) == (1280, 256, 1)
+    assert (shape.tokens, shape.targets, len(plans)) == (1280, 256, 1)
 
 
 def test_completions_change_their_order_only_to_save_a_row():

@@ -10,12 +10,13 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 
 import reference
 from conformance.fixtures.models import build_model, build_tokenizer, randomize
-from neuron_impl import NeuronGRPOTrainer
-from neuron_impl.param_names import unwrapped_name
-from reference.extras.param_names import own_name
+from neuron_impl import NeuronGRPOTrainer, param_names
+from reference.extras import param_names as reference_names
 from scenarios.kinds import Model
 
-BOTH = pytest.mark.parametrize("unwrap", [own_name, unwrapped_name], ids=["plain", "tuned"])
+BOTH = pytest.mark.parametrize(
+    "unwrap", [reference_names.unwrapped_name, param_names.unwrapped_name], ids=["reference", "neuron"]
+)
 
 
 def holder(cls, key):
