@@ -43,6 +43,8 @@ TWICE = BASE.but(num_iterations=2, max_steps=2)
 REUSED = TWICE.but(max_steps=4)
 # A whole completion's ratio is a product. A high temperature keeps it near 1, after a step that is still long.
 GENTLE = TWICE.but(temperature=4.0, learning_rate=0.5)
+RLOO_REUSED = RLOO.but(num_iterations=2, max_steps=2, temperature=4.0, learning_rate=0.15, epsilon=0.4)
+RLOO_KL = RLOO.but(beta=0.2, max_steps=3)
 SHUFFLED = BASE.but(shuffle_dataset=True, max_steps=5)  # An epoch has four steps.
 SYNCED = KL.but(max_steps=4, sync_ref_model=True, ref_model_sync_steps=2, ref_model_mixup_alpha=0.7)
 # The entropy crosses this target in both directions.

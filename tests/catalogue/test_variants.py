@@ -148,7 +148,7 @@ def test_a_fork_is_green_as_intended_and_red_with_a_masking_fault(name, subject,
 
 def test_a_loss_is_added_with_one_function_in_each_trainer_and_one_scenario():
     from conformance.oracle import load as oracle
-    from scenarios import objective
+    from scenarios.topics import objective
 
     term, static_term, entry = blocks_of("variants.md")[:3]
     for module, source in ((oracle.module("losses"), term), (losses, static_term)):

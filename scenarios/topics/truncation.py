@@ -1,9 +1,9 @@
 """Prompt truncation. The sampler must be given exactly the ids that are then scored."""
 
-from .kinds import Parity
-from .recordings import Recording
-from .runs import BASE, RLOO
-from .vocabulary import ASSISTANT, BOS, END_OF_TURN, EOS, USER
+from ..kinds import Parity
+from ..recordings import Recording
+from ..runs import BASE, RLOO
+from ..vocabulary import ASSISTANT, BOS, END_OF_TURN, EOS, USER
 
 # The prompts have 4, 12, 8, 15, 10, 6, 13 and 5 tokens: one of exactly this length, and shorter ones.
 CUT = BASE.but(max_prompt_length=8, max_steps=2)

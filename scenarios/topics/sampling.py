@@ -1,8 +1,8 @@
 """The subject's sampler."""
 
-from .kinds import Distribution, Model
-from .recordings import Recording
-from .runs import BASE, FAMILIES, LORA
+from ..kinds import Distribution, Model
+from ..recordings import Recording
+from ..runs import BASE, FAMILIES, LORA
 
 # About 7,000 tokens a step, from prompts of very different lengths.
 MANY = BASE.but(

@@ -1,7 +1,7 @@
 """A run that is saved, and resumed in a new trainer, must go on as if uninterrupted."""
 
-from .kinds import Parity
-from .runs import ADAM, ADAPTIVE, BASE, LORA, REUSED, SHUFFLED, SYNCED
+from ..kinds import Parity
+from ..runs import ADAM, ADAPTIVE, BASE, LORA, REUSED, SHUFFLED, SYNCED
 
 STATEFUL = ADAM.but(beta=0.5, lr_scheduler_type="linear", max_steps=4)
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from .kinds import Model, Offload, Parity, Run
-from .recordings import NEVER_STOPS, Recording
-from .runs import BASE, LORA, RLOO
+from ..kinds import Model, Offload, Parity, Run
+from ..recordings import NEVER_STOPS, Recording
+from ..runs import BASE, LORA, RLOO
 
 KEPT = {"activation_checkpointing": False}
 OFFLOADED = BASE.but(activation_offloading=True, tuning=KEPT)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from .kinds import Graphs
-from .recordings import Recording
-from .runs import BASE, LORA, RLOO, SERVED
-from .vocabulary import EOS, ORDINARY
+from ..kinds import Graphs
+from ..recordings import Recording
+from ..runs import BASE, LORA, RLOO, SERVED
+from ..vocabulary import EOS, ORDINARY
 
 RUN = BASE.but(
     live=True,

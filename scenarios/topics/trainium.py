@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from ..kinds import AheadOfTime, Compilable, Distribution, Model, Parity
+from ..recordings import Recording
+from ..runs import ADAM, BASE, FAMILIES, LORA, SERVED
 from .graphs import ONE_BUCKET, RUN
-from .kinds import AheadOfTime, Compilable, Distribution, Model, Parity
-from .recordings import Recording
-from .runs import ADAM, BASE, FAMILIES, LORA, SERVED
 
 SHORT = RUN.but(recording=Recording(ONE_BUCKET), max_steps=1, max_completion_length=4, as_neuron=True)
 VLLM = SHORT.but(model=replace(SERVED, lora=True), use_vllm=True)

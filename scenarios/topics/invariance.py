@@ -1,8 +1,8 @@
 """Changes that must not change the update. The subject makes the changed run, and the reference the plain one."""
 
-from .kinds import Model, Parity
-from .recordings import Recording
-from .runs import BASE
+from ..kinds import Model, Parity
+from ..recordings import Recording
+from ..runs import BASE
 
 ALL_STOP = BASE.but(recording=Recording(completion_lengths=(8, 1, 5, 3, 7, 2, 6)))
 WHOLE = BASE.but(per_device_train_batch_size=16, max_steps=2, beta=0.5)

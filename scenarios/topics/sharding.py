@@ -5,10 +5,10 @@ Every run has uneven token counts, a group that spans devices, tied embeddings, 
 
 from dataclasses import replace
 
-from .kinds import Distribution, Model, Run, Sharded
-from .recordings import Recording
-from .runs import ADAM, BASE, RLOO
-from .vocabulary import EOS, ORDINARY
+from ..kinds import Distribution, Model, Run, Sharded
+from ..recordings import Recording
+from ..runs import ADAM, BASE, RLOO
+from ..vocabulary import EOS, ORDINARY
 
 FULL = Model("qwen2").but(tie_word_embeddings=True)
 LORA = replace(FULL, lora=True)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from .kinds import Model, Parity
-from .recordings import NEVER_STOPS, Recording
-from .runs import BASE, FAMILIES
-from .vocabulary import LARGE
+from ..kinds import Model, Parity
+from ..recordings import NEVER_STOPS, Recording
+from ..runs import BASE, FAMILIES
+from ..vocabulary import LARGE
 
 LONG = BASE.but(
     recording=Recording(prompt_words=(90, 41), completion_lengths=(70, 33, 80, NEVER_STOPS, 52)),

@@ -1,9 +1,9 @@
 """Which tokens are the prompt, which are the completion, and which are neither."""
 
-from .kinds import Model, Parity
-from .recordings import NEVER_STOPS, Recording
-from .runs import BASE, TWICE
-from .vocabulary import ASSISTANT, END_OF_TURN, EOS, PAD, USER
+from ..kinds import Model, Parity
+from ..recordings import NEVER_STOPS, Recording
+from ..runs import BASE, RLOO_KL, TWICE
+from ..vocabulary import ASSISTANT, END_OF_TURN, EOS, PAD, USER
 
 TWO_STOPS = BASE.but(recording=Recording(stops=(EOS, END_OF_TURN)))
 MASKED = BASE.but(mask_truncated_completions=True)
@@ -39,6 +39,10 @@ MASKED_TOOLS = TWICE.but(
 )
 ALONE = BASE.but(
     max_completion_length=1, per_device_train_batch_size=1, gradient_accumulation_steps=4, loss_type="bnpo"
+)
+# Step 2 has no token left, and step 3 has one.
+RLOO_TRUNCATED = RLOO_KL.but(
+    recording=Recording(completion_lengths=(8, 1, 5, NEVER_STOPS, 3, 7, 2, 6, *[NEVER_STOPS] * 15, 1))
 )
 
 SCENARIOS = [
@@ -155,5 +159,12 @@ SCENARIOS = [
         "A log-ratio that overflows at a tool's token reaches neither the loss nor the gradient.",
         OVERFLOW.but(recording=TOOLS.recording),
         {"no KL": OVERFLOW.but(recording=TOOLS.recording, beta=0.0)},
+    ),
+    Parity(
+        "masks/rloo-truncated",
+        "A masked completion has no gradient and no KL penalty, and stays in its siblings' baselines.",
+        RLOO_TRUNCATED.but(mask_truncated_completions=True),
+        {"truncated completions kept": RLOO_TRUNCATED},
+        metrics=("kl",),
     ),
 ]

@@ -1,8 +1,8 @@
 """From rewards to advantages."""
 
-from .kinds import Parity, of_function
-from .recordings import Recording
-from .runs import BASE, SHUFFLED
+from ..kinds import Parity, of_function
+from ..recordings import Recording
+from ..runs import BASE, RLOO, SHUFFLED
 
 TWO = BASE.but(rewards=("spread", "brevity"))
 FOUR_GROUPS = BASE.but(per_device_train_batch_size=16)
@@ -10,6 +10,7 @@ PARTLY = BASE.but(rewards=("spread", "sometimes"), reward_weights=[0.5, 2.0])
 EACH = PARTLY.but(multi_objective_aggregation="normalize_then_sum", per_device_train_batch_size=16)
 FLAT = BASE.but(rewards=("flat_for_some",))
 SAME_PROMPT = BASE.but(recording=Recording(prompt_words=(9, 9), one_prompt=True))
+RLOO_CLIPPED = RLOO.but(reward_clip_range=(0.4, 2.0), normalize_advantages=True)
 
 SCENARIOS = [
     *of_function(
@@ -149,5 +150,20 @@ SCENARIOS = [
         "Each row of a streaming dataset makes a separate group.",
         BASE.but(streamed=True, max_steps=2),
         {"groups of two": BASE.but(num_generations=2, max_steps=2)},
+    ),
+    Parity(
+        "rewards/rloo-unscored",
+        "An unscored completion is in no baseline, and one with no scored sibling has no advantage.",
+        RLOO.but(rewards=("seldom",), per_device_train_batch_size=16),
+        {"other rewards": RLOO.but(rewards=("sometimes_zero",), per_device_train_batch_size=16)},
+    ),
+    Parity(
+        "rewards/rloo-normalised",
+        "Rewards are clipped first, and advantages are standardised over the rollout last.",
+        RLOO_CLIPPED.but(beta=0.2, max_steps=2),
+        {
+            "unclipped rewards": RLOO.but(normalize_advantages=True, beta=0.2, max_steps=2),
+            "no standardising": RLOO_CLIPPED.but(normalize_advantages=False, beta=0.2, max_steps=2),
+        },
     ),
 ]
