@@ -31,7 +31,7 @@ def split_sums() -> tuple[list[dict[str, str]], list[dict[str, str]]]:
 
 
 def accuracy(folder: str, rows: list[dict[str, str]]) -> float:
-    """The share of sampled answers that are exactly right. transformers samples them, and neither trainer does."""
+    """The fraction of sampled answers that are exactly right. transformers samples them, and neither trainer does."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)

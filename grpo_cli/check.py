@@ -106,6 +106,7 @@ def settings_for(arguments: argparse.Namespace) -> Settings:
         time_limit=TIME_LIMITS.get(arguments.subject, TIME_LIMIT) if arguments.timeout is None else arguments.timeout,
         compiler=arguments.compiler or Settings.compiler,
         vllm_url=checked_url(arguments.vllm) if arguments.vllm else None,
+        proves_soundness=bool(arguments.k),  # A scenario that is being written is run this way, before any test.
     )
     if arguments.subject == "compile":
         check_compiler_here(settings.compiler)

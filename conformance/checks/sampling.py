@@ -1,4 +1,4 @@
-"""Checking sampled tokens against the policy that should have drawn them.
+"""Checking sampled tokens against the policy that should have sampled them.
 
 Each token is turned into its quantile in the distribution at its position, likeliest token first. If the sampler
 is right these are independent and uniform, whatever the contexts were, and the Dvoretzky-Kiefer-Wolfowitz inequality

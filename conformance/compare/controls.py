@@ -10,6 +10,7 @@ from scenarios.kinds import Parity, Run
 from ..api.declaration import Declaration
 from ..api.job import Unsupported
 from ..api.results import ScenarioError
+from ..api.settings import Settings
 from ..fixtures.runs import Observation
 from ..oracle.run import by_oracle
 from .stages import Comparison
@@ -36,7 +37,7 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
     if not widest <= WIDEST_BOUNDS[precision]:
         raise refusal(f"{preface}A bound is {widest:.2g} of its update, which is too wide for {precision}.")
 
-    is_proved = is_proved_by_the_tests(scenario, declaration)
+    is_proved = is_proved_by_the_tests(scenario, declaration) and not Settings.current().proves_soundness
     # What another model does is up to the installed transformers, so such a control is run every time.
     controls = {name: each for name, each in scenario.controls.items() if not is_proved or each.model != run.model}
     unreached = [
@@ -57,7 +58,7 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
 
 
 def is_proved_by_the_tests(scenario: Parity, declaration: Declaration) -> bool:
-    """tests/catalogue/test_judging.py runs the controls and the nudges on a copy of each scenario of the catalogue.
+    """tests/catalogue/test_judging.py runs the controls and the nudges of each scenario of the catalogue.
 
     That holds for any subject that has agreed with the same oracle run. A declaration changes that run, and so do a
     subject's shuffle, its rounding in bf16, and the completions that a server gave it.

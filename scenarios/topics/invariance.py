@@ -5,7 +5,7 @@ from ..recordings import Recording
 from ..runs import BASE
 
 ALL_STOP = BASE.but(recording=Recording(completion_lengths=(8, 1, 5, 3, 7, 2, 6)))
-WHOLE = BASE.but(per_device_train_batch_size=16, max_steps=2, beta=0.5)
+UNSPLIT = BASE.but(per_device_train_batch_size=16, max_steps=2, beta=0.5)
 
 SCENARIOS = [
     Parity(
@@ -25,25 +25,25 @@ SCENARIOS = [
     Parity(
         "invariance/row-order",
         "The order of a rollout's prompts, and of each group, changes nothing.",
-        WHOLE.but(recording=Recording(reversed_in_rollouts_of=4)),
-        {"order across rollouts": WHOLE.but(recording=Recording(reversed_in_rollouts_of=8))},
-        same_as=WHOLE,
+        UNSPLIT.but(recording=Recording(reversed_in_rollouts_of=4)),
+        {"order across rollouts": UNSPLIT.but(recording=Recording(reversed_in_rollouts_of=8))},
+        same_as=UNSPLIT,
     ),
     *(
         Parity(
             f"invariance/micro-batches-{loss_type.replace('_', '-')}",
             f"With {loss_type}, micro-batches that cut through groups change nothing.",
-            WHOLE.but(loss_type=loss_type, per_device_train_batch_size=2, gradient_accumulation_steps=8),
-            {"half the rollout": WHOLE.but(loss_type=loss_type, per_device_train_batch_size=8)},
-            same_as=WHOLE.but(loss_type=loss_type),
+            UNSPLIT.but(loss_type=loss_type, per_device_train_batch_size=2, gradient_accumulation_steps=8),
+            {"half the rollout": UNSPLIT.but(loss_type=loss_type, per_device_train_batch_size=8)},
+            same_as=UNSPLIT.but(loss_type=loss_type),
         )
         for loss_type in ("dapo", "grpo", "dr_grpo")
     ),
     Parity(
         "invariance/small-rows",
         "Splitting groups over packed sequences, and logits into chunks, changes nothing.",
-        WHOLE.but(tuning={"max_row_tokens": 32, "logit_chunk_tokens": 12}),
-        {"groups cut in two": WHOLE.but(num_generations=2)},
+        UNSPLIT.but(tuning={"max_row_tokens": 32, "logit_chunk_tokens": 12}),
+        {"groups cut in two": UNSPLIT.but(num_generations=2)},
     ),
     Parity(
         "invariance/no-checkpointing",

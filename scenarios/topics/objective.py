@@ -195,7 +195,7 @@ LOSSES = of_function(
         "objective/entropy-quantile",
         "Only the tokens of highest entropy have a policy loss, and the normaliser still counts them all.",
         CHOSEN,
-        {"every token": BASE, "the other share": BASE.but(top_entropy_quantile=0.69)},
+        {"every token": BASE, "the opposite quantile": BASE.but(top_entropy_quantile=0.69)},
     ),
     Parity(
         "objective/entropy-quantile-kl",

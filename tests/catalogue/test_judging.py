@@ -10,12 +10,14 @@ import reference
 from conformance import Unsupported
 from conformance.api.capabilities import Capabilities
 from conformance.api.declaration import Declaration
+from conformance.api.settings import Settings, environment
 from conformance.checks.dispatch import judge
 from conformance.checks.graphs import first_excess
 from conformance.compare.controls import CONTROL_MARGINS, is_proved_by_the_tests
 from conformance.subjects import load_subject
 from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.reference import ReferenceSubject
+from grpo_cli.check import parser, settings_for
 from proofs.forks import import_fork
 from scenarios import CATALOGUE
 from scenarios.kinds import Parity
@@ -39,6 +41,11 @@ FAULTS_THAT_REACH_THE_TRAINER = ("sync/killed", "sync/no-adapters", "sync/stale"
 SPECIFIC_TO_EAGER = ("sharding/", "offload/", "sync/full", "sync/adapter", "sync/merged", "sync/fsdp-merged")
 
 
+def judge_with_controls(*arguments):
+    with environment(Settings(proves_soundness=True).as_environment()):
+        return judge(*arguments)
+
+
 def cases(is_routine):
     return [
         name if is_routine(each) else pytest.param(name, marks=pytest.mark.evidence) for name, each in OFF_XLA.items()
@@ -49,7 +56,7 @@ def cases(is_routine):
     "name", cases(lambda each: not getattr(each, "trouble", None) or each.id in FAULTS_THAT_REACH_THE_TRAINER)
 )
 def test_the_reference_conforms_and_the_scenario_is_sound(name):
-    result = judge(replace(CATALOGUE[name]), REFERENCE, "reference")  # A copy has its controls and its nudges run.
+    result = judge_with_controls(CATALOGUE[name], REFERENCE, "reference")
     assert result.status == ("unsupported" if name.startswith(NOT_FOR_THE_REFERENCE) else "pass"), result.message
 
 
@@ -64,7 +71,7 @@ def test_the_reference_conforms_and_the_scenario_is_sound(name):
     ],
 )
 def test_a_scenario_that_the_reference_cannot_run_is_sound_on_one_device(name):
-    result = judge(replace(CATALOGUE[name], run=CATALOGUE[name].run.plainly()), REFERENCE)
+    result = judge_with_controls(replace(CATALOGUE[name], run=CATALOGUE[name].run.plainly()), REFERENCE)
     assert result.status == "pass", result.message
 
 
@@ -80,9 +87,15 @@ def test_controls_are_run_unless_the_tests_have_proved_that_very_run(monkeypatch
     monkeypatch.setitem(CONTROL_MARGINS, "fp32", math.inf)  # Any control that is run now falls short.
     declaring = Adapter(REFERENCE.train, conformance={"options": {"epsilon": 0.3}})
     assert judge(DAPO, REFERENCE).status == "pass"
+    assert "not reached" in judge_with_controls(DAPO, REFERENCE).message
     assert "not reached" in judge(replace(DAPO), REFERENCE).message
     assert "not reached" in judge(DAPO, declaring).message
     assert "not reached" in judge(CATALOGUE["logprobs/mistral"], REFERENCE).message
+
+
+def test_the_command_runs_the_controls_of_scenarios_that_are_chosen_by_name():
+    assert settings_for(parser().parse_args(["xla", "-k", "tanh"])).proves_soundness
+    assert not settings_for(parser().parse_args(["xla"])).proves_soundness
 
 
 @pytest.mark.parametrize(
