@@ -57,7 +57,7 @@ def run(script, *arguments, folder=None):
 
 def test_a_copy_learns_without_the_rest_of_the_project_and_says_what_its_extras_need(tmp_path):
     write_fork(tmp_path / "my_grpo")
-    assert "grpo_runtime" in run(TRAIN_A_COPY, str(saved_model(Model())), folder=tmp_path)
+    assert "grpo_runtime" in run(TRAIN_A_COPY, saved_model(Model())[0], folder=tmp_path)
 
 
 def test_the_oracle_needs_no_runtime():
