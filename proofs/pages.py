@@ -6,44 +6,45 @@ from pathlib import Path
 
 from trl import GRPOConfig, RLOOConfig
 
-from neuron_impl import support
 from neuron_impl.config import StaticOptions
+from neuron_impl.trl_options import HONOURED, REFUSED, WITHOUT_EFFECT
 from scenarios import CATALOGUE
 
-DOCS = Path(__file__).parent.parent / "docs"
+TABLES = Path(__file__).parent.parent / "docs/tables"
 MADE = "`python -m proofs.pages` writes this page."
 
 
 def scenarios_page() -> str:
     lines = ["# Scenarios", "", f"There are {len(CATALOGUE)}. Those marked * run only with `--full`. {MADE}"]
-    for topic, own in groupby(CATALOGUE.values(), lambda scenario: scenario.id.partition("/")[0]):
+    for topic, scenarios in groupby(CATALOGUE.values(), lambda scenario: scenario.id.partition("/")[0]):
         lines += ["", f"## {topic}", "", "| Scenario | What must hold |", "| --- | --- |"]
-        lines += [f"| `{each.id}`{' *' * each.full_only} | {each.claim} |" for each in own]
+        lines += [f"| `{each.id}`{' *' * each.full_only} | {each.claim} |" for each in scenarios]
     return "\n".join([*lines, ""])
 
 
 def options_page() -> str:
     theirs = sorted({option.name for config in (GRPOConfig, RLOOConfig) for option in fields(config)})
-    honoured = [name for name in theirs if name in support.VALUE_RULES or name in support.ALSO_HONOURED]
-    if unplaced := set(theirs) - {*honoured, *support.WITHOUT_EFFECT, *support.REFUSED}:
-        raise ValueError(f"neuron_impl/support.py does not say what becomes of {', '.join(sorted(unplaced))}.")
+    honoured = [name for name in theirs if name in HONOURED]
+    if unplaced := set(theirs) - {*honoured, *WITHOUT_EFFECT, *REFUSED}:
+        raise ValueError(f"neuron_impl/trl_options.py does not say what becomes of {', '.join(sorted(unplaced))}.")
 
     def by_reason(reasons: dict[str, str]) -> list[str]:
         names = {reason: [name for name in theirs if reasons.get(name) == reason] for reason in reasons.values()}
         return [
             "| Options | Why |",
             "| --- | --- |",
-            *(f"| {listed(own)} | {why} |" for why, own in names.items() if own),
+            *(f"| {listed(group)} | {why} |" for why, group in names.items() if group),
         ]
 
-    own = [option for option in fields(StaticOptions) if option.name not in theirs]
+    added = [option for option in fields(StaticOptions) if option.name not in theirs]
     lines = ["# Options", "", f"Every field of `NeuronGRPOConfig` and `NeuronRLOOConfig`. {MADE}", ""]
     lines += ["## Added to TRL's", "", "| Option | Default | Meaning |", "| --- | --- | --- |"]
-    lines += [f"| `{option.name}` | `{option.default!r}` | {option.metadata['help']} |" for option in own]
-    lines += ["", "## Honoured", "", "With TRL's meanings, but for [the departures](neuron.md#departures-from-trl)."]
-    lines += ["A value that is not supported, such as another `optim`, is refused with those that are.", ""]
-    lines += [listed(honoured), "", "## Accepted, and without effect", "", *by_reason(support.WITHOUT_EFFECT)]
-    lines += ["", "## Refused", "", "Each must keep its default.", "", *by_reason(support.REFUSED), ""]
+    lines += [f"| `{option.name}` | `{option.default!r}` | {option.metadata['help']} |" for option in added]
+    lines += ["", "## Honoured", ""]
+    lines += ["These have TRL's meanings, apart from [the departures](../guide/train.md#departures-from-trl)."]
+    lines += ["A value that is not supported, such as another `optim`, is refused with a list of those that are.", ""]
+    lines += [listed(honoured), "", "## Accepted, and without effect", "", *by_reason(WITHOUT_EFFECT)]
+    lines += ["", "## Refused", "", "Each must keep its default.", "", *by_reason(REFUSED), ""]
     return "\n".join(lines)
 
 
@@ -55,4 +56,4 @@ PAGES = {"scenarios.md": scenarios_page, "options.md": options_page}
 
 if __name__ == "__main__":
     for file, page in PAGES.items():
-        (DOCS / file).write_text(page())
+        (TABLES / file).write_text(page())

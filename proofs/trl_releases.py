@@ -1,6 +1,6 @@
-"""Hold the reports of TRL's releases to the known fixes, and print the table of releases against faults.
+"""Hold the reports of TRL's releases to the known fixes, and write the table of releases against faults.
 
-python -m proofs.trl_releases          # the table, from reports/trl-*.json
+python -m proofs.trl_releases          # writes docs/tables/trl-releases.md from reports/trl-*.json
 python -m proofs.trl_releases 1.8.0    # exits 1 unless that release fails and passes where it should
 """
 
@@ -13,6 +13,17 @@ from typing import Any
 
 PLAN = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 MARKS = {"pass": "ok", "fail": "**✗**", "known": "**✗**", "error": "**!**", "unsupported": "·"}
+PAGE = Path(__file__).parent.parent / "docs/tables/trl-releases.md"
+INTRODUCTION = """# TRL's releases
+
+`nox -s conformance-trl` checks each release in [a pinned environment](../../proofs/trl_releases.toml), and
+`python -m proofs.trl_releases` writes this page from the reports.
+
+## Results
+
+✗ fails, ! raises, and · is unsupported. A release without `dapo` runs `grpo` where the scenario is about something
+else. Most scenarios that only one release fails are left out, since one fault makes 0.22.1 fail nearly all.
+"""
 
 
 def results_of(release: str, folder: Path = Path("reports")) -> dict[str, Any]:
@@ -43,7 +54,14 @@ def table() -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def page(results: str) -> str:
+    lines = [INTRODUCTION, results, "", "## Fixes", "", "The session requires the suite to tell each pair apart.", ""]
+    lines += ["| Fault | Scenario | Last faulty | First fixed |", "| --- | --- | --- | --- |"]
+    lines += [f"| {fix['fault']} | `{fix['scenario']}` | {' | '.join(fix['releases'])} |" for fix in PLAN["fixes"]]
+    return "\n".join([*lines, ""])
+
+
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         sys.exit("\n".join(surprises(sys.argv[1], results_of(sys.argv[1]))) or 0)
-    print(table())
+    PAGE.write_text(page(table()))

@@ -1,4 +1,4 @@
-# Where TRL 1.20 differs from the reference. `--known trl` reads this file, and docs/trl.md reproduces each.
+# Where TRL 1.20 differs from the reference. `--known trl` reads this file, and docs/guide/trl.md reproduces each.
 logprobs/gpt2:
   stage: log-probs
   reason: >
