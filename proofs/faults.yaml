@@ -216,7 +216,7 @@ A small gradient scaled up to the limit:
   new: "        for w in self.weights.values(): w.grad *= max((self.args.max_grad_norm or 0) / (grad_norm or 1), 1)\n        self.optimizer.step()\n"
 No gradient clipping:
   at: [objective/gradient-clipping, update, reference/trainer.py]
-  old: args.max_grad_norm or math.inf
+  old: self.args.max_grad_norm or math.inf
   new: math.inf
 The schedule stepped first:
   at: [objective/schedule, update, reference/trainer.py]
@@ -336,12 +336,12 @@ Scoring without the temperature:
   new: logits_BTV
 The reference policy without the temperature:
   at: [logprobs/temperature-old-and-reference, loss, reference/trainer.py]
-  old: self.args.temperature)
-  new: 1 if weights else self.args.temperature)
+  old: "        found = ["
+  new: "        from unittest.mock import patch\n        with patch.object(self.args, 'temperature', 1 if weights else self.args.temperature): found = ["
 The old policy without the temperature:
   at: [logprobs/temperature-old-and-reference, loss, reference/trainer.py]
-  old: self.args.temperature)
-  new: self.args.temperature if weights or torch.is_grad_enabled() else 1)
+  old: "        found = ["
+  new: "        from unittest.mock import patch\n        with patch.object(self.args, 'temperature', self.args.temperature if weights else 1): found = ["
 top-k in the scoring:
   at: [logprobs/unfiltered, log-probs, reference/trainer.py]
   old: tokens_BT = completion_logits(self.model, prompt_ids, completion_ids, self.args.bf16, weights)

@@ -13,6 +13,7 @@ def test_every_scenario_has_a_fault():
     assert set(planted) == set(CATALOGUE)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # A faulty trainer has much to warn of.
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_in_a_fork_of_the_reference(name, tmp_path, monkeypatch):
     monkeypatch.setattr("conformance.checks.parity.diagnose", lambda *_: None)  # Slow, and tested apart
