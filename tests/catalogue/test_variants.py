@@ -122,12 +122,12 @@ def test_gmpo_is_green_as_intended_and_red_with_a_masking_fault():
 
 
 def write_variant(folder):
-    """As docs/variants.md says to."""
+    """As docs/guide/fork.md says to."""
     write_fork(folder)
-    term, _, _, declaration = blocks_of("variants.md")[:4]
+    _, term, declaration = blocks_of("guide/fork.md")
     with (folder / "losses.py").open("a") as file:
         file.write("\n\n" + term)
-    edit(folder / "trainer.py", "class GRPOTrainer:\n", declaration)
+    edit(folder / "trainer.py", "class Trainer:\n", declaration)
 
 
 @pytest.mark.parametrize(("name", "subject"), [("reference", "reference"), ("my_grpo", "my_grpo:GRPOTrainer")])
@@ -150,7 +150,8 @@ def test_a_loss_is_added_with_one_function_in_each_trainer_and_one_scenario():
     from conformance.oracle import load as oracle
     from scenarios.topics import objective
 
-    term, static_term, entry = blocks_of("variants.md")[:3]
+    term = blocks_of("guide/fork.md")[1]
+    static_term, entry = blocks_of("guide/develop.md")
     for module, source in ((oracle.module("losses"), term), (losses, static_term)):
         exec(source, dict(vars(module)))
     try:
