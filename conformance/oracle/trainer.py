@@ -1,5 +1,6 @@
 """The oracle: the core's `Trainer`, with what a subject has declared in place of the stages that it names."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -78,8 +79,12 @@ class OracleTrainer(Trainer):
     def micro_batch_metrics(self, batch: "LossInputs", loss: Tensor) -> dict[str, Tensor]:
         if not self.declared.objective:
             return super().micro_batch_metrics(batch, loss)
-        with torch.no_grad():  # Another objective clips in its own way, if at all.
+        with torch.no_grad():
             load.module("metrics").log_policy(batch, loss, self.args)
+            # Another objective clips in its own way, if at all. A fork's `grpo_loss` has its logging beside it.
+            package = getattr(self.declared.objective, "__module__", "").removesuffix(".objective")
+            if log_objective := getattr(sys.modules.get(f"{package}.metrics"), "log_objective", None):
+                log_objective(batch, loss, self.args)
         return batch.logged
 
     def call_declared(self, name: str, function: Callable[..., Any], inputs: object, shape: tuple[int, ...]) -> Tensor:

@@ -36,6 +36,7 @@ from ..sampling import Sampler, sample_seed
 from ..trainer import RewardFunc, Trainer
 from .checkpoint import load_run, rewinder, save_run
 from .checks import check_completions, check_trainable, checked_episodes
+from .compat import EarlierNames
 from .config import GRPOConfig, RLOOConfig
 from .offload import offloading
 from .parallel import Ranks, clip_sharded_gradients, weights_set_to
@@ -44,7 +45,7 @@ from .saving import save_model
 from .weight_sync import PolicyWeights
 
 
-class GRPOTrainer(Trainer):
+class GRPOTrainer(Trainer, EarlierNames):
     config_class: ClassVar[type[GRPOConfig | RLOOConfig]] = GRPOConfig
     args: GRPOConfig | RLOOConfig
 

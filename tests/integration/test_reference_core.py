@@ -90,6 +90,13 @@ def test_a_fault_in_a_copy_of_the_core_alone_is_caught(scenario, edit, stage, tm
     assert (result.status, result.stage) == ("fail", stage)
 
 
+def test_a_fork_that_declares_its_objective_still_has_its_clip_ratio_checked(tmp_path):
+    fork = import_fork(tmp_path, Edit("trainer.py", "        log_objective(batch, loss, self.args)\n", ""))
+    fork.Trainer.conformance = {"objective": fork.objective.grpo_loss}
+    assert judge(CATALOGUE["objective/clip"], ReferenceSubject(fork.Trainer)).status == "pass"
+    assert judge(CATALOGUE["metrics/micro-batches"], ReferenceSubject(fork.Trainer)).status != "pass"
+
+
 def test_a_declared_function_may_read_an_option_that_only_the_full_trainer_has():
     class Functions:
         def advantages(self, groups, options):

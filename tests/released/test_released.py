@@ -96,3 +96,12 @@ def test_a_fork_of_its_reference_is_still_checked(tmp_path):
     right = ["objective/lora-kl", "masks/tool-tokens-in-masks", "metrics/rloo", "resume/lora", "sync/modules-to-save"]
     report = check("my_grpo:GRPOTrainer", "-k", " or ".join([*right, "rewards/scale-batch"]), cwd=tmp_path)
     assert statuses(report) == dict.fromkeys(right, "pass") | {"rewards/scale-batch": "fail"}
+
+
+def test_a_subclass_reads_the_loop_as_it_did_and_is_told_of_an_override_that_is_not_called(tmp_path):
+    trainer, _ = runs.build("reference", tmp_path)
+    trainer.entropy_coef = 0.5
+    trainer.step()
+    assert (trainer.rollouts_taken, trainer.rollout, trainer.loop.entropy_coef > 0.4) == (1, trainer.loop.rollout, True)
+    with pytest.warns(UserWarning, match="does not call Mine.learn_from"):
+        type("Mine", (type(trainer),), {"learn_from": print})
