@@ -45,7 +45,7 @@ def test_a_fork_is_checked_against_the_installed_oracle(check, tmp_path):
 
     report = json.loads((tmp_path / "r/a.json").read_text())
     assert (report["schema"], report["subject"], report["device"]) == (1, "reference", "cpu")
-    assert report["paths"] == {"subject": str(tmp_path / "reference/trainer.py"), "oracle": str(oracle.FOLDER)}
+    assert report["paths"] == {"subject": str(tmp_path / "reference/extras/trainer.py"), "oracle": str(oracle.FOLDER)}
     passed, failed = report["results"]
     assert passed["error"] < passed["bound"]
     assert (failed["scenario"], failed["stage"]) == ("objective/grpo", "gradient")
@@ -67,13 +67,13 @@ def test_a_subclass_of_trl_needs_no_adapter(check, tmp_path):
         "        return scale * super()._compute_loss(model, inputs)\n"
     )
     (tmp_path / "known.yaml").write_text("invariance/micro-batches-dapo: divides twice\n")
-    process = check("mine:Mine", "-k", "objective/dapo or batches-dapo", "--known", "known.yaml")
+    process = check("mine:Mine", "-n", "1", "-k", "objective/dapo or batches-dapo", "--known", "known.yaml")
     assert process.returncode == 0, process.stdout + process.stderr
     assert "1 pass, 1 known" in process.stdout
 
 
 def test_the_example_adapter_conforms(check):
-    process = check(f"{EXAMPLES}/adapter.py:BareLoop", "-k", "dapo or temperature or masks or tiny-spread")
+    process = check(f"{EXAMPLES}/adapter.py:BareLoop", "-n", "1", "-k", "dapo or temperature or masks or tiny-spread")
     assert process.returncode == 0, process.stdout + process.stderr
     for scenario in ("objective/dapo", "rewards/tiny-spread", "logprobs/temperature", "masks/every-stop-token"):
         assert re.search(f"{scenario} +pass", process.stdout)
@@ -224,11 +224,10 @@ def test_a_subject_that_always_dies_is_given_up(check, tmp_path):
 def test_a_known_failure_that_changes_size_falls_short_of_the_baseline(check, tmp_path):
     write_fork(tmp_path / "reference", FAULTS["One completion too few in the mean"].edit)
     (tmp_path / "known.yaml").write_text("objective/grpo: one too few\n")
-    assert check("reference", "-k", "objective/grpo", "--known", "known.yaml", "--json", "a.json").returncode == 0
+    shared = ("reference", "-n", "1", "--known", "known.yaml")
+    assert check(*shared, "-k", "objective/grpo", "--json", "a.json").returncode == 0
     edit(tmp_path / "reference/losses.py", "- 1 if", "- 2.0 if")
-    process = check(
-        "reference", "-k", "objective/grpo or objective/dapo", "--known", "known.yaml", "--baseline", "a.json"
-    )
+    process = check(*shared, "-k", "objective/grpo or objective/dapo", "--baseline", "a.json")
     assert process.returncode == 1
     assert "the error went from 0.143 to 0.333 (at gradient)" in process.stdout
     assert "new, and pass" in process.stdout
@@ -241,7 +240,8 @@ def test_a_failure_can_be_known_at_the_stages_beyond_parity(stage, tmp_path):
 
 
 def test_the_rerun_command_keeps_the_compiler(check):
-    process = check("compile", "--compiler", "tvm", "-k", "objective/dapo")  # torch knows it, and it is not installed.
+    # torch knows this compiler, and it is not installed.
+    process = check("compile", "--compiler", "tvm", "-k", "objective/dapo", "-n", "0")
     assert "Rerun: grpo-check compile -k objective/dapo --compiler=tvm" in process.stdout
 
 
