@@ -69,7 +69,8 @@ class Run:
         options = {name: value for name, value in self.options.items() if name not in EXECUTION_OPTIONS}
         options["per_device_train_batch_size"] *= self.devices // self.options.get("tensor_parallel_size", 1)
         plain = {"devices": 1, "saves": False, "streamed": False, "interrupted_after": None, "as_neuron": False}
-        return self.but(options=options, model=replace(self.model, wrappers=()), **plain)
+        run = self.but(options=options, model=replace(self.model, wrappers=()), **plain)
+        return replace(run, pinned=self.pinned.difference(EXECUTION_OPTIONS))
 
     @property
     def needs(self) -> set[str]:
