@@ -3,15 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import count
 from typing import Any
-from unittest.mock import patch
 
-import torch
 from peft import LoraConfig
 from torch import Tensor
 from transformers import AutoTokenizer, LogitsProcessorList, PrinterCallback, TrainerCallback
 
+from .private import dynamo_graph_count, trl_logits_as_on_a_gpu, wrap_trl_sampling
 from .works import GROUP, Work
 
 QUIET: dict[str, Any] = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
@@ -51,9 +50,9 @@ class Side:
 
         return call
 
-    def ending_on_time(self, logits_BV: Tensor, drawn: int, lengths: list[int]) -> Tensor:
+    def ending_on_time(self, logits_BV: Tensor, sampled: int, lengths: list[int]) -> Tensor:
         """The stop token is certain at each completion's length, and impossible elsewhere."""
-        logits_BV[:, self.stop] = logits_BV.new_tensor([1e4 if drawn + 1 == each else -1e4 for each in lengths])
+        logits_BV[:, self.stop] = logits_BV.new_tensor([1e4 if sampled + 1 == each else -1e4 for each in lengths])
         return logits_BV
 
     def callback(self) -> Any:
@@ -76,31 +75,35 @@ class Side:
             end = [lambda ids_BL, logits_BV: self.ending_on_time(logits_BV, ids_BL.shape[1] - width, lengths)]
             return generate(**inputs, logits_processor=LogitsProcessorList(end))
 
-        trainer.model.generate, trainer._generate = on_time, self.timed(trainer._generate)
+        trainer.model.generate = on_time
+        wrap_trl_sampling(trainer, self.timed)
         trainer.train()
 
     def trl_compact(self) -> None:
-        """With logits for completion tokens alone, as TRL has them on a GPU. No option of its gives that on a CPU."""
-        with patch("trl.trainer.utils._use_triton", return_value=True):
+        with trl_logits_as_on_a_gpu():
             self.trl()
 
     def reference(self) -> None:
         from reference import GRPOConfig, GRPOTrainer
 
         trainer = GRPOTrainer(self.model, args=GRPOConfig(**self.options), **self.arguments)
-        sampler: Any = trainer.sampler
-        sample_group, lengths = sampler.sample_group, cycle(self.work.completion_lengths)
+        sampler = trainer.sampler
 
-        def on_time(prompt: list[int], generators: list[Any]) -> Any:
-            wanted, steps = [next(lengths) for _ in generators], iter(range(self.work.longest))
+        def sample_group(prompt_ids: list[list[int]], seeds: list[int], lengths: list[int]) -> list[list[int]]:
+            steps = count()
 
             def end(module: Any, inputs: Any, logits_BLV: Tensor) -> None:
-                self.ending_on_time(logits_BLV[:, -1], next(steps), wanted)
+                self.ending_on_time(logits_BLV[:, -1], next(steps), lengths)
 
             with trainer.model.get_output_embeddings().register_forward_hook(end):
-                return sample_group(prompt, generators)
+                return sampler(prompt_ids, seeds)
 
-        sampler.sample_group = self.timed(on_time)
+        def on_time(prompt_ids: list[list[int]], seeds: list[int]) -> list[list[int]]:
+            """Group by group, as the reference's sampler goes."""
+            groups, lengths = [slice(n, n + GROUP) for n in range(0, len(seeds), GROUP)], self.work.completion_lengths
+            return [ids for each in groups for ids in sample_group(prompt_ids[each], seeds[each], lengths[each])]
+
+        trainer.sampler = self.timed(on_time)
         trainer.train(self.after_step)
 
     def static(self, backend: str, **overrides: Any) -> None:
@@ -132,4 +135,4 @@ def compiles_so_far(side: str) -> int:
         from torch_xla.debug import metrics
 
         return (metrics.metric_data("CompileTime") or [0])[0]
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return dynamo_graph_count()

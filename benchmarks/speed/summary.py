@@ -53,9 +53,9 @@ def figures(rounds: dict[str, list[Round]], least_seconds: float) -> dict[str, d
     return found
 
 
-def shown(result: dict[str, Any], name: str, form: str) -> str:
+def shown(result: dict[str, Any], name: str, template: str) -> str:
     """A figure against TRL, if that was among the sides."""
-    return form.format(result[name]) if name in result else ""
+    return template.format(result[name]) if name in result else ""
 
 
 def table(report: dict[str, Any]) -> str:
@@ -68,22 +68,17 @@ def table(report: dict[str, Any]) -> str:
         for index, (side, result) in enumerate(work["sides"].items()):
             step = result["step"]
             cells = [
-                *(
-                    "" if index else f"{work['title']}, at {work['matmul_rate'] / 1e9:,.0f} GFLOP/s",
-                    side,
-                    f"{step['median']:.3g} ({step['least']:.3g} to {step['most']:.3g})",
-                ),
-                *(f"{result[part]['median']:.3g}" for part in ("sampling", "update")),
-                *(
-                    shown(result, "speedup", "{:.1f}x"),
-                    f"{result['first_step']:.0f}",
-                    result.get("ahead_from_step") or "",
-                ),
-                *(f"{result['peak_bytes'] / 2**30:.1f}", shown(result, "memory_share", "{:.2f}")),
-                *(
-                    f"{result['compiles']} + {result['later_compiles']}" if result["compiles"] else "",
-                    f"{result['share_of_matmul_rate']:.0%}",
-                ),
+                "" if index else f"{work['title']}, at {work['matmul_rate'] / 1e9:,.0f} GFLOP/s",
+                side,
+                f"{step['median']:.3g} ({step['least']:.3g} to {step['most']:.3g})",
+                *(f"{result[phase]['median']:.3g}" for phase in ("sampling", "update")),
+                shown(result, "speedup", "{:.1f}x"),
+                f"{result['first_step']:.0f}",
+                result.get("ahead_from_step") or "",
+                f"{result['peak_bytes'] / 2**30:.1f}",
+                shown(result, "memory_share", "{:.2f}"),
+                f"{result['compiles']} + {result['later_compiles']}" if result["compiles"] else "",
+                f"{result['share_of_matmul_rate']:.0%}",
             ]
             lines.append(f"| {' | '.join(map(str, cells))} |")
         if "vllm_sampling" in work:
@@ -99,7 +94,7 @@ def chart(report: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(8, 0.8 + 0.33 * sum(heights)), layout="constrained")
     for axes, work in zip(figure.subplots(len(works), squeeze=False, height_ratios=heights)[:, 0], works, strict=True):
         sides = work["sides"]
-        sampling, update = ([result[part]["median"] for result in sides.values()] for part in ("sampling", "update"))
+        sampling, update = ([result[phase]["median"] for result in sides.values()] for phase in ("sampling", "update"))
         axes.barh(list(sides), sampling, color="#7fb2e5", label="Sampling")
         bars = axes.barh(list(sides), update, left=sampling, color="#1f5fa8", label="Update")
         axes.bar_label(

@@ -1,0 +1,26 @@
+"""Each side of the speed benchmark reaches into its trainer, so a change there could end its completions elsewhere."""
+
+import pytest
+
+from benchmarks.speed.sides import FILLER, Side
+from benchmarks.speed.works import GROUP, Work
+from conformance.fixtures.models import saved_model
+from scenarios.kinds import Model
+
+
+class TinyWork(Work):
+    def rows(self, tokenizer, rollouts):
+        return [{"prompt": " ".join(["w9"] * length)} for length in self.prompt_lengths * rollouts]
+
+
+@pytest.mark.parametrize(
+    "run", [Side.trl, Side.reference, lambda side: side.static("eager")], ids=["trl", "reference", "static"]
+)
+def test_a_side_samples_the_lengths_of_its_work_and_times_that(run, tmp_path):
+    work, logs = TinyWork("tiny", (3, 5), longest=6, shortest=2), []
+    options = work.config(1, bf16=False) | {"output_dir": str(tmp_path), "use_cpu": True}
+    side = Side(work, saved_model(Model(vocabulary=FILLER + 1))[0], options, 1, logs.append)
+    run(side)
+    assert side.lengths == work.completion_lengths
+    assert side.sampling_seconds > 0
+    assert [log["num_tokens"] for log in logs] == [sum(side.lengths) + GROUP * sum(work.prompt_lengths)]
