@@ -52,12 +52,12 @@ def dry_run(model: str, peft_config: Any, options: dict[str, Any], devices: int 
     with planned_run(model, peft_config, options, devices) as run:
         found = estimate(run.model, run.config, run.prompt_length, run.bf16)
 
-    def rows(parts: dict[str, int]) -> list[str]:
-        return [f"  {name:24}{in_units(size)}" for name, size in parts.items() if size]
+    def rows(sizes: dict[str, int]) -> list[str]:
+        return [f"  {name:24}{in_units(size)}" for name, size in sizes.items() if size]
 
     lines = [*run.heading(), "On each device at all times:", *rows(found.resident)]
-    for phase, parts in found.phases.items():
-        lines += [f"And during {phase}:", *rows(parts)]
+    for phase, sizes in found.phases.items():
+        lines += [f"And during {phase}:", *rows(sizes)]
     return "\n".join([*lines, f"{'Peak, about':26}{in_units(found.peak)}, and what the libraries and the runtime take"])
 
 

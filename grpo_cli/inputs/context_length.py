@@ -1,9 +1,13 @@
 """Checking that each prompt and its completion fit the model's context."""
 
+from unicodedata import normalize
+
 from grpo_runtime.options import Options
 
 from ..errors import BadInput
 from .columns import Rows
+
+MAX_ADDED_TOKENS = 8  # Such as BOS, EOS and a leading space
 
 
 def check_context_length(rows: Rows, model: str, config: Options) -> None:
@@ -16,17 +20,29 @@ def check_context_length(rows: Rows, model: str, config: Options) -> None:
         tokenizer = AutoTokenizer.from_pretrained(model, **remote)
     except (OSError, ValueError, AttributeError):
         return  # It has no limit, or is an adapter, or loading it will say what is wrong.
+
+    def fits(length: int) -> bool:
+        return not 0 < limit < min(length, config.max_prompt_length or length) + config.max_completion_length
+
     for location, row in rows.items():
         prompt, options = row["prompt"], config.chat_template_kwargs or {}
         if isinstance(prompt, str):
-            ids = tokenizer(prompt, verbose=False)["input_ids"]
+            text = prompt
         elif not tokenizer.chat_template:
             raise BadInput(f"{location}: the prompt is a chat, but the tokenizer of {model} has no chat template.")
         else:
-            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **options)
-        if 0 < limit < min(len(ids), config.max_prompt_length or len(ids)) + config.max_completion_length:
+            text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **options)
+        if fits(most_tokens_in(text)):  # Nearly all do, and are then tokenised only by the trainer.
+            continue
+        ids = tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"]
+        if not fits(len(ids)):
             raise BadInput(
                 f"{location}: the prompt has {len(ids):,} tokens. With a completion of "
                 f"{config.max_completion_length:,}, that is over the model's context of {limit:,}. "
                 "Lower max_completion_length, or set max_prompt_length."
             )
+
+
+def most_tokens_in(text: str) -> int:
+    """A token holds at least one byte, of the text as it is or as a tokenizer's normaliser has expanded it."""
+    return max(len(each.encode(errors="replace")) for each in (text, normalize("NFKD", text))) + MAX_ADDED_TOKENS

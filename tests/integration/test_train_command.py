@@ -5,6 +5,7 @@ import pytest
 from datasets import Dataset
 from helpers import ROWS
 from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
 
 from conformance.fixtures.models import saved_model
 from grpo_cli.train import main
@@ -118,8 +119,20 @@ def test_the_gsm8k_example_runs_on_data_of_its_form(train, tmp_path, capsys):
     assert next((tmp_path / "runs/gsm8k").rglob("events.*"))
 
 
-def test_a_prompt_beyond_the_context_is_refused_before_the_weights_load(train, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize(("flags", "tokens"), [([], 300), (["--chat"], 304)])
+def test_a_prompt_beyond_the_context_is_refused_before_the_weights_load(
+    train, flags, tokens, tmp_path, capsys, monkeypatch
+):
     monkeypatch.delattr("neuron_impl.trainer.build.load_model")
     (tmp_path / "data.jsonl").write_text(LINES + json.dumps({"question": "w9 " * 300, "answer": 1}))
-    assert train() == 2
-    assert "data.jsonl, line 7: the prompt has 300 tokens" in capsys.readouterr().err
+    assert train(*flags) == 2
+    assert f"data.jsonl, line 7: the prompt has {tokens} tokens" in capsys.readouterr().err
+
+
+def test_a_short_prompt_is_tokenised_once_before_training(train, monkeypatch):
+    kind, texts = type(AutoTokenizer.from_pretrained(saved_model(Model())[0])), []
+    tokenize = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda self, text, **more: texts.append(text) or tokenize(self, text, **more))
+    monkeypatch.setattr("grpo_cli.train.train_and_save", lambda *_, **__: 0)
+    assert train("--backend", "eager") == 0
+    assert texts == [row["prompt"] for row in ROWS]
