@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import reference
@@ -14,6 +15,11 @@ SMALL = {
     "max_steps": 2,
     "learning_rate": 0.01,
 }
+
+
+def evidence(*values):
+    """A case that CI leaves to `nox -s evidence`, as another case of the same test stands for it."""
+    return pytest.param(*values, marks=pytest.mark.evidence)
 
 
 def varied(completion_ids, **_):

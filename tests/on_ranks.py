@@ -1,10 +1,14 @@
 """What the ranks of the sharding tests run. Each function is called in every process."""
 
+import io
 import os
 import runpy
 import signal
 import sys
 import time
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import datasets
@@ -17,6 +21,7 @@ from conformance.api.tensors import copies
 from conformance.fixtures.models import build_model
 from conformance.launch.distributed import environments_for
 from conformance.launch.processes import run_in_processes
+from reference.sampling import generate
 from scenarios.kinds import Model
 from scenarios.runs import BASE
 
@@ -26,7 +31,7 @@ SGD = {"optim": "sgd", "learning_rate": 0.25, "lr_scheduler_type": "constant", "
 
 def on_ranks(count, function, *arguments, **environment):
     environments = environments_for(BASE.but(devices=count), SimpleNamespace())
-    return run_in_processes(function, arguments, [own | environment for own in environments])
+    return run_in_processes(function, arguments, [each | environment for each in environments])
 
 
 def rank():
@@ -68,16 +73,18 @@ def train_own_adapter(build):
 def one_rank_finishes_at_once(build):
     """Rank 0 takes every token for a stop."""
     trainer = build({"fsdp": True, "per_device_train_batch_size": 4, "max_completion_length": 40})
-    sampler = trainer.sampler or trainer.generator.sampler
-    sampler.stop_ids = set() if rank() else set(range(61))
-    lengths, sample = [], type(sampler).__call__
+    lengths, stop_ids = [], set() if rank() else set(range(61))
+    if build is reference_trainer:
+        owner, sample = trainer, partial(generate, trainer.model, trainer.args, stop_ids)
+    else:
+        owner, sample = trainer.generator, replace(trainer.generator.sampler, stop_ids=stop_ids)
 
     def noted(*args):
         completions = sample(*args)
         lengths.append(len(completions[0]))
         return completions
 
-    type(sampler).__call__ = noted
+    owner.sampler = noted
     trainer.train()
     return lengths
 
@@ -89,8 +96,8 @@ def error_of(function, *arguments):
         return f"{type(error).__name__}: {error}"
 
 
-def refusal(options, model=TIED, own_rows=False):
-    rows = ROWS[::-1] if own_rows and rank() else ROWS
+def refusal(options, model=TIED, other_rows=False):
+    rows = ROWS[::-1] if other_rows and rank() else ROWS
     return error_of(lambda: neuron_trainer(options, model=build_model(model), rows=rows).train())
 
 
@@ -135,10 +142,10 @@ def rank_1_fails(how, seconds=None):
         time.sleep(600)
 
 
-def gathers_in_graphs(folder):
-    options = {"backend": "xla", "spmd_devices": 2, "fsdp": True, "max_steps": 1, "per_device_train_batch_size": 4}
+def sample_under_spmd():
+    options = {"backend": "xla", "spmd_devices": 2, "fsdp": True, "per_device_train_batch_size": 4}
     trainer = neuron_trainer(options, model=build_model(TIED))
-    trainer.train()
+    trainer.loop.rollouts.generate()
     return sum(weight.nbytes for weight in trainer.model.parameters())
 
 
@@ -147,6 +154,13 @@ def sample_into_a_wide_cache():
     trainer = neuron_trainer({"backend": "xla", "max_completion_length": 128}, model=model)
     trainer.generator.sampler.warm_up(4)
     return 4 * 8 * model.config.num_key_value_heads * 128 * 256
+
+
+def run_memory_benchmark(*flags):
+    sys.argv[1:] = flags
+    with redirect_stdout(io.StringIO()) as output:
+        runpy.run_module("benchmarks.memory", run_name="__main__")
+    return int(output.getvalue())
 
 
 def run_script(folder):
@@ -159,15 +173,15 @@ def run_script(folder):
 def generate_in_a_rollout_func(build):
     def rollout_func(prompts, trainer):
         ids = torch.tensor([[7, 8]] * len(prompts))
-        drawn.append(trainer.model.generate(input_ids=ids, do_sample=True, max_new_tokens=6)[:, 2:].tolist())
-        return {"prompt_ids": ids.tolist(), "completion_ids": drawn[-1], "logprobs": None}
+        sampled.append(trainer.model.generate(input_ids=ids, do_sample=True, max_new_tokens=6)[:, 2:].tolist())
+        return {"prompt_ids": ids.tolist(), "completion_ids": sampled[-1], "logprobs": None}
 
-    drawn, options = [], {"fsdp": True, "per_device_train_batch_size": 2}
+    sampled, options = [], {"fsdp": True, "per_device_train_batch_size": 2}
     trainer = build(options, peft_config=lora(), rollout_func=rollout_func)
     trainer.train()
     if build is neuron_trainer:
         trainer.model.generate(input_ids=torch.tensor([[7, 8]]), max_new_tokens=2 + 3 * rank())
-    return drawn
+    return sampled
 
 
 def only_rank_0_saves(folder):

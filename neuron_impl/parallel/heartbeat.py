@@ -48,10 +48,8 @@ class Heartbeat:
 
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
         self.store, self.rank, self.next_rank = store, rank, (rank + 1) % world_size
-        self.section, self.is_guarding = (
-            0,
-            False,
-        )  # Guarded sections are numbered, so that a run can go on after an error.
+        self.section = 0  # Guarded sections are numbered, so that a run can go on after an error.
+        self.is_guarding = False
         self.failures: dict[int, tuple[str, float]] = {}  # The first failure of a section, and when to end this process
         self.world_size, self.has_failed, self.last_beat, self.silent_pulses = world_size, False, 0, 0
         store.set(f"grpo/process/{rank}", json.dumps([process_space(), os.getpid()]))

@@ -2,18 +2,20 @@
 
 import pytest
 import torch
-from helpers import neuron_trainer
+from helpers import evidence, neuron_trainer
+from torch._inductor.codegen.cpp import TilingSelect
 
 from conformance.api.settings import Settings
 from conformance.checks.dispatch import judge
 from conformance.fixtures.models import build_model
 from conformance.subjects.neuron import NeuronSubject
 from neuron_impl.backends import NotStaticError, open_backend
+from neuron_impl.backends.inductor import safe_vectors
 from scenarios import CATALOGUE
 from scenarios.kinds import Model
 
 
-@pytest.mark.parametrize("scenario", ["objective/dapo", "graphs/one-bucket"])
+@pytest.mark.parametrize("scenario", [evidence("objective/dapo"), "graphs/one-bucket"])
 def test_the_trainer_conforms_under_dynamo(scenario, monkeypatch):
     monkeypatch.setenv(*Settings(compiler="eager").as_environment().popitem())
     result = judge(CATALOGUE[scenario], NeuronSubject("compile"), "compile")
@@ -82,6 +84,14 @@ def test_a_method_that_is_set_again_needs_no_new_graph():
     assert backend.model_version == 0
 
 
+@pytest.mark.parametrize(("level", "expected"), [(0, ([], [])), (1, ([8], [1]))])
+def test_inductor_vectorises_only_the_loop_just_outside_a_reduction(level, expected, monkeypatch):
+    monkeypatch.setattr(TilingSelect, "select_tiling", lambda *_: ([8], [level]))
+    with safe_vectors():
+        assert TilingSelect().select_tiling([], [((19, 30), (30,))]) == expected
+
+
+@pytest.mark.evidence  # Inductor's first compile builds several C++ programs.
 def test_inductor_sums_a_transposed_tensor_whose_rows_do_not_fill_a_vector():
     def chosen_stretches(values, chosen):
         is_chosen = torch.arange(30) == chosen[:, None]

@@ -5,10 +5,12 @@ import math
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import cache
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from helpers import ROWS, neuron_trainer, reference_trainer, varied, weights_of
 from peft import LoraConfig
 
 from conformance.api.results import Crash
+from conformance.fixtures.folders import new_folder
 from conformance.fixtures.models import build_model
 from conformance.launch.processes import run_in_processes
 from grpo_runtime.checkpoint import format as storage
@@ -37,12 +40,29 @@ def names_in(folder, pattern="*checkpoint-*"):
     return sorted(path.name for path in folder.glob(pattern))
 
 
+@pytest.fixture(autouse=True)
+def without_plots(monkeypatch):
+    """Drawing one takes longer than these runs do."""
+    monkeypatch.setattr("grpo_runtime.monitor.run_log.plot", lambda *_: None)
+
+
+@cache
+def finished_run(build):
+    build(saving(folder := new_folder())).train()
+    return folder
+
+
+@cache
+def unbroken_weights(build, reward):
+    trainer = build(RUN, reward)
+    trainer.train()
+    return weights_of(trainer.model)
+
+
 def assert_resumes_as_if_unbroken(build, folder, reward=varied):
-    whole = build(RUN, reward)
-    whole.train()
-    resumed = build(saving(folder), reward)
+    expected, resumed = unbroken_weights(build, reward), build(saving(folder), reward)
     resumed.train(resume_from_checkpoint=True)
-    assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
+    assert torch.equal(weights_of(resumed.model), expected)
 
 
 def strike_third_save(build, folder, how):
@@ -83,7 +103,7 @@ def test_a_write_that_fails_names_the_last_good_checkpoint(build, tmp_path):
 @BOTH
 @pytest.mark.parametrize("file", ["run_state.json", "run_state.safetensors", "model.safetensors"])
 def test_one_flipped_bit_is_found_and_the_checkpoint_before_is_named(build, file, tmp_path):
-    build(saving(tmp_path)).train()
+    shutil.copytree(finished_run(build), tmp_path, dirs_exist_ok=True)
     path = tmp_path / "checkpoint-5" / file
     data = bytearray(path.read_bytes())
     data[data.index(b'global_step", 5') + 14 if file.endswith("json") else -9] ^= 1
@@ -122,7 +142,7 @@ def test_a_signal_while_the_weights_change_waits_for_the_step(build, tmp_path):
 
 
 @BOTH
-def test_an_error_saves_only_a_state_that_is_whole(build, tmp_path):
+def test_an_error_saves_only_a_consistent_state(build, tmp_path):
     def reward(trainer_state, **arguments):
         return varied(**arguments) if trainer_state.global_step < 2 else 1 / 0
 
@@ -163,7 +183,7 @@ def test_a_reward_that_draws_random_numbers_goes_on_where_it_was(build, tmp_path
 
 @BOTH
 def test_a_run_that_goes_back_never_returns_to_the_way_that_it_left(build, tmp_path):
-    build(saving(tmp_path)).train()
+    shutil.copytree(finished_run(build), tmp_path, dirs_exist_ok=True)
     with pytest.warns(UserWarning, match="after step 2 have been moved"):
         build(saving(tmp_path, max_steps=3)).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]

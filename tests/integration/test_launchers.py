@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import evidence
 from on_ranks import command_gets_sigterm_on_rank_1, error_of, on_ranks, run_script
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
@@ -27,11 +28,15 @@ LIKE_QWEN = Model("qwen2").but(
 )
 
 
+def write_rows(folder, count):
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"w{7 + n} w9"}) + "\n" for n in range(count)))
+
+
 @pytest.fixture
 def folder(tmp_path):
     build_model(LIKE_QWEN).bfloat16().save_pretrained(tmp_path / "model")
     build_tokenizer().save_pretrained(tmp_path / "model")
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"w{7 + n} w9"}) + "\n" for n in range(4)))
+    write_rows(tmp_path, 4)
     return tmp_path
 
 
@@ -47,8 +52,17 @@ def start(folder, *command):
     return subprocess.Popen([sys.executable, "-m", *map(str, command)], cwd=folder, env=environment, **output)
 
 
-def test_the_example_trains_on_four_processes(folder):
-    launcher = ["accelerate.commands.launch", "--use_fsdp", "--num_processes", 4, "--main_process_port", free_port()]
+@pytest.mark.parametrize("count", [2, evidence(4)])
+def test_the_example_trains_on_several_processes(count, folder):
+    write_rows(folder, count)  # One rollout in each epoch
+    launcher = [
+        "accelerate.commands.launch",
+        "--use_fsdp",
+        "--num_processes",
+        count,
+        "--main_process_port",
+        free_port(),
+    ]
     process = start(folder, *launcher, EXAMPLE, "model", "rows.jsonl")
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output

@@ -4,7 +4,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from helpers import ROWS, SMALL, neuron_trainer, varied, weights_of
+from helpers import ROWS, SMALL, evidence, neuron_trainer, varied, weights_of
 from peft import LoraConfig
 from transformers import TrainerCallback
 
@@ -96,11 +96,11 @@ def test_a_stopped_run_goes_on_to_the_same_weights():
             control.should_training_stop |= state.global_step == 1
 
     options = {"max_steps": 4, "num_iterations": 2}
-    whole, stopped = neuron_trainer(options), neuron_trainer(options, callbacks=[StopOnce()])
-    whole.train()
+    unbroken, stopped = neuron_trainer(options), neuron_trainer(options, callbacks=[StopOnce()])
+    unbroken.train()
     assert stopped.train().global_step == 1
     assert stopped.train().global_step == 4
-    assert torch.equal(weights_of(whole.model), weights_of(stopped.model))
+    assert torch.equal(weights_of(unbroken.model), weights_of(stopped.model))
 
 
 def test_evaluation_covers_every_prompt_and_leaves_the_run_alone():
@@ -178,7 +178,7 @@ def test_a_prompt_that_cannot_fit_is_refused_at_the_start(options, family, messa
         neuron_trainer(options, model=build_model(Model(family)))
 
 
-@pytest.mark.parametrize("backend", ["eager", "xla"])
+@pytest.mark.parametrize("backend", [evidence("eager"), "xla"])
 def test_a_default_config_trains(backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = NeuronGRPOConfig(backend=backend)

@@ -1,12 +1,13 @@
 """Beyond the scenarios: real sampling and evaluation, other numbers of ranks, loading, and failures."""
 
 import math
+import os
 import re
 
 import on_ranks as each
 import pytest
 import torch
-from helpers import neuron_trainer, reference_trainer
+from helpers import evidence, neuron_trainer, reference_trainer
 from on_ranks import TIED, on_ranks
 from transformers import AutoModelForCausalLM
 
@@ -27,9 +28,9 @@ SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 
 def assert_same_run(found, expected):
     torch.testing.assert_close(found[0], expected[0], rtol=0, atol=2e-5)
-    for own, right in zip(found[1], expected[1], strict=True):
+    for log, right in zip(found[1], expected[1], strict=True):
         compared = [name for name in right if not re.search("time|second|padding|train_loss", name)]
-        assert [own[name] for name in compared] == pytest.approx([right[name] for name in compared], abs=1e-4)
+        assert [log[name] for name in compared] == pytest.approx([right[name] for name in compared], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,8 @@ def assert_same_run(found, expected):
     [
         (3, {"fsdp": True, "max_row_tokens": 24}, TIED),
         (4, {"fsdp": True, "tensor_parallel_size": 2, "activation_offloading": True}, Model("qwen3")),
-        (4, {"tensor_parallel_size": 2}, Model("phi3")),
+        (2, {"tensor_parallel_size": 2}, Model("phi3")),
+        evidence(4, {"tensor_parallel_size": 2}, Model("phi3")),
         (2, {"fsdp": True}, Model("lfm2").but(layer_types=("conv", "full_attention"))),
     ],
 )
@@ -110,8 +112,8 @@ def test_a_rollout_func_may_generate_and_draws_its_own_samples_on_each_rank(buil
 
 
 def test_under_spmd_the_graph_that_decodes_gathers_no_weights(tmp_path):
-    flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
-    (weight_bytes,) = run_in_processes(each.gathers_in_graphs, (tmp_path,), [{"XLA_FLAGS": flags}])
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
+    (weight_bytes,) = run_in_processes(each.sample_under_spmd, (), [{"XLA_FLAGS": flags}])
     gathered = [
         sum(
             4 * math.prod(map(int, shape.split(",")))
@@ -119,7 +121,7 @@ def test_under_spmd_the_graph_that_decodes_gathers_no_weights(tmp_path):
         )
         for text in (path.read_text() for path in sorted(tmp_path.glob("*after_optimizations.txt")))
     ]
-    once, prefill, each_token, *_ = gathered
+    once, prefill, each_token = gathered
     assert weight_bytes <= once < 1.1 * weight_bytes
     assert max(prefill, each_token) < 0.1 * weight_bytes
 
@@ -146,9 +148,9 @@ def test_a_stop_that_one_rank_decides_on_stops_all():
 
 
 def test_a_reward_that_raises_on_one_rank_raises_on_all_and_loses_nothing(tmp_path):
-    (heard, steps), (own, _) = on_ranks(2, each.reward_fails_once, tmp_path)
+    (heard, steps), (raised, _) = on_ranks(2, each.reward_fails_once, tmp_path)
     assert re.match(r"(?s)RankError: Rank 1 failed.*the judge is down", heard)
-    assert own.startswith("RewardError")
+    assert raised.startswith("RewardError")
     assert steps == 2
     assert AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight.shape == (61, 32)
 
@@ -174,7 +176,7 @@ def test_the_others_stop_with_the_error_of_a_rank_that(how, seconds, message, ca
 
 
 @pytest.mark.parametrize(
-    ("options", "model", "own_rows", "message"),
+    ("options", "model", "other_rows", "message"),
     [
         (
             {"tensor_parallel_size": 2},
@@ -186,8 +188,8 @@ def test_the_others_stop_with_the_error_of_a_rank_that(how, seconds, message, ca
         ({}, TIED, True, "The ranks have different prompts"),
     ],
 )
-def test_every_rank_refuses(options, model, own_rows, message):
-    assert all(re.search(message, found) for found in on_ranks(2, each.refusal, options, model, own_rows))
+def test_every_rank_refuses(options, model, other_rows, message):
+    assert all(re.search(message, found) for found in on_ranks(2, each.refusal, options, model, other_rows))
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,12 @@ import os
 import subprocess
 import sys
 from math import nan, sqrt
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 from helpers import ROWS, neuron_trainer, weights_of
-from on_ranks import sample_into_a_wide_cache
+from on_ranks import run_memory_benchmark, sample_into_a_wide_cache
 from peft import LoraConfig, PeftModel
 from torch_xla import _XLAC
 from transformers import AutoModelForCausalLM, TrainerCallback
@@ -26,6 +25,20 @@ from scenarios.kinds import Model
 @pytest.fixture
 def xla():
     return open_backend("xla", use_cpu=True)
+
+
+def test_building_a_config_touches_no_device(monkeypatch):
+    monkeypatch.delenv("USE_TORCH_XLA")
+    script = """
+import accelerate, torch_xla
+from neuron_impl import NeuronGRPOConfig
+config = NeuronGRPOConfig(bf16=True)
+config.to_json_string(), repr(config), config.should_save, config.train_batch_size
+assert not accelerate.PartialState._shared_state
+assert not torch_xla._XLAC._xla_runtime_is_initialized()
+"""
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
 
 
 def test_masked_statistics_stay_on_the_device(xla):
@@ -108,10 +121,9 @@ def test_no_graph_of_a_run_holds_a_sort(monkeypatch):
 
 def test_the_compiled_graph_holds_a_chunk_of_logits_and_not_all():
     def peak(chunk):
-        command = [sys.executable, Path(__file__).parents[2] / "benchmarks/memory.py", "--logit_chunk_tokens", chunk]
-        return int(subprocess.run(command, capture_output=True, check=True).stdout)
+        return run_in_processes(run_memory_benchmark, ("--logit_chunk_tokens", chunk), [{}])[0]
 
-    assert peak("256") < peak("4096") / 2
+    assert 0 < peak("256") < peak("4096") / 2
 
 
 def test_decoding_copies_no_cache(tmp_path):
@@ -131,7 +143,7 @@ def flags_after_a_program(capability, cores):
 
 
 @pytest.mark.parametrize(
-    ("capability", "cores", "own", "is_off"),
+    ("capability", "cores", "given", "is_off"),
     [
         ("AVX2", 2, "", True),
         ("AVX2", 2, "--xla_cpu_use_xnnpack=true", False),
@@ -139,8 +151,8 @@ def flags_after_a_program(capability, cores):
         ("AVX512", 2, "", False),
     ],
 )
-def test_xnnpack_is_off_only_where_it_is_slower_and_not_asked_for(capability, cores, own, is_off, tmp_path):
-    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} {own}"
+def test_xnnpack_is_off_only_where_it_is_slower_and_not_asked_for(capability, cores, given, is_off, tmp_path):
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} {given}"
     ((before, after),) = run_in_processes(flags_after_a_program, (capability, cores), [{"XLA_FLAGS": flags}])
     assert ("xla_cpu_use_xnnpack: false" in max(tmp_path.glob("*.debug_options")).read_text()) == is_off
     assert after == before

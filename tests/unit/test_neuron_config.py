@@ -1,6 +1,4 @@
 import inspect
-import subprocess
-import sys
 from dataclasses import dataclass, fields, replace
 
 import pytest
@@ -69,21 +67,6 @@ def test_a_subclass_that_overrides_a_hook_of_trl_is_refused():
 
     with pytest.raises(ValueError, match="Mine defines compute_loss"):
         neuron_trainer(cls=Mine)
-
-
-def test_building_a_config_touches_no_device(monkeypatch):
-    monkeypatch.delenv("USE_TORCH_XLA")
-    script = """
-import accelerate, torch_xla
-import reference
-from neuron_impl import NeuronGRPOConfig
-config = NeuronGRPOConfig(bf16=True)
-config.to_json_string(), repr(config), config.should_save, config.train_batch_size
-assert not accelerate.PartialState._shared_state
-assert not torch_xla._XLAC._xla_runtime_is_initialized()
-"""
-    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
 
 
 def test_a_missing_torch_xla_is_said(monkeypatch):

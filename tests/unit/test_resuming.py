@@ -1,6 +1,7 @@
 """Checkpoints that resume, and streams. The catalogue's resume/ scenarios check the maths."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -19,6 +20,11 @@ def stream():
     return Dataset.from_list(ROWS).to_iterable_dataset()
 
 
+def saving(folder, **options):
+    """Without logs, as their plot takes longer than the run."""
+    return {"output_dir": str(folder), "save_strategy": "steps", "save_logs": False} | options
+
+
 def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
@@ -26,30 +32,36 @@ def losses(trainer):
 @pytest.mark.parametrize("rows", [list, stream], ids=["list", "stream"])
 @pytest.mark.parametrize("step", [1, 3, 4])
 def test_the_reference_resumes_bit_for_bit(step, rows, tmp_path):
-    whole, resumed = (reference_trainer(RUN, rows=rows() or ROWS) for _ in range(2))
-    whole.train(lambda log: log["step"] == step and whole.save_checkpoint(tmp_path))
+    unbroken, resumed = (reference_trainer(RUN, rows=rows() or ROWS) for _ in range(2))
+    unbroken.train(lambda log: log["step"] == step and unbroken.save_checkpoint(tmp_path))
     resumed.load_checkpoint(tmp_path)
     resumed.train()
-    assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
-    assert losses(resumed) == losses(whole)
+    assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
+    assert losses(resumed) == losses(unbroken)
 
 
 @pytest.mark.parametrize(("backend", "rows"), [("eager", list), ("eager", stream), ("xla", list)])
 def test_the_static_trainer_resumes_bit_for_bit(backend, rows, tmp_path):
     options = RUN | {"backend": backend, "output_dir": str(tmp_path)}
-    whole = neuron_trainer(options | {"save_strategy": "steps", "save_steps": 1}, rows=rows() or ROWS)
-    whole.train()
+    unbroken = neuron_trainer(options | saving(tmp_path, save_steps=1), rows=rows() or ROWS)
+    unbroken.train()
     for step in (1, 3, 4):
         resumed = neuron_trainer(options, rows=rows() or ROWS)
         resumed.train(str(tmp_path / f"checkpoint-{step}"))
-        assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
-        assert losses(resumed) == losses(whole)
+        assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
+        assert losses(resumed) == losses(unbroken)
+
+
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    neuron_trainer(saving(folder)).train()
+    return folder
 
 
 @pytest.fixture
-def saved(tmp_path):
-    neuron_trainer({"output_dir": str(tmp_path), "save_strategy": "steps"}).train()
-    return tmp_path / "checkpoint-2"
+def saved(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run") / "checkpoint-2"
 
 
 def test_true_takes_the_newest_checkpoint_and_the_run_may_be_made_longer(saved):
@@ -102,7 +114,7 @@ def test_a_bad_stream_is_named(build):
 
 
 def test_a_resumed_run_takes_its_new_learning_rate_and_counts_its_earlier_checkpoints(tmp_path):
-    options = {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1, "save_total_limit": 2}
+    options = saving(tmp_path, save_steps=1, save_total_limit=2)
     neuron_trainer(options).train()
     resumed = neuron_trainer(options | {"max_steps": 4, "learning_rate": 4e-5})
     resumed.train(resume_from_checkpoint=True)
@@ -113,6 +125,6 @@ def test_a_resumed_run_takes_its_new_learning_rate_and_counts_its_earlier_checkp
 
 def test_a_rollout_that_was_scored_without_a_reference_policy_is_not_given_one(tmp_path):
     options = {"output_dir": str(tmp_path), "num_iterations": 2}
-    neuron_trainer(options | {"save_strategy": "steps", "max_steps": 1}).train()
+    neuron_trainer(options | saving(tmp_path, max_steps=1)).train()
     with pytest.raises(ValueError, match="scored with beta=0"):
         neuron_trainer(options | {"beta": 0.1}).train(resume_from_checkpoint=True)
