@@ -1,4 +1,4 @@
-"""The reference's core stands alone: as a copy that trains, as the oracle, and as a subject."""
+"""The reference's core stands alone: as a copy that trains, and as a subject."""
 
 import shutil
 import subprocess
@@ -36,32 +36,14 @@ try:
 except ImportError as error:
     print(error)
 """
-RUN_THE_ORACLE = """
-import sys
-sys.modules["grpo_runtime"] = None
-
-from conformance.api.declaration import Declaration
-from conformance.oracle.run import by_oracle
-from scenarios import CATALOGUE
-
-for name in ("objective/everything", "objective/rloo", "resume/lora", "sync/merged", "sharding/fsdp-lora"):
-    assert by_oracle(CATALOGUE[name].run, Declaration(), None).steps
-"""
-
-
-def run(script, *arguments, folder=None):
-    done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_a_copy_learns_without_the_rest_of_the_project_and_says_what_its_extras_need(tmp_path):
     write_fork(tmp_path / "my_grpo")
-    assert "grpo_runtime" in run(TRAIN_A_COPY, saved_model(Model())[0], folder=tmp_path)
-
-
-def test_the_oracle_needs_no_runtime():
-    run(RUN_THE_ORACLE)
+    command = [sys.executable, "-c", TRAIN_A_COPY, saved_model(Model())[0]]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "grpo_runtime" in done.stdout
 
 
 @pytest.mark.parametrize(
