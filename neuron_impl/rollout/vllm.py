@@ -9,6 +9,8 @@ from grpo_runtime.vllm.client import EngineError
 from grpo_runtime.vllm.protocol import Completion, sampling_requests
 from grpo_runtime.vllm.weight_sync import VllmSampler
 
+from ..options import NeuronOptions
+
 
 @dataclass
 class PrefetchedRollout:
@@ -21,6 +23,7 @@ class PrefetchedRollout:
 
 
 class OverlappingSampler(VllmSampler):
+    config: NeuronOptions
     prefetched: PrefetchedRollout | None = None
 
     def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[Completion]:
