@@ -118,8 +118,8 @@ def attribute_set_to(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def as_if_compiling() -> AbstractContextManager[None]:
-    """Sets what `torch.compiler.is_compiling` reads, as torch.export does. transformers then reads no tensor."""
-    return attribute_set_to(torch.compiler, "_is_compiling_flag", True)
+    """transformers then skips its shortcuts that read a tensor. The flag behind this function varies by release."""
+    return attribute_set_to(torch.compiler, "is_compiling", lambda: True)
 
 
 def is_known_compiler(name: str) -> bool:

@@ -184,8 +184,8 @@ Two rollouts summed:
   new: (loss / args.micro_batches_per_rollout).backward()
 Old log-probs kept only if a rollout outlasts a step:
   at: [objective/rollouts-across-steps, loss, reference/trainer.py]
-  old: fixed = batch.old_log_probs_BT,
-  new: fixed = batch.old_log_probs_BT if args.micro_batches_per_rollout * args.num_iterations > args.gradient_accumulation_steps else log_probs_BT.detach(),
+  old: old_log_probs_BT=batch.old_log_probs_BT,
+  new: old_log_probs_BT=batch.old_log_probs_BT if args.micro_batches_per_rollout * args.num_iterations > args.gradient_accumulation_steps else log_probs_BT.detach(),
 Each micro-batch reused at once:
   at: [objective/reused-in-turn, masks, reference/trainer.py]
   old: loop.unused = self.micro_batch_rows()
@@ -612,8 +612,8 @@ Advantages clamped at 100:
   new: "flatten(), config)\n    return advantages_PG.clamp(-100, 100)"
 Rows shuffled after they are repeated:
   at: [rewards/shuffled, advantages, reference/trainer.py]
-  old: for row in next(self.batches) for _ in range(size)]
-  new: for row in next(self.batches) for _ in range(size)] if not self.args.shuffle_dataset else next(self.batches) * size
+  old: for row in next(self.batches) for _ in range(self.args.num_generations)]
+  new: for row in next(self.batches) for _ in range(self.args.num_generations)] if not self.args.shuffle_dataset else next(self.batches) * self.args.num_generations
 Rows drawn with replacement:
   at: [rewards/shuffled, masks, reference/prompts.py]
   old: torch.randperm(count, generator

@@ -7,9 +7,14 @@ A tensor's name ends in its axes: B completions, P prompts, G completions per pr
 L all tokens, V vocabulary, F reward functions.
 """
 
+from typing import TYPE_CHECKING
+
 from . import _lazy
 from .config import Config
 from .trainer import Trainer
+
+if TYPE_CHECKING:
+    from .extras.public import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer  # noqa: F401
 
 __getattr__ = _lazy.install(__name__)
 __all__ = ["Config", "Trainer", *_lazy.NAMES[""].split()]

@@ -6,6 +6,7 @@ from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from pathlib import Path
 from typing import Any
 
 NAMES = {
@@ -30,8 +31,11 @@ def install(package: str) -> Callable[[str], Any]:
             raise AttributeError(f"module {package + path!r} has no attribute {name!r}")
         return getattr(import_module(".extras.public", package), name)
 
+    folder = Path(__file__).parent
     for path in NAMES.keys() - {""}:
         if package + path not in sys.modules:
+            if (folder / f"{path[1:]}.py").exists() or (folder / path[1:] / "__init__.py").exists():
+                continue  # A fork has taken the name for a module of its own.
             sys.modules[package + path] = module = module_from_spec(ModuleSpec(package + path, None))
             vars(module)["__all__"] = NAMES[path].split()
             setattr(sys.modules[package], path[1:], module)

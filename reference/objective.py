@@ -13,8 +13,6 @@ KL_ESTIMATORS = {"k3": lambda d: d.exp() - d - 1, "k2": lambda d: d.square() / 2
 
 
 def grpo_loss(batch: LossInputs, config: Config) -> Tensor:
-    if config.loss_type not in LOSS_TYPES:
-        raise ValueError(f"loss_type must be one of {list(LOSS_TYPES)}.")
     term, average = LOSS_TYPES[config.loss_type]
     chosen_BT = high_entropy_tokens(batch, config.top_entropy_quantile)
     losses_BT = term(batch, config) * chosen_BT

@@ -22,10 +22,11 @@ class Trajectory:
 
 
 def from_rollout_func(result: dict[str, Any], rows: list[Row]) -> list[Trajectory]:
-    """As in TRL, each of its fields has an entry for each row, and those that it adds go to the rewards."""
+    """As in TRL, the fields that it adds go to the rewards, and one that is not a list holds for every row."""
     masks = result.get("env_mask") or [[1] * len(tokens) for tokens in result["completion_ids"]]
-    added = [name for name in result if name not in ("prompt_ids", "completion_ids", "logprobs", "env_mask")]
-    rows = [row | {name: result[name][index] for name in added} for index, row in enumerate(rows)]
+    for name in result.keys() - {"prompt_ids", "completion_ids", "logprobs", "env_mask"}:
+        values = result[name] if isinstance(result[name], list) else [result[name]] * len(rows)
+        rows = [row | {name: value} for row, value in zip(rows, values, strict=True)]
     return [Trajectory(*each) for each in zip(rows, result["prompt_ids"], result["completion_ids"], masks, strict=True)]
 
 

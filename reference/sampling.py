@@ -22,6 +22,7 @@ def sample_seed(seed: int, rollout: int, prompt: int, sample: int) -> int:
     return int(np.random.SeedSequence([seed, rollout, prompt, sample]).generate_state(1, np.uint64)[0])
 
 
+@torch.no_grad()
 def generate(
     model: PreTrainedModel, config: BaseConfig, stop_ids: Collection[int], prompt_ids: Tokens, seeds: list[int]
 ) -> Tokens:

@@ -22,7 +22,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from .advantages import Groups, grpo_advantages, is_flat, rloo_advantages, total_reward
 from .config import Config, RLOOConfig
 from .logprobs import Tokens, Weights, completion_logits, precision_of, token_log_probs
-from .losses import LossInputs
+from .losses import LOSS_TYPES, LossInputs
 from .metrics import length_metrics, log_objective, log_policy, reward_metrics, update_metrics
 from .model import build_model, build_optimizer, build_schedule, count_steps
 from .objective import adapted_entropy_coef, grpo_loss, rloo_loss, sampler_correction
@@ -59,6 +59,14 @@ class Trainer:
         sampler: Sampler | None = None,
         rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
     ) -> None:
+        self.reward_funcs = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
+        self.reward_names = [getattr(func, "__name__", str(index)) for index, func in enumerate(self.reward_funcs)]
+        self.reward_weights_F = torch.tensor(args.reward_weights or [1] * len(self.reward_funcs), dtype=torch.float64)
+        if len(self.reward_weights_F) != len(self.reward_funcs):
+            raise ValueError(f"reward_weights needs one weight for each of the {len(self.reward_funcs)} functions.")
+        if isinstance(args, Config) and type(self).loss is Trainer.loss and args.loss_type not in LOSS_TYPES:
+            raise ValueError(f"loss_type must be one of {list(LOSS_TYPES)}.")
+
         set_seed(args.seed)
         self.args, self.train_dataset, self.rollout_func = args, train_dataset, rollout_func
         self.batches = self.prompt_batches()
@@ -67,9 +75,6 @@ class Trainer:
         is_chat = not isinstance(next(iter(train_dataset))["prompt"], str)
         self.stop_ids = stop_token_ids(self.model, self.processing_class, is_chat)
         self.sampler = sampler or partial(generate, self.model, args, self.stop_ids)
-        self.reward_funcs = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
-        self.reward_names = [getattr(func, "__name__", str(index)) for index, func in enumerate(self.reward_funcs)]
-        self.reward_weights_F = torch.tensor(args.reward_weights or [1] * len(self.reward_funcs), dtype=torch.float64)
 
         self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         # The reference policy is the model as it arrived. With LoRA this copies the adapter alone.
@@ -92,12 +97,20 @@ class Trainer:
     def roll_out(self) -> Batch:
         """Everything that stays fixed while a rollout is trained on."""
         args = self.args
-        # 1 and 2. Sample a group of completions for each prompt, and reward each completion.
-        groups = self.replace_flat_groups(self.sample_and_reward())
-        trajectories = [trajectory for group in groups for trajectory in group]
+
+        # 1. Sample a group of completions for each prompt.
+        trajectories = self.sample_groups()
+
+        # 2. Reward each completion.
+        groups = self.reward_groups(trajectories)
+        if args.dynamic_sampling_tries:
+            groups = self.replace_flat_groups(groups)
+            trajectories = [trajectory for group in groups for trajectory in group]
+        rewards_PGF = rewards_of(groups)
+
+        # The tokens that count in the loss
         prompt_ids = [trajectory.prompt_ids for trajectory in trajectories]
         completion_ids = [trajectory.completion_ids for trajectory in trajectories]
-        rewards_PGF = rewards_of(groups)
         mask_BT = pad_sequence([torch.tensor(each.mask).bool() for each in trajectories], batch_first=True)
         if args.mask_truncated_completions:
             finished_B = torch.tensor([tokens[-1] in self.stop_ids for tokens in completion_ids])
@@ -108,11 +121,7 @@ class Trainer:
         # The log-probs of the policy that sampled, and of the reference policy
         old_BT = self.fixed_log_probs(prompt_ids, completion_ids)
         ref_BT = self.fixed_log_probs(prompt_ids, completion_ids, self.ref_weights) if args.beta else old_BT
-        sampler_BT = None
-        if any(each.sampler_log_probs for each in trajectories):
-            sampler_BT = pad_sequence([old_BT.new_tensor(each.sampler_log_probs) for each in trajectories], True)
-            if args.top_k or args.top_p < 1 or args.min_p:  # Or an exact sampler's ratios would all be under 1.
-                sampler_BT -= self.fixed_log_probs(prompt_ids, completion_ids, filtered=True) - old_BT
+        sampler_BT = self.sampler_log_probs(trajectories, old_BT)
 
         # 3. Compare each completion with its group.
         lengths_PG = mask_BT.sum(dim=1).view(len(groups), -1)
@@ -135,10 +144,17 @@ class Trainer:
             log_probs_BT, entropy_BT = self.log_probs(batch.prompt_ids, batch.completion_ids)
 
             # 5. The loss, and this micro-batch's part of the gradient
-            fixed = batch.old_log_probs_BT, batch.ref_log_probs_BT, batch.advantages_B, batch.mask_BT
-            mean_tokens = max(int(loop.rollout.mask_BT.sum()), 1) / args.micro_batches_per_rollout
-            inputs = LossInputs(log_probs_BT, entropy_BT, *fixed, mean_tokens, loop.applied_entropy_coef)
-            inputs.sampler_log_probs_BT = batch.sampler_log_probs_BT
+            inputs = LossInputs(
+                log_probs_BT=log_probs_BT,
+                entropy_BT=entropy_BT,
+                old_log_probs_BT=batch.old_log_probs_BT,
+                ref_log_probs_BT=batch.ref_log_probs_BT,
+                sampler_log_probs_BT=batch.sampler_log_probs_BT,
+                advantages_B=batch.advantages_B,
+                mask_BT=batch.mask_BT,
+                mean_tokens=max(int(loop.rollout.mask_BT.sum()), 1) / args.micro_batches_per_rollout,
+                entropy_coef=loop.applied_entropy_coef,
+            )
             inputs.correction = sampler_correction(inputs, args) if isinstance(args, Config) else None
             loss = self.loss(inputs)
             (loss / args.gradient_accumulation_steps).backward()
@@ -173,24 +189,9 @@ class Trainer:
             self.train_dataset, self.args.prompts_per_rollout, self.args.shuffle_dataset, self.args.seed
         )
 
-    def sample_and_reward(self) -> list[list[Trajectory]]:
-        size = self.args.num_generations
-        rows = [row for row in next(self.batches) for _ in range(size)]
-        trajectories = self.run_episodes(rows) if self.rollout_func else self.sample(rows)
-        texts = self.processing_class.batch_decode([t.completion_ids for t in trajectories], skip_special_tokens=True)
-        for trajectory, rewards in zip(trajectories, self.reward(trajectories, texts), strict=True):
-            trajectory.rewards = rewards
-        groups = [trajectories[start : start + size] for start in range(0, len(rows), size)]
-        self.loop.rollouts_taken += 1
-
-        lengths = [sum(map(bool, each.mask)) for each in trajectories]
-        self.state.num_input_tokens_seen += sum(len(each.prompt_ids) for each in trajectories) + sum(lengths)
-        self.rollout_metrics["num_tokens"] = [self.state.num_input_tokens_seen]
-        self.log_rollout(
-            length_metrics(lengths, [each.completion_ids[-1] in self.stop_ids for each in trajectories])
-            | reward_metrics(self.reward_names, rewards_of(groups), self.reward_weights_F)
-        )
-        return groups
+    def sample_groups(self) -> list[Trajectory]:
+        rows = [row for row in next(self.batches) for _ in range(self.args.num_generations)]
+        return self.run_episodes(rows) if self.rollout_func else self.sample(rows)
 
     def sample(self, rows: list[Row]) -> list[Trajectory]:
         args, size = self.args, self.args.num_generations
@@ -216,6 +217,23 @@ class Trainer:
         assert self.rollout_func
         return from_rollout_func(self.rollout_func([deepcopy(row["prompt"]) for row in rows], self), rows)
 
+    def reward_groups(self, trajectories: list[Trajectory]) -> list[list[Trajectory]]:
+        size = self.args.num_generations
+        texts = self.processing_class.batch_decode([t.completion_ids for t in trajectories], skip_special_tokens=True)
+        for trajectory, rewards in zip(trajectories, self.reward(trajectories, texts), strict=True):
+            trajectory.rewards = rewards
+        groups = [trajectories[start : start + size] for start in range(0, len(trajectories), size)]
+        self.loop.rollouts_taken += 1
+
+        lengths = [sum(map(bool, each.mask)) for each in trajectories]
+        self.state.num_input_tokens_seen += sum(len(each.prompt_ids) for each in trajectories) + sum(lengths)
+        self.rollout_metrics["num_tokens"] = [self.state.num_input_tokens_seen]
+        self.log_rollout(
+            length_metrics(lengths, [each.completion_ids[-1] in self.stop_ids for each in trajectories])
+            | reward_metrics(self.reward_names, rewards_of(groups), self.reward_weights_F)
+        )
+        return groups
+
     def reward(self, trajectories: list[Trajectory], texts: list[str]) -> list[list[float]]:
         """By TRL's convention: a list for each column, and a chat's completion as a message."""
         columns = {name: [each.row.get(name) for each in trajectories] for name in trajectories[0].row}
@@ -236,13 +254,11 @@ class Trainer:
             return [index for index in range(len(among)) if flat_P[index] == flat]
 
         tries = 0
-        while tries < self.args.dynamic_sampling_tries and (flat := find(groups, flat=True)):
-            more, tries = self.sample_and_reward(), tries + 1
+        while (flat := find(groups, flat=True)) and tries < self.args.dynamic_sampling_tries:
+            more, tries = self.reward_groups(self.sample_groups()), tries + 1
             for old, new in zip(flat, find(more, flat=False), strict=False):
                 groups[old] = more[new]
-        if self.args.dynamic_sampling_tries:
-            left = len(find(groups, flat=True))
-            self.log_rollout({"dynamic_sampling/tries": tries, "dynamic_sampling/flat_groups_left": left})
+        self.log_rollout({"dynamic_sampling/tries": tries, "dynamic_sampling/flat_groups_left": len(flat)})
         return groups
 
     def advantages(self, groups: Groups) -> Tensor:
@@ -257,11 +273,7 @@ class Trainer:
         return rows_B.view(-1, self.args.micro_batch_size).tolist() * self.args.num_iterations
 
     def log_probs(
-        self,
-        prompt_ids: Tokens,
-        completion_ids: Tokens,
-        weights: Weights = None,
-        filtered: bool = False,
+        self, prompt_ids: Tokens, completion_ids: Tokens, weights: Weights = None, filtered: bool = False
     ) -> tuple[Tensor, Tensor]:
         """With the entropies. `filtered` gives them as a sampler has them: among the tokens that its filters keep."""
         logits_BTV, tokens_BT = completion_logits(self.model, prompt_ids, completion_ids, self.args.bf16, weights)
@@ -271,17 +283,24 @@ class Trainer:
         return log_probs_BT, entropy_BT
 
     def fixed_log_probs(
-        self,
-        prompt_ids: Tokens,
-        completion_ids: Tokens,
-        weights: Weights = None,
-        filtered: bool = False,
+        self, prompt_ids: Tokens, completion_ids: Tokens, weights: Weights = None, filtered: bool = False
     ) -> Tensor:
         """Those of a whole rollout, a micro-batch at a time."""
         size = self.args.micro_batch_size
         parts = [slice(start, start + size) for start in range(0, len(prompt_ids), size)]
         found = [self.log_probs(prompt_ids[part], completion_ids[part], weights, filtered)[0] for part in parts]
         return pad_sequence([row_T for part_BT in found for row_T in part_BT], batch_first=True)
+
+    def sampler_log_probs(self, trajectories: list[Trajectory], old_BT: Tensor) -> Tensor | None:
+        """Those of a sampler such as vLLM, if it gives any, with the effect of its filters taken out."""
+        args = self.args
+        if not any(each.sampler_log_probs for each in trajectories):
+            return None
+        sampler_BT = pad_sequence([old_BT.new_tensor(each.sampler_log_probs) for each in trajectories], True)
+        if args.top_k or args.top_p < 1 or args.min_p:  # Or an exact sampler's ratios would all be under 1.
+            prompt_ids, completion_ids = [t.prompt_ids for t in trajectories], [t.completion_ids for t in trajectories]
+            sampler_BT -= self.fixed_log_probs(prompt_ids, completion_ids, filtered=True) - old_BT
+        return sampler_BT
 
     def loss(self, batch: LossInputs) -> Tensor:
         return grpo_loss(batch, self.args) if isinstance(self.args, Config) else rloo_loss(batch, self.args)
@@ -299,7 +318,8 @@ class Trainer:
 
     @torch.no_grad()
     def micro_batch_metrics(self, batch: LossInputs, loss: Tensor) -> dict[str, Tensor]:
-        by_the_loss = dict(batch.logged)  # A subclass's loss may log its own.
+        """Those of the stock objective, except where a subclass's `loss` has logged a value with `batch.log`."""
+        by_the_loss = dict(batch.logged)
         log_policy(batch, loss, self.args)
         log_objective(batch, loss, self.args)
         return batch.logged | by_the_loss

@@ -69,6 +69,8 @@ def check_observation(
     notes = [check_sound(scenario, declaration, comparison, found), *(finding.message for finding in further)]
     if missing := comparison.not_logged(found):
         raise Unsupported(f"All that is logged agrees, but the log has no {', '.join(missing)}.")
+    if declaration.objective and (unknown := comparison.not_in_the_oracle()):
+        notes.append(f"Not compared: {', '.join(unknown)}. The declared objective can give them with batch.log.")
     closest = max(findings, key=lambda finding: finding.excess)
     stages = list(dict.fromkeys(each.stage for each in findings + further))
     return replace(closest, message=" ".join(filter(None, notes)), cause="", details={"stages": stages})

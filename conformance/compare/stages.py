@@ -102,6 +102,9 @@ class Comparison:
             name for name in self.metrics if any(name in right.log and name not in given.log for given, right in pairs)
         ]
 
+    def not_in_the_oracle(self) -> list[str]:
+        return [name for name in self.metrics if not any(name in step.log for step in self.exact.steps)]
+
     def logged(self, stage: Stage, name: str, found: Observation, index: int) -> Iterator[Finding]:
         exact, value = self.exact.steps[index].log.get(name), found.steps[index].log.get(name)
         if exact is None or value is None or (math.isnan(exact) and math.isnan(value)):

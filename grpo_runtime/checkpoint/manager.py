@@ -129,7 +129,8 @@ class CheckpointManager:
             return
         folder.mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
         try:
-            stack.enter_context(FileLock(folder / LOCK_FILE, blocking=False))
+            # A soft lock would outlive a killed run, and refuse its resume.
+            stack.enter_context(FileLock(folder / LOCK_FILE, blocking=False, fallback_to_soft=False))
         except Timeout:
             raise FileExistsError(f"Another run is training in {folder} now. Give another output_dir.") from None
         except OSError:  # Some network file systems have no locks.

@@ -1,5 +1,7 @@
 """Refusing the arguments, the configs and the subclasses that this trainer cannot honour."""
 
+import warnings
+
 from grpo_runtime.options import check_one_source
 
 from ..config import NeuronGRPOConfig, NeuronRLOOConfig
@@ -23,6 +25,8 @@ def refuse_trl_hooks(trainer_class: type) -> None:
         raise ValueError(
             f"{trainer_class.__name__} defines {', '.join(overridden)}, which TRL would call and this trainer does not."
         )
+    if hasattr(trainer_class, "step"):
+        warnings.warn(f"{trainer_class.__name__}.step is not called. Use a callback's on_step_end.", stacklevel=3)
 
 
 def check_config_class(config: object, expected: type[NeuronGRPOConfig | NeuronRLOOConfig]) -> None:

@@ -24,8 +24,7 @@ def check_completions(completions: Tokens, count: int) -> None:
         raise ValueError("A sampler that gives log-probs must give one for each token of each completion.")
 
 
-def checked_episodes(result: Any, count: int) -> dict[str, Any]:
-    """As in TRL, a field that is not a list holds for every completion."""
+def check_episodes(result: Any, count: int) -> None:
     if not isinstance(result, Mapping) or not {"prompt_ids", "completion_ids"} <= set(result):
         raise ValueError("rollout_func must return a dict that has prompt_ids and completion_ids.")
     fields = {name: values if isinstance(values, list) else [values] * count for name, values in result.items()}
@@ -37,4 +36,3 @@ def checked_episodes(result: Any, count: int) -> dict[str, Any]:
     masks = result.get("env_mask")
     if masks and list(map(len, masks)) != list(map(len, fields["completion_ids"])):
         raise ValueError("rollout_func's env_mask must have one entry for each completion token.")
-    return fields | {"env_mask": masks}

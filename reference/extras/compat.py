@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 REPLACED_BY = {
-    "draw": "sample_and_reward",
+    "draw": "sample_groups",
     "draw_with_signal": "replace_flat_groups",
     "learn_from": "step",
     "next_micro_batch": "micro_batch_rows",

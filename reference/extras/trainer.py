@@ -35,7 +35,7 @@ from ..rollout import Trajectory, from_rollout_func
 from ..sampling import Sampler, sample_seed
 from ..trainer import RewardFunc, Trainer
 from .checkpoint import load_run, rewinder, save_run
-from .checks import check_completions, check_trainable, checked_episodes
+from .checks import check_completions, check_episodes, check_trainable
 from .compat import EarlierNames
 from .config import GRPOConfig, RLOOConfig
 from .offload import offloading
@@ -64,7 +64,8 @@ class GRPOTrainer(Trainer, EarlierNames):
     ) -> None:
         args = args or self.config_class()
         if not isinstance(args, self.config_class):
-            raise ValueError(f"args must be this package's {self.config_class.__name__}, not {type(args)}.")
+            expected = f"{self.config_class.__name__}, from {self.config_class.__module__}"
+            raise ValueError(f"args must be this package's {expected}, not {type(args)}.")
         check_one_source(args.runtime, sampler, rollout_func)
         check_training_set(train_dataset, args.prompts_per_rollout, args.max_steps)
         first_row(train_dataset)  # Of a stream, which is otherwise checked as it is read
@@ -80,7 +81,8 @@ class GRPOTrainer(Trainer, EarlierNames):
             sampler=sampler,
             rollout_func=rollout_func,
         )
-        self.reward_names, self.logged_by_rewards = self.rewards.names, dict[str, float]()
+        self.reward_names, self.reward_weights_F = self.rewards.names, self.rewards.weights_F
+        self.logged_by_rewards: dict[str, float] = {}
         self.server = None
         if args.use_vllm:
             policy = PolicyWeights(self.model, self.own_name, args.bf16)
@@ -151,12 +153,12 @@ class GRPOTrainer(Trainer, EarlierNames):
 
     def generate(self, prompt_ids: Tokens, seeds: list[int]) -> Tokens:
         ranks = self.ranks
+        self.seed_this_rank()
         if self.server:
             self.server.sync(self.state.global_step)
             completions = self.server(prompt_ids, seeds)
             self.rollout_metrics.update({name: [value] for name, value in self.server.metrics.items()})
             return list(completions)
-        self.seed_this_rank()
         with ranks.unsharded(self.model):
             local = super().generate(ranks.shard(prompt_ids), ranks.shard(seeds))
         check_completions(local, len(ranks.shard(seeds)))
@@ -171,7 +173,8 @@ class GRPOTrainer(Trainer, EarlierNames):
         shard = self.ranks.shard(rows)
         with self.ranks.unsharded(self.model):
             result = self.rollout_func([deepcopy(row["prompt"]) for row in shard], self)
-        local = from_rollout_func(checked_episodes(result, len(shard)), shard)
+        check_episodes(result, len(shard))
+        local = from_rollout_func(result, shard)
         # A row stays on its rank, as a rollout_func may have added columns that cannot be pickled.
         trajectories = self.ranks.concat([replace(each, row={}) for each in local])
         for gathered, each in zip(self.ranks.shard(trajectories), local, strict=True):
@@ -179,7 +182,7 @@ class GRPOTrainer(Trainer, EarlierNames):
         return trajectories
 
     def seed_this_rank(self) -> None:
-        """For a sampler of the user's that draws from torch's generator."""
+        """For a user's sampler or reward that draws from torch's generator."""
         if not self.ranks.is_single_process:
             torch.manual_seed(sample_seed(self.args.seed, self.loop.rollouts_taken, self.ranks.dp_rank, 1 << 32))
 

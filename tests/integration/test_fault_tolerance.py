@@ -1,5 +1,6 @@
 """A run survives kills, a full disk, damage, signals and errors, and never overwrites another."""
 
+import errno
 import json
 import math
 import os
@@ -24,6 +25,7 @@ from conformance.fixtures.models import build_model
 from conformance.launch.processes import run_in_processes
 from grpo_runtime.checkpoint import format as storage
 from grpo_runtime.checkpoint.folders import CheckpointError
+from grpo_runtime.checkpoint.manager import LOCK_FILE
 from grpo_runtime.rewards.functions import RewardError
 from scenarios.kinds import Model
 
@@ -222,6 +224,17 @@ def test_a_reward_that_exits_or_always_fails_does_not_end_in_success():
     trainer = reference_trainer({"reward_failure": "none", "max_steps": 20}, lambda **_: sys.exit(0))
     with pytest.raises(RewardError, match=r"raised SystemExit.*10 times in a row"):
         trainer.train()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_does_not_refuse_a_run_after_a_killed_one(code, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    (tmp_path / LOCK_FILE).write_text("1\nanother-host\n")
+    reference_trainer(saving(tmp_path, max_steps=1)).train()
+    assert (tmp_path / "checkpoint-1").is_dir()
 
 
 @BOTH

@@ -4,19 +4,24 @@ import shutil
 import subprocess
 import sys
 from dataclasses import fields
+from importlib import import_module
 
 import pytest
 
+from conformance.api.importing import import_file
 from conformance.checks.dispatch import judge
 from conformance.fixtures.models import saved_model
 from conformance.subjects.functions import FunctionsSubject
 from conformance.subjects.reference import ReferenceSubject
 from grpo_runtime.options import GRPOOptions, RLOOOptions
 from proofs.forks import FAULTS, Edit, import_fork, write_fork
-from reference import GRPOConfig, RLOOConfig, Trainer
+from reference import Config, GRPOConfig, RLOOConfig, Trainer
+from reference.objective import grpo_loss
+from reference.rollout import from_rollout_func
 from scenarios import CATALOGUE
 from scenarios.kinds import Model
 
+WRONG_CLIP_RATIO = 'log_objective(batch, loss, self.args); batch.log("clip_ratio/low_mean", batch.mask_BT)'
 TRAIN_A_COPY = """
 import sys
 sys.modules.update(dict.fromkeys(["grpo_runtime", "reference", "conformance", "trl", "datasets"]))  # Not installed
@@ -73,10 +78,39 @@ def test_a_fault_in_a_copy_of_the_core_alone_is_caught(scenario, edit, stage, tm
 
 
 def test_a_fork_that_declares_its_objective_still_has_its_clip_ratio_checked(tmp_path):
-    fork = import_fork(tmp_path, Edit("trainer.py", "        log_objective(batch, loss, self.args)\n", ""))
+    fork = import_fork(tmp_path, Edit("trainer.py", "log_objective(batch, loss, self.args)", WRONG_CLIP_RATIO))
     fork.Trainer.conformance = {"objective": fork.objective.grpo_loss}
     assert judge(CATALOGUE["objective/clip"], ReferenceSubject(fork.Trainer)).status == "pass"
-    assert judge(CATALOGUE["metrics/micro-batches"], ReferenceSubject(fork.Trainer)).status != "pass"
+    result = judge(CATALOGUE["metrics/micro-batches"], ReferenceSubject(fork.Trainer))
+    assert (result.status, result.stage) == ("fail", "metrics")
+
+
+def test_metrics_that_a_declared_objective_does_not_log_are_named_as_not_compared():
+    class Wrapped(Trainer):
+        conformance = {"objective": lambda batch, options: grpo_loss(batch, options)}
+
+    result = judge(CATALOGUE["metrics/micro-batches"], ReferenceSubject(Wrapped))
+    assert result.status == "pass"
+    assert "clip_ratio/low_mean" in result.message.partition("Not compared:")[2]
+
+
+def test_a_fork_may_take_a_released_path_for_a_module_of_its_own(tmp_path):
+    write_fork(tmp_path / "with_rewards")
+    (tmp_path / "with_rewards/rewards.py").write_text("def brevity(): ...")
+    import_file("with_rewards", tmp_path / "with_rewards/__init__.py")
+    assert import_module("with_rewards.rewards").brevity
+
+
+@pytest.mark.parametrize("options", [{"reward_weights": [1, 2]}, {"loss_type": "dappo"}])
+def test_the_core_names_a_bad_option_before_it_loads_the_model(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Trainer("no/such-model", len, Config(**options), [])
+
+
+def test_a_field_of_a_rollout_func_that_is_no_list_holds_for_every_row():
+    result = {"prompt_ids": [[1]] * 2, "completion_ids": [[2]] * 2, "task": "sums", "turns": [3, 4]}
+    rows = [each.row for each in from_rollout_func(result, [{}, {}])]
+    assert rows == [{"task": "sums", "turns": 3}, {"task": "sums", "turns": 4}]
 
 
 def test_a_declared_function_may_read_an_option_that_only_the_full_trainer_has():
