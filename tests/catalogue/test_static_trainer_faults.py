@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import evidence
 
 from conformance.checks.dispatch import judge
 from conformance.subjects.neuron import NeuronSubject
@@ -144,11 +143,6 @@ ON_XLA = [
     ("trainium/ahead-of-time", "compiles", "WarmsUpOneBucket"),
     ("trainium/ahead-of-time-vllm", "compiles", "WarmsUpWithoutSamplerLogProbs"),
 ]
-# Each fault on XLA compiles a whole run. CI has one for each kind of scenario and each stage.
-ON_XLA_IN_CI = {
-    *("graphs/one-bucket", "graphs/reused-rollouts", "graphs/rloo", "trainium/rules", "trainium/parity"),
-    *("trainium/tensor-parallel", "trainium/sampling", "trainium/ahead-of-time"),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -166,9 +160,7 @@ def test_a_fault_in_the_static_trainer(scenario, stage, plant, monkeypatch):
     assert (result.status, result.stage) == ("fail", stage), result.message
 
 
-@pytest.mark.parametrize(
-    ("scenario", "stage", "name"), [each if each[0] in ON_XLA_IN_CI else evidence(*each) for each in ON_XLA]
-)
+@pytest.mark.parametrize(("scenario", "stage", "name"), ON_XLA)
 def test_a_fault_on_xla(scenario, stage, name):
     result = judge(CATALOGUE[scenario], NeuronSubject("xla"), f"{Path(__file__).parents[1] / 'faulty_xla.py'}:{name}")
     assert (result.status, result.stage) == ("fail", stage), result.message

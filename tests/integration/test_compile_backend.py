@@ -91,7 +91,6 @@ def test_inductor_vectorises_only_the_loop_just_outside_a_reduction(level, expec
         assert TilingSelect().select_tiling([], [((19, 30), (30,))]) == expected
 
 
-@pytest.mark.evidence  # Inductor's first compile builds several C++ programs.
 def test_inductor_sums_a_transposed_tensor_whose_rows_do_not_fill_a_vector():
     def chosen_stretches(values, chosen):
         is_chosen = torch.arange(30) == chosen[:, None]
