@@ -52,7 +52,7 @@ def trained(server: Server, folder: Path, strike_at: str | None = None) -> torch
             Thread(target=restart).start()  # While the call is on its way
         return call(path, *rest)
 
-    client.call = striking
+    client.call = striking  # type: ignore[assignment]
     with warnings.catch_warnings(record=True) as retries:
         warnings.simplefilter("always")
         trainer.train()
