@@ -52,7 +52,7 @@ def test_each_known_failure_of_trl_has_a_reproduction():
     assert set(re.findall("`(.*?)`", headings)) == set(read_known(SHIPPED / "trl-1.20.yaml"))
 
 
-@pytest.mark.parametrize("page", ["concepts/one-step.md", "guide/train.md"])
+@pytest.mark.parametrize("page", ["concepts/one-step.md", "guide/data.md"])
 def test_a_worked_example_gives_the_numbers_that_it_shows(page):
     example = doctest.DocTestParser().get_doctest("\n".join(blocks_of(page, "pycon")), {}, page, page, 0)
     failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
