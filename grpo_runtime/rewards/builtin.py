@@ -1,7 +1,10 @@
-"""Rewards that many runs need. Those that compare take the right answer from the column `answer`."""
+"""Rewards that many runs need.
+
+Those that compare take the right answer from the column `answer`, or else from verl's `reward_model.ground_truth`.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -14,14 +17,39 @@ def text_of(completion: Any) -> str:
 
 def answers_in(right: Any) -> list[str]:
     """A list holds several that are right. A float is written out, so 7.0 is 7 and 1e-05 is 0.00001."""
+    right = right.tolist() if hasattr(right, "tolist") else right  # pandas reads a list as an array.
     several = right if isinstance(right, list | tuple) else [right]
     texts = (format(Decimal(repr(each)).normalize(), "f") if isinstance(each, float) else each for each in several)
     return [text for each in texts if each is not None and (text := str(each).strip())]
 
 
-def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+def ground_truth_in(reward_model: Any) -> Any:
+    """Of one row in verl's layout. Its question-answering sets hold several answers, as `{"target": [...]}`."""
+    if reward_model is None:
+        return None
+    if not isinstance(reward_model, Mapping) or "ground_truth" not in reward_model:
+        raise ValueError(f"A row has no answer, and its reward_model has no ground_truth: {reward_model!r:.80}")
+    truth = reward_model["ground_truth"]
+    if isinstance(truth, Mapping) and "target" not in truth:
+        raise ValueError(f"reward_model.ground_truth must be an answer or a list of them, not {truth!r:.80}")
+    return truth["target"] if isinstance(truth, Mapping) else truth
+
+
+def right_answers(answer: list[Any] | None, reward_model: list[Any] | None) -> list[list[str]]:
+    """For each row, from the two columns that may hold them."""
+    if answer is None:
+        if reward_model is None:
+            raise ValueError("The dataset needs the column 'answer', or verl's 'reward_model' with a ground_truth")
+        answer = [None] * len(reward_model)
+    pairs = zip(answer, reward_model or [None] * len(answer), strict=True)
+    return [answers_in(own) or answers_in(ground_truth_in(verls)) for own, verls in pairs]
+
+
+def exact_match(
+    completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None, **_: Any
+) -> list[float | None]:
     """1 if the completion is the answer, but for the white space around them. None where there is no answer."""
-    pairs = zip(completions, map(answers_in, answer), strict=True)
+    pairs = zip(completions, right_answers(answer, reward_model), strict=True)
     return [float(text_of(reply).strip() in right) if right else None for reply, right in pairs]
 
 
@@ -43,7 +71,9 @@ def length_penalty(limit: int, margin: int | None = None) -> Callable[..., list[
     return length
 
 
-def math_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+def math_answer(
+    completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None, **_: Any
+) -> list[float | None]:
     """1 if math-verify finds the final answers equal, as 1/2 and 0.5 are. None where it cannot read the right one.
 
     Of an answer in GSM8K's form, only what follows "####" is read.
@@ -59,7 +89,7 @@ def math_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[flo
         return verify(expected, found) if expected else None
 
     rewards: list[float | None] = []
-    for reply, right in zip(completions, answer, strict=True):
-        verdicts = {is_right(each, text_of(reply)) for each in answers_in(right)} - {None}
+    for reply, right in zip(completions, right_answers(answer, reward_model), strict=True):
+        verdicts = {is_right(each, text_of(reply)) for each in right} - {None}
         rewards.append(float(any(verdicts)) if verdicts else None)
     return rewards
