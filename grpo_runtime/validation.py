@@ -1,5 +1,6 @@
 """Checking a value against its type annotation with pydantic, and saying in words what would do."""
 
+import json
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import cache
@@ -83,6 +84,14 @@ def builtin(value: object) -> object:
         case Real():
             return float(value)
     return fspath(value) if isinstance(value, PathLike) else value
+
+
+def from_json(name: str, value: Any) -> Any:
+    """`HfArgumentParser` leaves a dict as the JSON that was typed. Any other value is given back."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.startswith("{") else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name}={value!r:.80} is not valid JSON: {error}.") from error
 
 
 def expected(rule: Any) -> str:

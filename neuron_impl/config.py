@@ -23,6 +23,11 @@ def option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
+def switch(description: str) -> Any:
+    """True, False, or by default None. `HfArgumentParser` would not take such a flag without a value."""
+    return field(default=None, metadata={"help": description, "nargs": "?", "const": True})
+
+
 @dataclass
 class StaticOptions(TrlConfig):
     """Building one touches no device. An option that is not honoured is refused by name."""
@@ -35,7 +40,7 @@ class StaticOptions(TrlConfig):
     logit_chunk_tokens: int = option(256, "The tokens whose logits are held at once.")
     sampling_chunk_tokens: int = option(16, "The tokens sampled between two reads of the device.")
     max_cache_bytes: int = option(2 << 30, "The most memory for the KV cache of one wave of sampling.")
-    bf16: bool | None = option(None, "Compute in bf16. By default on, unless the device is a CPU.")
+    bf16: bool | None = switch("Compute in bf16. By default on, unless the device is a CPU.")
     disable_dropout: bool = option(True, "Dropout is always off.")
     experimental: bool = option(False, "Accepted, and not needed.")
     max_prompt_length: int | None = option(None, "Cut longer prompts from the left, but for protected tokens.")
@@ -54,7 +59,7 @@ class StaticOptions(TrlConfig):
     reward_failure: str = option("raise", "Or 'none', to count a call that fails as None for each completion.")
     max_skipped_steps: int = option(3, "The steps in a row that may be skipped for a gradient that is not finite.")
     save_minutes: float | None = option(30.0, "Also save a checkpoint once this long has passed since the last.")
-    save_logs: bool | None = option(None, "Write the log, completions and a plot. By default unless nothing is saved.")
+    save_logs: bool | None = switch("Write the log, completions and a plot. By default unless nothing is saved.")
     try_largest_first: bool = option(True, "Run the largest bucket before step 1, so that a lack of memory shows then.")
     eval_pass_threshold: float = option(1.0, "The least total reward of a completion that passes, for pass@k.")
 
@@ -139,6 +144,9 @@ class NeuronGRPOConfig(StaticOptions, GRPOConfig):
 @dataclass
 class NeuronRLOOConfig(StaticOptions, RLOOConfig):
     """`trl.RLOOConfig`, for `NeuronRLOOTrainer`."""
+
+    # A tuple in TRL, of which `HfArgumentParser` cannot make a flag
+    reward_clip_range: list[float] | None = option(None, "The least and the most that a reward is clipped to.")
 
     algorithm = "rloo"
     # Not options: these turn off the parts of the shared objective that RLOO lacks.

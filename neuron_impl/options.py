@@ -3,16 +3,18 @@
 Everything below `config` takes `NeuronOptions`, so it needs no TRL, and a misspelt option is a type error.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from grpo_runtime.options import GRPOOptions, RLOOOptions
 from grpo_runtime.validation import Finite, Folder, NotNegative, PositiveCount, at_least, rules_of
 
 Size = Annotated[int, at_least(2)]
 Buckets = Annotated[list[Size], Field(min_length=1)]
+JsonDict = Annotated[str, Field(pattern=r"^\{", description="one written as JSON"), AfterValidator(json.loads)]
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ OPTION_RULES = {
     "output_dir": Folder | None,
     "generation_batch_size": Size | None,
     "steps_per_generation": PositiveCount | None,
+    "chat_template_kwargs": dict[Any, Any] | JsonDict | None,
     "scale_rewards": Annotated[
         Literal["group", "batch", "none"] | bool, Field(description="one of 'group', 'batch', 'none'")
     ],

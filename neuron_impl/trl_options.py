@@ -6,7 +6,7 @@ An option in no list must keep its default, so one that a later TRL adds is refu
 from dataclasses import MISSING, fields
 from typing import Any
 
-from grpo_runtime.validation import rules_of
+from grpo_runtime.validation import from_json, rules_of
 
 from .options import OPTION_RULES, ForwardedOptions
 
@@ -36,9 +36,9 @@ WITHOUT_EFFECT = {
     ),
 }
 
-# Other ways to say the default, among them what transformers turns it into, so that a config can be copied.
+# Other ways to say the default, among them what transformers and its parser turn it into.
 SAME_AS_DEFAULT: dict[str, list[Any]] = {
-    "debug": [[]],
+    "debug": [[], None],
     "tf32": [False],
     "include_num_input_tokens_seen": [False, "no"],
     "generation_kwargs": [{}],
@@ -92,6 +92,7 @@ def check_supported(config: Any) -> None:
         if name in HONOURED or name in WITHOUT_EFFECT or not declared_by_library(config, name):
             continue
         default = option.default if option.default_factory is MISSING else option.default_factory()
+        value = from_json(name, value) if name in SAME_AS_DEFAULT else value
         if value != default and value not in SAME_AS_DEFAULT.get(name, []) and not is_unset(value):
             shown = "..." if name.endswith("_token") else f"{value!r:.80}"
             reason = f" ({REFUSED[name]})" if name in REFUSED else ""

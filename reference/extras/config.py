@@ -1,11 +1,11 @@
 """The core's configs, with the options of a long run, and with every value checked."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from grpo_runtime.launch import data_parallel_size, process_count
 from grpo_runtime.options import CONVENTION_RULES, RULES, Options, check_combinations, check_groups
-from grpo_runtime.validation import PositiveCount, check_values, one_of
+from grpo_runtime.validation import PositiveCount, check_values, from_json, one_of
 from grpo_runtime.vllm.options import check_vllm_options
 
 from .. import config
@@ -56,6 +56,8 @@ class RunConfig(config.BaseConfig, OutputDir):
     vllm_max_gap: float | None = None
 
     def __post_init__(self) -> None:
+        for name in ("chat_template_kwargs", "lr_scheduler_kwargs"):
+            setattr(self, name, from_json(name, getattr(self, name)))
         narrower: dict[str, Any] = {"save_strategy": SaveStrategy, "save_steps": PositiveCount}
         check_values(self, {**RULES, **CONVENTION_RULES, **narrower, "loss_type": one_of(LOSS_TYPES)})
         check_combinations(self.runtime)
@@ -77,11 +79,21 @@ class RunConfig(config.BaseConfig, OutputDir):
         return self.per_device_train_batch_size * self.data_parallel_size
 
 
+class FlagTypes:
+    """`HfArgumentParser` makes each flag from an annotation, and cannot use those that these fields have."""
+
+    if not TYPE_CHECKING:
+        chat_template_kwargs: dict[str, Any] | str | None
+        lr_scheduler_kwargs: dict[str, Any] | str | None
+        resume_from_checkpoint: str | None
+        reward_clip_range: list[float] | None
+
+
 @dataclass
-class GRPOConfig(config.Config, RunConfig):
+class GRPOConfig(FlagTypes, config.Config, RunConfig):
     """For `GRPOTrainer`."""
 
 
 @dataclass
-class RLOOConfig(config.RLOOConfig, RunConfig):
+class RLOOConfig(FlagTypes, config.RLOOConfig, RunConfig):
     """For `RLOOTrainer`."""
