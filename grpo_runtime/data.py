@@ -1,7 +1,10 @@
 """Checking a dataset, and reading one that is a stream."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def is_stream(dataset: Any) -> bool:
@@ -70,6 +73,19 @@ def check_row(row: Any, index: int, name: str) -> None:
         raise ValueError(
             f"Row {index} of {name} has the prompt {row['prompt']!r:.200}. A prompt is a non-empty string, "
             "or a list of messages with a 'role' and a text 'content'."
+        )
+    check_characters(row["prompt"], f"Row {index} of {name}")
+
+
+def check_characters(prompt: Any, where: str) -> None:
+    """A tokenizer would refuse it with a TypeError, which names neither the row nor the cause."""
+    if isinstance(prompt, dict | list):
+        for part in prompt.values() if isinstance(prompt, dict) else prompt:
+            check_characters(part, where)
+    elif isinstance(prompt, str) and (half := SURROGATE.search(prompt)):
+        raise ValueError(
+            f"{where}: the prompt has {half[0]!a} after {prompt[: half.start()][-20:]!r}. That is half of a surrogate "
+            "pair, as when text is cut in the middle of an emoji. Remove it, or restore the other half."
         )
 
 

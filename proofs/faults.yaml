@@ -28,8 +28,8 @@ Tokens after the stop kept:
   new: continue
 A plain prompt without BOS:
   at: [masks/bos, masks, reference/prompts.py]
-  old: tokenizer(prompt)
-  new: tokenizer(prompt, add_special_tokens=False)
+  old: add_special_tokens=not has_bos
+  new: add_special_tokens=False
 Padding in the token count:
   at: [objective/dapo, loss, reference/trainer.py]
   old: int(loop.rollout.mask_BT.sum())
@@ -380,8 +380,8 @@ Only the tokenizer's EOS stops:
   new: ""
 BOS twice in a chat:
   at: [masks/chat, masks, reference/prompts.py]
-  old: tokenizer(text, add_special_tokens=False)
-  new: tokenizer(text)
+  old: ids = tokenizer.apply_chat_template(
+  new: ids = tokenizer("")["input_ids"] + tokenizer.apply_chat_template(
 The end of a turn does not stop:
   at: [masks/end-of-turn, masks, reference/prompts.py]
   old: "    if chat:"

@@ -24,10 +24,13 @@ def encode_prompt(
     tokenizer: PreTrainedTokenizerBase, prompt: str | list[Any], options: dict[str, Any] | None
 ) -> list[int]:
     if isinstance(prompt, str):
-        ids = tokenizer(prompt)["input_ids"]
+        has_bos = tokenizer.bos_token and prompt.startswith(tokenizer.bos_token)  # As templated text has
+        ids = tokenizer(prompt, add_special_tokens=not has_bos)["input_ids"]
     else:
-        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **options or {})
-        ids = tokenizer(text, add_special_tokens=False)["input_ids"]  # The template has written its BOS.
+        # An assistant's turn at the end is the start of the reply, unless the options say that it is not.
+        continues = prompt[-1]["role"] == "assistant" and (options or {}).get("continue_final_message", True)
+        options = {"add_generation_prompt": not continues, **(options or {}), "continue_final_message": continues}
+        ids = tokenizer.apply_chat_template(prompt, return_dict=False, **options)  # The template writes any BOS.
     if not ids:
         raise ValueError(f"The prompt {prompt!r:.200} has no tokens. Remove its row, or check the tokenizer.")
     return ids

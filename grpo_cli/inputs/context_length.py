@@ -2,6 +2,9 @@
 
 from unicodedata import normalize
 
+from jinja2 import TemplateError
+
+from grpo_runtime.chat import ChatTemplate
 from grpo_runtime.options import Options
 
 from ..errors import BadInput
@@ -20,21 +23,26 @@ def check_context_length(rows: Rows, model: str, config: Options) -> None:
         tokenizer = AutoTokenizer.from_pretrained(model, **remote)
     except (OSError, ValueError, AttributeError):
         return  # It has no limit, or is an adapter, or loading it will say what is wrong.
+    template = ChatTemplate(tokenizer, config.chat_template_kwargs)
 
     def fits(length: int) -> bool:
         return not 0 < limit < min(length, config.max_prompt_length or length) + config.max_completion_length
 
     for location, row in rows.items():
-        prompt, options = row["prompt"], config.chat_template_kwargs or {}
+        prompt = row["prompt"]
         if isinstance(prompt, str):
             text = prompt
         elif not tokenizer.chat_template:
             raise BadInput(f"{location}: the prompt is a chat, but the tokenizer of {model} has no chat template.")
         else:
-            text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, **options)
+            try:
+                text = template.render(prompt)
+            except (TemplateError, ValueError) as error:
+                raise BadInput(f"{location}: the prompt does not fit the chat template of {model}: {error}") from error
         if fits(most_tokens_in(text)):  # Nearly all do, and are then tokenised only by the trainer.
             continue
-        ids = tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"]
+        needs_bos = isinstance(prompt, str) and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        ids = tokenizer(text, add_special_tokens=needs_bos, verbose=False)["input_ids"]
         if not fits(len(ids)):
             raise BadInput(
                 f"{location}: the prompt has {len(ids):,} tokens. With a completion of "

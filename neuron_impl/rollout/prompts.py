@@ -5,9 +5,12 @@ from itertools import islice
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from grpo_runtime.chat import ChatTemplate, template_arguments
 
 from ..options import NeuronOptions
 from ..packing.buckets import round_up
@@ -24,12 +27,14 @@ class PromptEncoder:
     facts: ModelFacts
 
     def __post_init__(self) -> None:
+        self.template = ChatTemplate(self.tokenizer, self.config.chat_template_kwargs)
         if self.config.protected_tokens:
             self.check_vocabulary(self.config.protected_tokens, "protected_tokens")
 
     def __call__(self, prompts: list[Any], name: str, first_row: int = 0) -> tuple[list[list[int]], int]:
         """The ids that are both sampled from and scored, and how many of the prompts were cut."""
-        encoded, limit = list(map(self.encoded, prompts)), self.config.max_prompt_length
+        encoded = [self.encoded(prompt, f"Row {index} of {name}") for index, prompt in enumerate(prompts, first_row)]
+        limit = self.config.max_prompt_length
         cut = sum(len(ids) > limit for ids in encoded) if limit else 0
         if cut and limit:
             ids_BL = pad_sequence([torch.tensor(ids, dtype=torch.long) for ids in encoded], batch_first=True)
@@ -46,11 +51,20 @@ class PromptEncoder:
             self.check_fits(ids, self.config.max_completion_length, f"Row {index} of {name}")
         return encoded, cut
 
-    def encoded(self, prompt: Any) -> list[int]:
+    def encoded(self, prompt: Any, what: str) -> list[int]:
+        tokenizer = self.tokenizer
         if isinstance(prompt, str):
-            return self.tokenizer(prompt)["input_ids"]
-        options = self.config.chat_template_kwargs or {}
-        return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **options)
+            has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)  # As templated text has
+            return tokenizer(prompt, add_special_tokens=not has_bos)["input_ids"]
+        if not tokenizer.chat_template:
+            raise ValueError(f"{what} is a chat, but the tokenizer has no chat template.")
+        arguments = template_arguments(prompt, self.config.chat_template_kwargs)
+        try:
+            ids = tokenizer.apply_chat_template(prompt, return_dict=False, **arguments)
+        except (TemplateError, ValueError) as error:
+            raise ValueError(f"{what} does not fit the chat template: {error}") from error
+        self.template.warn_of(prompt, what)
+        return ids
 
     def decode(self, completion_ids: list[list[int]]) -> list[str]:
         return self.tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
@@ -62,9 +76,6 @@ class PromptEncoder:
         """
         rows, start, lengths = iter(dataset), 0, set[int]()
         while prompts := [row["prompt"] for row in islice(rows, ROWS_AT_ONCE)]:
-            for index, prompt in enumerate(prompts, start):
-                if not isinstance(prompt, str) and not self.tokenizer.chat_template:
-                    raise ValueError(f"Row {index} of {name} is a chat, but the tokenizer has no chat template.")
             lengths.update(map(len, self(prompts, name, start)[0]))
             start += len(prompts)
         return sorted({round_up(n, self.config.prompt_buckets): n for n in sorted(lengths, reverse=True)}.values())

@@ -1,0 +1,71 @@
+"""Chats that can be read in two ways: one that ends on an assistant's turn, and one that is already templated."""
+
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+CONTINUE = "continue_final_message"  # transformers' own argument, which a user sets in chat_template_kwargs
+CONTINUED = (
+    "ends on an assistant's turn, which the model will continue, where TRL would close it and open another. If that "
+    "turn is the answer, move it to a column. Otherwise confirm this with "
+    f"""chat_template_kwargs={{"{CONTINUE}": True}}, or set that to False to do as TRL does."""
+)
+TEMPLATED_TWICE = (
+    "has a message that is already in the form of the chat template, which will be applied to it again. Give such "
+    "text as the prompt itself, and to grpo-train without --chat."
+)
+
+
+def ends_on_assistant(prompt: Any) -> bool:
+    return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+
+
+def template_arguments(chat: list[Any], options: dict[str, Any] | None) -> dict[str, Any]:
+    """What `apply_chat_template` takes to make a prompt of `chat`. `options` is `chat_template_kwargs`."""
+    continues = ends_on_assistant(chat) and (options or {}).get(CONTINUE, True)
+    return {"add_generation_prompt": not continues, **(options or {}), CONTINUE: continues}
+
+
+@dataclass
+class ChatTemplate:
+    tokenizer: Any
+    options: dict[str, Any] | None
+    warned: set[str] = field(default_factory=set)
+
+    def warn_of(self, prompt: Any, where: str) -> None:
+        """Once for each matter, at the first prompt that has it."""
+        if isinstance(prompt, str):
+            return
+        found = {
+            CONTINUED: ends_on_assistant(prompt) and CONTINUE not in (self.options or {}),
+            TEMPLATED_TWICE: any(self.has_written(each["content"]) for each in prompt if each["role"] != "assistant"),
+        }
+        for matter, applies in found.items():
+            if applies and matter not in self.warned:
+                self.warned.add(matter)
+                warnings.warn(f"{where} {matter} The prompt ends {self.render(prompt)[-80:]!r}.", stacklevel=1)
+
+    def render(self, chat: list[Any]) -> str:
+        return self.tokenizer.apply_chat_template(chat, tokenize=False, **template_arguments(chat, self.options))
+
+    def has_written(self, text: str) -> bool:
+        """Whether it begins with one of the template's markers, or ends as the template ends a user's turn."""
+        markers, endings = self.frame
+        text = text.strip().removeprefix(self.tokenizer.bos_token or "").lstrip()  # Plain text may have a BOS too.
+        return text.startswith(markers) or text.endswith(endings)
+
+    @cached_property
+    def frame(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The added tokens that the template writes before a user's words, and the text that it writes after them."""
+        if not self.tokenizer.chat_template:
+            return (), ()
+        try:
+            text = self.render([{"role": "user", "content": "WORDS"}])
+        except TemplateError:  # It wants more than a user's turn.
+            return (), ()
+        before, _, after = map(str.strip, text.rpartition("WORDS"))
+        markers = tuple(token for token in self.tokenizer.get_added_vocab() if token in before)
+        return markers, (after,) if after else ()

@@ -1,0 +1,79 @@
+"""The tokens that each trainer makes of a prompt that can be read in two ways."""
+
+from pathlib import Path
+
+import pytest
+import trl
+from helpers import neuron_trainer, reference_trainer
+
+from conformance.fixtures.models import build_tokenizer
+from grpo_runtime.chat import ChatTemplate
+
+both = pytest.mark.parametrize("build", [reference_trainer, neuron_trainer])
+QUESTION = [{"role": "user", "content": "w10"}]
+PREFILLED = [*QUESTION, {"role": "assistant", "content": "w11"}]
+TEMPLATED = "<bos> <user> w10 <end> <assistant>"
+pytestmark = pytest.mark.filterwarnings("error:Row")
+
+
+def given_to_model(build, prompts, **template_options):
+    asked = []
+
+    def sampler(prompt_ids, seeds):
+        asked.extend(prompt_ids)
+        return [[20 + index] for index in range(len(seeds))]
+
+    options = {"max_steps": 1, "shuffle_dataset": False, "chat_template_kwargs": template_options}
+    trainer = build(options, rows=[{"prompt": prompt} for prompt in prompts], sampler=sampler)
+    trainer.train()
+    return trainer.processing_class.batch_decode(asked[::4])
+
+
+@pytest.mark.parametrize("build", [neuron_trainer])
+def test_a_last_turn_of_the_assistants_is_continued_and_that_is_said_once(build):
+    with pytest.warns(
+        UserWarning, match=r"Row 1 of train_dataset ends on an assistant's turn.*<assistant> w11'"
+    ) as said:
+        assert given_to_model(build, [QUESTION, PREFILLED, PREFILLED]) == [TEMPLATED, f"{TEMPLATED} w11"]
+    assert sum("assistant's turn" in str(each.message) for each in said) == 1
+
+
+@both
+@pytest.mark.parametrize(("continues", "ending"), [(True, "w11"), (False, "w11 <end> <assistant>")])
+def test_the_user_can_choose_to_continue_that_turn_or_to_close_it(build, continues, ending):
+    found = given_to_model(build, [QUESTION, PREFILLED], continue_final_message=continues)
+    assert found == [TEMPLATED, f"{TEMPLATED} {ending}"]
+
+
+@both
+def test_templated_text_gives_the_tokens_of_its_chat_with_one_bos(build):
+    assert given_to_model(build, [TEMPLATED, TEMPLATED.removeprefix("<bos> ")]) == [TEMPLATED] * 2
+
+
+@pytest.mark.parametrize("build", [neuron_trainer])
+def test_templated_text_in_a_message_is_warned_of(build):
+    with pytest.warns(UserWarning, match="Row 1 of train_dataset has a message that is already in the form"):
+        given_to_model(build, [QUESTION, [{"role": "user", "content": TEMPLATED}]])
+
+
+@both
+def test_an_option_of_the_template_may_act_on_the_tokens(build):
+    assert given_to_model(build, [QUESTION] * 2, truncation=True, max_length=3) == ["<bos> <user> w10"] * 2
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "gemma3", "mistral", "deepseek_r1_distill"])
+def test_a_real_template_knows_its_own_text_and_no_other(name):
+    tokenizer = build_tokenizer()
+    tokenizer.add_tokens(["<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<think>"])
+    tokenizer.chat_template = (Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja").read_text("utf-8")
+    template = ChatTemplate(tokenizer, None)
+    assert template.has_written(template.render([{"role": "system", "content": "Be brief."}, *QUESTION]))
+    for text in ("2+2?", "<bos>2+2?", "What is <|im_start|> for?", "<think>5</think> Is that right?"):
+        assert not template.has_written(text)
+
+
+@both
+@pytest.mark.parametrize("prompt", ["w10 \ud83d", [{"role": "user", "content": "w10 \ud83d"}]], ids=["text", "chat"])
+def test_half_of_a_surrogate_pair_is_named(build, prompt):
+    with pytest.raises(ValueError, match=r"Row 1 of train_dataset: .*'\\ud83d' after 'w10 '.*surrogate pair"):
+        build(rows=[{"prompt": "w10"}, {"prompt": prompt}])
