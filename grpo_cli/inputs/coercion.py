@@ -15,6 +15,8 @@ from typing import Any, get_type_hints
 import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from conformance.api.yaml_files import load_yaml
+
 from ..errors import BadInput
 
 # The configs take True and False for these, though TRL and transformers annotate them as text.
@@ -78,9 +80,9 @@ def parse(name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return None if value == "None" else with_floats(yaml.safe_load(value))
+        return None if value == "None" else with_floats(load_yaml(value))
     except yaml.YAMLError as error:
-        raise BadInput(f"The value of {name}, {value!r}, could not be read: {error}") from error
+        raise BadInput(f"The value of {name}, {value!r:.200}, could not be read: {error}") from error
 
 
 def with_floats(value: Any) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from conformance.api.yaml_files import load_yaml
+
 from ..errors import BadInput
 from .text_files import read_text
 
@@ -17,7 +19,7 @@ NAMES_AS_TYPED = ("run_name", "output_dir")
 def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
-        options, node = yaml.safe_load(text), yaml.compose(text)
+        options, node = load_yaml(text), yaml.compose(text)
     except yaml.YAMLError as error:
         hint = "\nIt has no-break spaces, as text copied from a web page may. Retype them." if "\xa0" in text else ""
         raise BadInput(f"{path} is not valid YAML: {error}{hint}") from error
@@ -25,12 +27,15 @@ def read_config(path: Path) -> dict[str, Any]:
         return {}
     if not isinstance(options, dict):
         raise BadInput(f"{path} must map option names to values, as in `learning_rate: 1e-5`.")
-    names = [str(key.value).replace("-", "_") for key, _ in node.value]
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
-        raise BadInput(f"{path} sets {', '.join(repeated)} more than once.")
-    as_typed = {key.value: value.value for key, value in node.value if key.value in NAMES_AS_TYPED}
-    options |= {name: text for name, text in as_typed.items() if isinstance(options[name], int | float | date)}
-    return {str(name).replace("-", "_"): value for name, value in options.items()}
+    options, lines = {str(name).replace("-", "_"): value for name, value in options.items()}, dict[str, int]()
+    for key, value in node.value:
+        name, line = str(key.value).replace("-", "_"), key.start_mark.line + 1
+        if name in lines:
+            raise BadInput(f"{path} sets {name} more than once, on lines {lines[name]} and {line}.")
+        lines[name] = line
+        if name in NAMES_AS_TYPED and isinstance(options[name], int | float | date):
+            options[name] = value.value
+    return options
 
 
 def read_flags(words: Sequence[str]) -> dict[str, Any]:

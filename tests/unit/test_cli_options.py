@@ -79,7 +79,10 @@ def test_a_number_in_quotes_is_a_number(tmp_path):
     [
         ("loss_type: no", "loss_type needs a value in words"),
         ("row_buckets: '[64'", "The value of row_buckets"),
-        ("beta: 0\nbeta: 1", "sets beta more than once"),
+        ("beta: 0\nbeta: 1", "sets beta more than once, on lines 1 and 2"),
+        ("beta: 0\nrun_name: 2026-13-01", r"(?s)run\.yaml.*month must be.*line 2"),
+        ("beta: &a [*a]", r"(?s)run\.yaml.*an alias is inside the value.*line 1"),
+        pytest.param(f"beta: 0\nseed: {'[' * 600}", r"(?s)run\.yaml.*nested too deeply.*line 2", id="deep"),
         ("beta: 0\nseed:\xa01\ntop_k: 2", "no-break spaces"),
         ("- beta", "must map option names to values"),
     ],
@@ -97,3 +100,19 @@ def test_a_file_is_held_to_the_rules_of_the_commands_flags(text, message, tmp_pa
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_options([f"--config={tmp_path / 'run.yaml'}", "--model=a/b", "--data=a.csv", "--reward=length"])
+
+
+@pytest.mark.parametrize("form", ["[{}]", "{{<<: [{}]}}"], ids=["lists", "merges"])
+def test_aliases_that_multiply_are_refused_before_they_are_expanded(form, tmp_path):
+    """Six levels are over the limit, and few enough to fail, and not fill the memory, if it is ever lost."""
+    levels = [f"a{n + 1}: &a{n + 1} " + form.format(", ".join([f"*a{n}"] * 9)) for n in range(6)]
+    lines = ["a0: &a0 {x: 1}", *levels]
+    with pytest.raises(BadInput, match=r"(?s)run\.yaml.*aliases repeat more than 1,000,000 characters.*line 7"):
+        from_yaml(tmp_path, "\n".join(lines))
+    with pytest.raises(BadInput, match=r"(?s)chat_template_kwargs.*aliases repeat"):
+        coerce_options({"chat_template_kwargs": "\n".join(lines)}, GRPOConfig, [], "")
+
+
+def test_ordinary_aliases_and_merges_are_read(tmp_path):
+    found = from_yaml(tmp_path, "<<: {seed: 1, beta: 0}\nepsilon: &e 0.1\nepsilon_high: *e\nseed: 2\noutput-dir: 1.10")
+    assert found == {"seed": 2, "beta": 0, "epsilon": 0.1, "epsilon_high": 0.1, "output_dir": "1.10"}
