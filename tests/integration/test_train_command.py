@@ -136,3 +136,30 @@ def test_a_short_prompt_is_tokenised_once_before_training(train, monkeypatch):
     monkeypatch.setattr("grpo_cli.train.train_and_save", lambda *_, **__: 0)
     assert train("--backend", "eager") == 0
     assert texts == [row["prompt"] for row in ROWS]
+
+
+@pytest.mark.parametrize(("impl", "name"), [("neuron", "verl.parquet"), ("reference", "verl.csv")])
+def test_data_in_verls_layout_is_scored_by_the_built_in_rewards(train, impl, name, tmp_path, monkeypatch):
+    rows = [
+        {
+            "data_source": "sums",
+            "prompt": [{"role": "system", "content": "w9"}, {"role": "user", "content": row["prompt"]}],
+            "reward_model": {"style": "rule", "ground_truth": truth},
+            "extra_info": {"index": row["answer"]},
+        }
+        for row, truth in zip(ROWS, ["12", "12", "12", "13"], strict=False)
+    ]
+    (Dataset.to_csv if name.endswith("csv") else Dataset.to_parquet)(Dataset.from_list(rows), tmp_path / name)
+    # Every completion reads "12", which this vocabulary lacks.
+    kind = type(AutoTokenizer.from_pretrained(saved_model(Model())[0]))
+    monkeypatch.setattr(kind, "batch_decode", lambda self, ids, **_: ["12"] * len(ids))
+    flags = f"--impl {impl} --data {name} --prompt_column prompt --reward exact_match math_answer --max_steps 1"
+    assert train(*flags.split(), "--num_generations", "2", *["--backend=eager"] * (impl == "neuron")) == 0
+    log = json.loads((tmp_path / "out/log.jsonl").read_text().splitlines()[0])
+    assert (log["rewards/exact_match/mean"], log["rewards/math_answer/mean"]) == (0.75, 0.75)
+
+
+def test_a_chat_that_its_template_refuses_is_named_with_its_line(train, tmp_path, capsys):
+    template = json.dumps({"chat_template": "{{ raise_exception('No user turns.') }}"})
+    assert train("--chat", "--chat_template_kwargs", template) == 2
+    assert "data.jsonl, line 1: the prompt does not fit the chat template" in capsys.readouterr().err

@@ -1,10 +1,14 @@
+import csv
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 from helpers import load_rows
 
 from grpo_cli.inputs.columns import match_reward_columns
+from grpo_runtime.rewards.builtin import exact_match
 
 CLEAN = 'prompt,answer\n"Bond, James?",007\n"Half;\nof ""one""?",1/2\n'
 ROWS = [{"prompt": "Bond, James?", "answer": "007"}, {"prompt": 'Half;\nof "one"?', "answer": "1/2"}]
@@ -15,6 +19,7 @@ def load(folder, text, name="a.csv", encoding="utf-8"):
     return load_rows(str(folder / name), "prompt", chat=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as the header")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text",
@@ -47,6 +52,7 @@ def test_a_table_is_read_as_it_was_typed(text, encoding, tmp_path):
         ("prompt,answer,\nWhat is 1,000+1?,1001\n", "line 2: there are 3 cells for the 2 columns"),
         ("Prompt,Notes\nprompt,answer\n", "both line 1 and line 2 could be the header"),
         ("prompt\n[{'role': 'user'\n", "line 2: the prompt begins as a list of messages"),
+        ("prompt\n[{'role': 'user'}]\n", "line 2: the prompt begins as a list of messages"),
         pytest.param("prompt\n" + "x" * 1_000_001, "line 2: field larger than field limit", id="long"),
     ],
 )
@@ -91,3 +97,108 @@ def test_a_broken_line_is_named(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"question": "a"}\n' * 6 + '{"question": ')
     with pytest.raises(ValueError, match="line 7"):
         load_rows(str(tmp_path / "a.jsonl"), "question", chat=False)
+
+
+def saved_in_every_format(rows, folder):
+    """As the usual libraries write them."""
+    dataset = Dataset(pa.Table.from_pylist(rows))
+    dataset.to_parquet(folder / "a.parquet")
+    dataset.to_csv(folder / "datasets.csv")
+    (folder / "a.json").write_text(json.dumps(rows, indent=1))
+    (folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name, dialect in (("a.csv", "excel"), ("a.tsv", "excel-tab")):
+        with (folder / name).open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]), dialect=dialect)
+            writer.writeheader()
+            writer.writerows(rows)
+    return sorted(map(str, folder.iterdir()))
+
+
+TEXTS = ["a\r\nb", "a\nb\n", "  indented", '"Hi", he said', "007", "NA", "\u2028😀\t", '[{"role": "user"}] Valid?']
+CHAT = [{"role": "system", "content": "} {"}, {"role": "user", "content": 'It\'s\n"{a} {b}" \\'}]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("prompts", [TEXTS, [CHAT, CHAT[:1] * 2]], ids=["text", "chat"])
+def test_the_same_rows_give_the_same_prompts_from_every_format(prompts, tmp_path):
+    rows = [{"prompt": prompt, "kind, or type": "prompt"} for prompt in prompts]
+    for source in saved_in_every_format(rows, tmp_path):
+        assert load_rows(source, "prompt", chat=False) == rows, source
+
+
+def test_a_chat_that_is_stored_as_text_is_a_chat_in_every_format(tmp_path):
+    with pytest.warns(UserWarning, match="spells out a list of messages") as said:
+        for source in saved_in_every_format([{"prompt": json.dumps(CHAT)}], tmp_path):
+            assert load_rows(source, "prompt", chat=True) == [{"prompt": CHAT}]
+    assert sum("spells out" in str(each.message) for each in said) == 3  # Not for a table
+
+
+def test_a_message_in_parquet_has_only_its_own_keys(tmp_path):
+    calls = [{"name": "add", "arguments": {"a": 1}}, {"name": "search", "arguments": {"query": "b"}}]
+    rows = [{"prompt": [{"role": "assistant", "content": "", "tool_calls": calls}, {"role": "tool", "content": "1"}]}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert load_rows(str(tmp_path / "a.parquet"), "prompt", chat=False) == rows
+
+
+@pytest.mark.parametrize("name", ["x" * 10_000, "two\nlines"], ids=["long", "two lines"])
+def test_a_header_may_be_of_any_length(name, tmp_path):
+    assert load(tmp_path, f'"{name}",prompt,answer\n1,2,3\n') == [{name: "1", "prompt": "2", "answer": "3"}]
+
+
+def test_no_line_of_a_table_is_left_out_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="line 3 is read as the header.*left out: 1, 5"):
+        assert load(tmp_path, "Title\n\nprompt\na\nprompt\nb\n") == [{"prompt": "a"}, {"prompt": "b"}]
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", "{0}\n\n{1}\n"), ("a.json", "[\n{0},\n{1}\n]")])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (r'"Hi \ud83d"', r"'\\ud83d' after 'Hi '.*half of a surrogate pair"),
+        (r'[{"role": "user", "content": "\ude00"}]', "half of a surrogate pair"),
+        ("[" * 100_000 + "]" * 100_000, "nested too deeply"),
+        ('"a", "notes": ' + "[" * 600 + "]" * 600, "nested too deeply"),
+        ('"a", "answer": ' + "1" * 5000, "digits"),
+        ("'a'", "Expecting value"),
+    ],
+    ids=["surrogate", "surrogate in a chat", "too deep to parse", "too deep to copy", "long number", "syntax"],
+)
+def test_a_bad_row_of_json_is_named_with_its_line(name, form, value, cause, tmp_path):
+    with pytest.raises(ValueError, match=rf"{name}, line 3\b.*{cause}"):
+        load(tmp_path, form.format(r'{"prompt": "\ud83d\ude00"}', f'{{"prompt": {value}}}'), name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_bytes_that_are_not_text_are_named_with_their_line(encoding, tmp_path):
+    (tmp_path / "a.csv").write_bytes("prompt\na\n\ud83d b\n".encode(encoding, "surrogatepass"))
+    with pytest.raises(ValueError, match=f"a.csv, line 3: this is not {encoding[:5].upper()}"):
+        load_rows(str(tmp_path / "a.csv"), "prompt", chat=False)
+
+
+def test_such_bytes_in_parquet_are_named_with_their_row(tmp_path):
+    cells = pa.array([b"a", "\ud83d".encode(errors="surrogatepass")]).view(pa.string())
+    pq.write_table(pa.table({"prompt": cells}), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match=r"a\.parquet, row 2: a cell is not UTF-8"):
+        load_rows(str(tmp_path / "a.parquet"), "prompt", chat=False)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [{"reward_model": {"style": "rule", "ground_truth": "007"}}, {"reward_model.ground_truth": "007"}],
+    ids=["nested", "flat"],
+)
+def test_verls_answer_reaches_a_built_in_reward_from_every_format(cell, tmp_path):
+    for source in saved_in_every_format([{"prompt": CHAT, **cell}], tmp_path):
+        (row,) = load_rows(source, "prompt", chat=False)
+        match_reward_columns({"row 1": row}, [exact_match], source)
+        assert exact_match(["007", "7"], **{name: [value] * 2 for name, value in row.items()}) == [1, 0]
+
+
+def test_a_missing_answer_is_named_before_the_run():
+    with pytest.raises(ValueError, match=r"takes 'answer', or verl's 'reward_model\.ground_truth'.*'solution'"):
+        match_reward_columns({"line 1": {"solution": "1"}}, [exact_match], "a.jsonl")
+    with pytest.raises(ValueError, match=r"line 1: .*no ground_truth"):
+        match_reward_columns({"line 1": {"reward_model": {"style": "rule"}}}, [exact_match], "a.jsonl")
+    rows = {"line 1": {"Answer": 0}, "line 2": {"reward_model": {"ground_truth": ""}}}
+    with pytest.warns(UserWarning, match=r"line 2: there is no 'answer'.* 1 of 2 rows"):
+        match_reward_columns(rows, [exact_match], "a.jsonl")
