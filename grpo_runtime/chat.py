@@ -1,4 +1,4 @@
-"""Chats that can be read in two ways: one that ends on an assistant's turn, and one that is already templated."""
+"""Putting a chat through its template, and warning where the result may not be what its author meant."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -17,6 +17,9 @@ TEMPLATED_TWICE = (
     "has a message that is already in the form of the chat template, which will be applied to it again. Give such "
     "text as the prompt itself, and to grpo-train without --chat."
 )
+LEFT_OUT = "has a message that the chat template leaves out. Check its role, which is usually 'system' or 'user'."
+EMPTY = "has only empty messages."
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def ends_on_assistant(prompt: Any) -> bool:
@@ -42,6 +45,11 @@ class ChatTemplate:
         found = {
             CONTINUED: ends_on_assistant(prompt) and CONTINUE not in (self.options or {}),
             TEMPLATED_TWICE: any(self.has_written(each["content"]) for each in prompt if each["role"] != "assistant"),
+            LEFT_OUT: any(
+                each["role"] not in USUAL_ROLES and each["content"].strip() not in self.render(prompt)
+                for each in prompt
+            ),
+            EMPTY: not any(each["content"].strip() for each in prompt),
         }
         for matter, applies in found.items():
             if applies and matter not in self.warned:

@@ -16,6 +16,13 @@ TEMPLATED = "<bos> <user> w10 <end> <assistant>"
 pytestmark = pytest.mark.filterwarnings("error:Row")
 
 
+def real_template(name):
+    tokenizer = build_tokenizer()
+    tokenizer.add_tokens(["<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<think>"])
+    tokenizer.chat_template = (Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja").read_text("utf-8")
+    return ChatTemplate(tokenizer, None)
+
+
 def given_to_model(build, prompts, **template_options):
     asked = []
 
@@ -63,13 +70,20 @@ def test_an_option_of_the_template_may_act_on_the_tokens(build):
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "gemma3", "mistral", "deepseek_r1_distill"])
 def test_a_real_template_knows_its_own_text_and_no_other(name):
-    tokenizer = build_tokenizer()
-    tokenizer.add_tokens(["<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<think>"])
-    tokenizer.chat_template = (Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja").read_text("utf-8")
-    template = ChatTemplate(tokenizer, None)
+    template = real_template(name)
     assert template.has_written(template.render([{"role": "system", "content": "Be brief."}, *QUESTION]))
     for text in ("2+2?", "<bos>2+2?", "What is <|im_start|> for?", "<think>5</think> Is that right?"):
         assert not template.has_written(text)
+
+
+@pytest.mark.parametrize(
+    ("message", "warning"),
+    [({"role": "human", "content": "2+2?"}, "template leaves out"), ({"role": "user", "content": " "}, "only empty")],
+)
+def test_a_chat_that_asks_the_model_nothing_is_warned_of(message, warning):
+    with pytest.warns(UserWarning, match=f"Row 0 has .*{warning}"):
+        real_template("qwen2_5").warn_of([message], "Row 0")
+    ChatTemplate(build_tokenizer(), None).warn_of([{"role": "human", "content": "w10"}], "Row 0")  # It takes any role.
 
 
 @both
