@@ -19,7 +19,7 @@ from torch_xla.debug import metrics
 
 from ..topology import Topology
 from ..torch_private import TreeSpec, as_if_compiling, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from . import xla_private
+from . import xla_private, xla_split  # noqa: F401
 from .base import NotStaticError, Program
 from .cpu_flags import cpu_flags
 from .traced import Signature, Tracing
