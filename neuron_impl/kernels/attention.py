@@ -25,7 +25,7 @@ class AttentionRule:
         return self.mask_function(first, first, query_positions, key_positions)
 
     def scores(self, products: Tensor, visible: Tensor) -> Tensor:
-        scores = products.float() * self.scaling
+        scores = products * self.scaling
         if self.softcap:
             scores = (scores / self.softcap).tanh() * self.softcap
         return torch.where(visible, scores, torch.finfo(torch.float32).min)
@@ -46,9 +46,15 @@ class AttentionRule:
         return (weigh(*(part.to(dtype) for part in exps[: len(scores)])) / total).to(dtype)
 
     def attend(self, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor, visible_BQS: Tensor) -> Tensor:
-        products = shared_matmul(query_BhQd.unflatten(1, (key_BgSd.shape[1], -1)), key_BgSd.mT)
+        products = in_fp32(shared_matmul, query_BhQd.unflatten(1, (key_BgSd.shape[1], -1)), key_BgSd.mT)
         scores = self.scores(products, visible_BQS[:, None, None])
         return self.mix([scores], lambda weights: shared_matmul(weights, value_BgSd), value_BgSd.dtype).flatten(1, 2)
+
+
+def in_fp32(product: Callable[[Tensor, Tensor], Tensor], query: Tensor, key: Tensor) -> Tensor:
+    """As in a fused kernel. A product in the hundreds, which Qwen2 has, would be off by whole units in bf16."""
+    with torch.autocast(query.device.type, enabled=False):
+        return product(query.float(), key.float())
 
 
 def shared_matmul(left_BghQx: Tensor, right_Bgxy: Tensor) -> Tensor:

@@ -105,5 +105,20 @@ def static_attention(
     return output.transpose(1, 2).contiguous(), None
 
 
+def attention_in_fp32(
+    eager: Callable[..., Any],
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """For a model that is not packed: its own eager attention would round the scores to bf16."""
+    with torch.autocast(query.device.type, enabled=False):
+        output, weights = eager(module, query.float(), key.float(), value.float(), *args, **kwargs)
+    return output.to(value.dtype), weights
+
+
 AttentionInterface.register(IMPLEMENTATION, static_attention)
 AttentionMaskInterface.register(IMPLEMENTATION, keep_mask_function)

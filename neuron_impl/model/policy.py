@@ -13,10 +13,10 @@ from ..parallel.layout import Placement
 from ..param_names import Wrappers
 from ..types import PackedRow
 from .activation_checkpoint import Recompute, with_fused_backward
-from .attention import IMPLEMENTATION, Layout, PackedLayout
+from .attention import IMPLEMENTATION, Layout, PackedLayout, attention_in_fp32
 from .lm_head import Head
 from .offload import offloading
-from .transformers_private import attention_set_to
+from .transformers_private import attention_set_to, eager_attention_wrapped
 
 
 class Policy(torch.nn.Module):
@@ -59,6 +59,8 @@ class Policy(torch.nn.Module):
             stack.enter_context(self.wrappers.left_out())
             stack.enter_context(torch.set_grad_enabled(gradients))
             stack.enter_context(attention_set_to(IMPLEMENTATION if self.packed else "eager", self.model.config))
+            if not self.packed:
+                stack.enter_context(eager_attention_wrapped(attention_in_fp32, self.model))
             if offload and not self.recomputes_for_offload:
                 stack.enter_context(offloading(self.model, self.bf16))
             if checkpointing or (offload and self.recomputes_for_offload):

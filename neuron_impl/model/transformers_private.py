@@ -1,11 +1,16 @@
 """Every private name of transformers' that this package uses."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+from torch.nn import Module
 from transformers import PretrainedConfig
 from transformers.utils import cached_file
+
+from ..torch_private import attribute_set_to
 
 
 @contextmanager
@@ -17,6 +22,16 @@ def attention_set_to(implementation: str, model_config: PretrainedConfig) -> Ite
         yield
     finally:
         model_config._attn_implementation = before
+
+
+@contextmanager
+def eager_attention_wrapped(wrapper: Callable[..., Any], model: Module) -> Iterator[None]:
+    """`wrapper` takes the function that a model's file defines for eager attention, and then its arguments."""
+    with ExitStack() as stack:
+        for file in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+            if eager := getattr(file, "eager_attention_forward", None):
+                stack.enter_context(attribute_set_to(file, "eager_attention_forward", partial(wrapper, eager)))
+        yield
 
 
 def model_file_if_any(model_name: str, file_name: str, **hub_options: Any) -> str | None:

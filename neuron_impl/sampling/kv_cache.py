@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.attention import AttentionRule, shared_matmul
+from ..kernels.attention import AttentionRule, in_fp32, shared_matmul
 from ..kernels.small_matmul import times_transposed
 
 PREFILL_BLOCK = 512
@@ -83,11 +83,11 @@ class DecodeLayout:
 
         query = query_BhQd.unflatten(1, (key_heads, -1))
         grouped_PghGd, rows_Bgh1 = by_prompt(query), query.shape[:-1]
-        with_prompt = times_transposed(grouped_PghGd.flatten(2, 3), prompt.keys).unflatten(2, grouped_PghGd.shape[2:4])
-        with_completion = by_prompt(times_transposed(like_cache(query), completion.keys).view(*rows_Bgh1, -1))
+        with_prompt = in_fp32(times_transposed, grouped_PghGd.flatten(2, 3), prompt.keys)
+        with_completion = in_fp32(times_transposed, like_cache(query), completion.keys)
         scores = [
-            rule.scores(with_prompt, in_prompt_PW[:, None, None, None]),
-            rule.scores(with_completion, in_completion_PC[:, None, None, None]),
+            rule.scores(with_prompt.unflatten(2, grouped_PghGd.shape[2:4]), in_prompt_PW[:, None, None, None]),
+            rule.scores(by_prompt(with_completion.view(*rows_Bgh1, -1)), in_completion_PC[:, None, None, None]),
         ]
 
         def weigh(on_prompt: Tensor, on_completion: Tensor) -> Tensor:
