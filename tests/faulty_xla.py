@@ -21,8 +21,18 @@ class Faulty(NeuronSubject):
         super().__init__("xla")
 
     def train(self, job):
+        job.tuning["verify_model"] = False  # The scenario must find the fault, and not the trainer's probe.
         self.plant(job)
         super().train(job)
+
+
+class ReadsWhileBuilding(Faulty):
+    def plant(self, job):
+        pass
+
+    def check(self, trainer):
+        for weight in trainer.placement.weights[:2]:
+            weight.cpu()
 
 
 class NoBuckets(Faulty):

@@ -64,6 +64,8 @@ class Job:
     wrappers: tuple[str, ...] = ()  # That `load_model` puts around each layer
     # With "correction": each list of tokens from `sampler` has the sampler's log-probs as its attribute `log_probs`.
     has_sampler_log_probs: bool = False
+    # Call it once the trainer is built, or what that read from the device counts towards step 1.
+    after_setup: Callable[[], None] = lambda: None
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""

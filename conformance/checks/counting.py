@@ -25,6 +25,7 @@ class Counts(TypedDict):
 
     compiles: list[int]  # In each step
     reads: list[int]
+    setup_reads: int
     fallbacks: list[str]
     padding: float | None
 
@@ -45,11 +46,13 @@ def count(subject_name: str, run: Run) -> Counts:
     counters = xla_counters if Capabilities.of(subject).on_xla else dynamo_counters
     totals = [Totals(compiles=0, reads=0, fallbacks=[])]
     job.after_step = lambda: totals.append(counters())
+    job.after_setup = lambda: totals[0].update({"reads": counters()["reads"]})
     train(subject, job)
     totals[-1] = counters()  # Work that was put off until after the last report belongs to the last step.
     return Counts(
         compiles=[after["compiles"] - before["compiles"] for before, after in pairwise(totals)],
         reads=[after["reads"] - before["reads"] for before, after in pairwise(totals)],
+        setup_reads=totals[0]["reads"],
         fallbacks=totals[-1]["fallbacks"],
         padding=max((step.log["padding_ratio"] for step in job.steps if "padding_ratio" in step.log), default=None),
     )

@@ -11,6 +11,7 @@ from ..launch.distributed import NO_COMPILE_CACHE, Launcher
 from .counting import Counts, count
 
 CONTRAST = "reference-xla"
+MOST_SETUP_READS = 1  # For a trainer to check its model on the device
 
 
 def check_graphs(scenario: Graphs, launcher: Launcher) -> Finding:
@@ -50,6 +51,7 @@ def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
         Finding("fallbacks", len(counts["fallbacks"]), 0, "Operators fell back to the host, or broke the graph."),
         Finding("reads", max(reads[warm:], default=0), most_reads, "A step read the device too often."),
         Finding("reads", max(reads), scenario.most_reads_in_warm_up or most_reads, "A step read the device too often."),
+        Finding("reads", counts["setup_reads"], MOST_SETUP_READS, "Building the trainer read the device too often."),
         Finding("padding", counts["padding"] or 0, scenario.most_padding, "A step computed too much padding."),
     ]
     return next((finding for finding in findings if finding.fails), None)

@@ -80,6 +80,7 @@ class NeuronSubject:
             rollout_func=job.rollout_func,
         )
         self.check(trainer)
+        job.after_setup()
         trainer.train(resume_from_checkpoint=job.resume)
         if job.saves:
             trainer.save_model()
