@@ -1,6 +1,8 @@
 """Train a shrunken copy of every causal LM in transformers for a step, and compare it with the reference.
 
 python benchmarks/model_survey.py [--backend xla] [MODEL_TYPE ...]
+
+Set XLA_DISABLE_FUNCTIONALIZATION=1 to run torch-xla as Neuron does.
 """
 
 import argparse

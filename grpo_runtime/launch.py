@@ -70,8 +70,13 @@ def check_not_distributed(model: Any) -> None:
             "that calls from_pretrained, and any call that wraps it in FSDP. The trainer shards it: launch with "
             "--use_fsdp, and set tensor_parallel_size in the config for tensor parallelism."
         )
+    devices = sorted({str(device) for device in getattr(model, "hf_device_map", {}).values()})
+    if len(devices) > 1 or devices == ["disk"]:
+        raise ValueError(
+            f"device_map has spread the model over {', '.join(devices)}. Remove it from the line that calls "
+            "from_pretrained: the trainer places the model itself. To use several devices, launch with --use_fsdp."
+        )
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError(
-            "The model has weights that were never loaded. Launch with --fsdp_cpu_ram_efficient_loading false, "
-            "and leave out device_map."
+            "The model has weights that were never loaded. Launch with --fsdp_cpu_ram_efficient_loading false."
         )

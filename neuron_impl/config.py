@@ -61,6 +61,7 @@ class StaticOptions(TrlConfig):
     save_minutes: float | None = option(30.0, "Also save a checkpoint once this long has passed since the last.")
     save_logs: bool | None = switch("Write the log, completions and a plot. By default unless nothing is saved.")
     try_largest_first: bool = option(True, "Run the largest bucket before step 1, so that a lack of memory shows then.")
+    verify_model: bool = option(True, "Check log-probs and a gradient on the device against the model's own.")
     eval_pass_threshold: float = option(1.0, "The least total reward of a completion that passes, for pass@k.")
 
     def __post_init__(self) -> None:

@@ -33,6 +33,7 @@ class CheckedOptions(GRPOOptions, RLOOOptions, Protocol):
     sampling_chunk_tokens: PositiveCount
     max_cache_bytes: PositiveCount
     try_largest_first: bool
+    verify_model: bool
 
     # Devices
     backend: Literal["auto", "xla", "compile", "eager"]

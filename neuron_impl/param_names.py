@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from peft import PeftModel
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch.nn import Module
@@ -55,6 +56,9 @@ def unwrapped_name(module: Any, name: str) -> str | None:
             copies = [module.modules_to_save[key] for key in module.active_adapters if key in module.modules_to_save]
             if child is not (copies[0] if copies else module.original_module):
                 return None
+        elif isinstance(module, ParamWrapper) and step == "base_layer":
+            # PEFT nests one for each weight of an expert. Only their depth tells their adapters apart.
+            kept = [*kept, step] if isinstance(child, BaseTunerLayer) else [each for each in kept if each != step]
         elif not wraps(module, step) and not isinstance(module, PEFT_WRAPPERS.get(step, ())):
             kept.append(step)
         module = child
@@ -70,15 +74,22 @@ def unwrapped_names(model: Module, name_of: NameOf) -> dict[str, str]:
             raise ValueError(f"{holders[unwrapped]} and {name} would both be named {unwrapped}.")
         if unwrapped is not None:
             holders[unwrapped] = name
-    for path, layer in model.named_modules():
-        if isinstance(layer, BaseTunerLayer):
-            layer_name, base = name_of(path), set(layer.get_base_layer().parameters())
-            for name, weight in layer.named_parameters(path):
-                if not (names[name] or "").startswith(f"{layer_name}."):
-                    kind = "base" if weight in base else "LoRA"
-                    found = f"it is named {names[name]}, in the layer {layer_name}"
-                    raise ValueError(f"The {kind} weight {name} cannot be placed: {found}.")
+    for path, layer in outermost_adapted(model):
+        layer_name, base = name_of(path), set(layer.get_base_layer().parameters())
+        for name, weight in layer.named_parameters(path):
+            if not (names[name] or "").startswith(f"{layer_name}."):
+                kind = "base" if weight in base else "LoRA"
+                found = f"it is named {names[name]}, in the layer {layer_name}"
+                raise ValueError(f"The {kind} weight {name} cannot be placed: {found}.")
     return {name: unwrapped for unwrapped, name in holders.items()}
+
+
+def outermost_adapted(module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(module, BaseTunerLayer):
+        yield path, module
+    else:
+        for key, child in module.named_children():
+            yield from outermost_adapted(child, f"{path}.{key}".lstrip("."))
 
 
 class Wrappers:

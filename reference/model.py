@@ -15,8 +15,11 @@ def build_model(model: str | PreTrainedModel, peft_config: PeftConfig | None) ->
         model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     if peft_config is not None:
         model = get_peft_model(model, peft_config)
-    if any(weight.requires_grad and weight.element_size() < 4 for weight in model.parameters()):
-        model.float()  # fp32 master weights: a step of 1e-6 is below the spacing of 16-bit ones, and would be lost.
+    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
+        raise ValueError("Activated LoRA is not supported: with alora_invocation_tokens, a model is not causal.")
+    # A step of 1e-6 is below the spacing of 16-bit weights, and a token's gradient underflows in fp16 activations.
+    if any(each.dtype == torch.half or (each.requires_grad and each.itemsize < 4) for each in model.parameters()):
+        model.float()
     # With dropout, two passes over the same tokens differ, and the ratio and the KL measure noise.
     return model.eval()
 

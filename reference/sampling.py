@@ -27,6 +27,9 @@ def generate(
     model: PreTrainedModel, config: BaseConfig, stop_ids: Collection[int], prompt_ids: Tokens, seeds: list[int]
 ) -> Tokens:
     """One prompt at a time, so that nothing is padded."""
+    # Prompt tuning adds its tokens at every call, so it cannot go on from a cache.
+    adds_tokens = any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values())
+    cache_names = () if adds_tokens else ("cache", "past_key_values")
     completions: Tokens = []
     for prompt, requests in groupby(zip(prompt_ids, seeds, strict=True), key=lambda request: request[0]):
         generators = [torch.Generator().manual_seed(seed) for _, seed in requests]
@@ -38,7 +41,7 @@ def generate(
             unseen = [tokens[-1:] if kv_cache else prompt + tokens for tokens in group]
             output = model(input_ids=torch.tensor(unseen, device=model.device), use_cache=True, **kv_cache)
             # Its name depends on the release of transformers. A model without one rereads all its tokens.
-            kv_cache = next(({name: output[name]} for name in ("cache", "past_key_values") if name in output), {})
+            kv_cache = next(({name: output[name]} for name in cache_names if name in output), {})
             logits_GV = output.logits[:, -1].float()
             probs_GV = next_token_probs(logits_GV, config.temperature, config.top_k, config.top_p, config.min_p)
             for tokens, probs_V, generator in zip(group, probs_GV.cpu(), generators, strict=True):

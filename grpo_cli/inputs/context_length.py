@@ -17,7 +17,10 @@ def check_context_length(rows: Rows, model: str, config: Options) -> None:
     """From the model's config and tokenizer alone, so before its weights are loaded."""
     from transformers import AutoConfig, AutoTokenizer
 
+    from grpo_runtime.pretrained import repository_options
+
     remote = {"trust_remote_code": getattr(config, "trust_remote_code", False)}
+    remote |= repository_options(getattr(config, "model_init_kwargs", None), "trust_remote_code")
     try:
         limit = AutoConfig.from_pretrained(model, **remote).get_text_config().max_position_embeddings
         tokenizer = AutoTokenizer.from_pretrained(model, **remote)

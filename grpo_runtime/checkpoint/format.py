@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..options import Options
+from ..pretrained import weights_unused_by_text
 
 FORMAT = 1
 STATE, TENSORS = "run_state.json", "run_state.safetensors"
@@ -93,14 +94,15 @@ def fixed_options(config: Options) -> dict[str, Any]:
 
 def identity_of(model: Any, dataset: Any) -> dict[str, Any]:
     """What a run depends on, and its checkpoints leave out. The model must not be sharded yet."""
-    frozen = [weight.detach() for weight in model.parameters() if not weight.requires_grad and weight.ndim == 2]
-    corners = [weight[0, :8].to("cpu", torch.bfloat16).float().numpy().tobytes() for weight in frozen]
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.ndim == 2]
+    sums = {weight: zlib.crc32(weight[0, :8].to("cpu", torch.bfloat16).float().numpy().tobytes()) for weight in frozen}
     adapters = getattr(model, "peft_config", {}).values()
     data = None
     for row in dataset if hasattr(dataset, "__len__") else ():
         data = zlib.crc32(ascii(row["prompt"]).encode(), data or 0)
     return {
-        "base": sum(map(zlib.crc32, corners)),
+        "base": sum(sums.values()),
+        "base unused by text": sum(sums.get(weight, 0) for weight in weights_unused_by_text(model)),
         "scales": [[getattr(each, name, None) for name in ("lora_alpha", "use_rslora")] for each in adapters],
         "data": data,
     }

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from grpo_runtime.pretrained import auto_class_for, freeze_unused_by_text, repository_options
 
 from ..options import NeuronOptions
 from ..packing.buckets import round_up
@@ -41,13 +43,15 @@ class Estimate:
 def empty_model(name: str, peft_config: Any, config: NeuronOptions) -> Any:
     options = config.model_init_kwargs or {}
     remote = {"trust_remote_code": options.get("trust_remote_code", config.trust_remote_code)}
-    model_config = AutoConfig.from_pretrained(name, revision=options.get("revision"), **remote)
+    model_config = AutoConfig.from_pretrained(name, **repository_options(options, "subfolder"), **remote)
     dtype = options.get("dtype", options.get("torch_dtype", torch.float32)) if peft_config else torch.float32
+    dtype = model_config.dtype if dtype == "auto" else dtype
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            model_config, dtype=model_config.dtype if dtype == "auto" else dtype, **remote
-        )
-        return get_peft_model(model, peft_config) if peft_config else model
+        model = auto_class_for(model_config.to_dict()).from_config(model_config, dtype=dtype, **remote)
+        model = model.float() if model.dtype == torch.float16 else model
+        model = get_peft_model(model, peft_config) if peft_config else model
+    freeze_unused_by_text(model)
+    return model
 
 
 def assumed_facts(model: Any, bf16: bool) -> ModelFacts:

@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from ..parallel.layout import Placement
-from ..param_names import Wrappers, unwrapped_names
+from ..param_names import Wrappers, outermost_adapted, unwrapped_names
 
 # The other ways to start an adapter, such as PiSSA, take its first value out of the base.
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -91,14 +91,6 @@ class WeightExport:
             merging.merge()
             merging = merging.base_layer
         return merging.state_dict()
-
-
-def outermost_adapted(module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(module, BaseTunerLayer):
-        yield path, module
-    else:
-        for key, child in module.named_children():
-            yield from outermost_adapted(child, f"{path}.{key}".lstrip("."))
 
 
 def lora_pairs(layer: Any) -> list[tuple[Tensor, Tensor, float]]:

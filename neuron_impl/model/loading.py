@@ -10,14 +10,21 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from accelerate.utils import patch_environment
 from peft import PeftModel, get_peft_model
 from peft.utils import ModulesToSaveWrapper
 from safetensors import safe_open
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
+from transformers import PretrainedConfig
 
 from grpo_runtime.launch import check_not_distributed
+from grpo_runtime.pretrained import (
+    FP16_BASE,
+    auto_class_for,
+    freeze_unused_by_text,
+    load_pretrained,
+    load_tokenizer,
+    repository_options,
+)
 
 from ..options import NeuronOptions
 from ..parallel.layout import Casts, move
@@ -34,8 +41,8 @@ def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: 
     Trainable weights are fp32 master weights: bf16 is only what they compute in, under autocast.
     `for_shards` leaves the weights as their file has them. They are then only mapped, and take no memory.
     """
-    dtype = None
-    if isinstance(model, str | os.PathLike):
+    dtype, is_named = None, isinstance(model, str | os.PathLike)
+    if is_named:
         model, dtype = from_pretrained(os.fspath(model), config, for_shards)
     elif not isinstance(model, torch.nn.Module) or not hasattr(innermost(model), "get_input_embeddings"):
         raise ValueError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
@@ -53,10 +60,17 @@ def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: 
         if isinstance(model, PeftModel):
             raise ValueError("The model already has an adapter. Drop peft_config to train it, or merge it first.")
         with Unrounded(active=dtype == torch.float32):
-            model = get_peft_model(model, peft_config)
+            model = get_peft_model(model, peft_config, revision=(config.model_init_kwargs or {}).get("revision"))
+    if is_named:
+        freeze_unused_by_text(model)
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning:
             raise ValueError(f"{type(adapter).__name__} is not supported, as it adds tokens of its own. Use LoRA.")
+        if getattr(adapter, "alora_invocation_tokens", None):
+            raise ValueError(
+                "Activated LoRA is not supported: a completion that repeats alora_invocation_tokens switches the "
+                "adapter off for its earlier tokens, which are then not scored as they were sampled. Use plain LoRA."
+            )
         if getattr(adapter, "lora_dropout", 0):
             warnings.warn(f"lora_dropout={adapter.lora_dropout} is not applied: dropout is always off.", stacklevel=3)
 
@@ -66,9 +80,12 @@ def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: 
     trainable = [name for name, weight in weights.items() if weight.requires_grad]
     if not trainable:
         raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True.")
-    if any(casts[name] != torch.float32 for name in trainable):
-        # A step of 1e-6 is below the spacing of 16-bit weights, and would be lost.
-        if len(trainable) < len(weights) and hasattr(model, "peft_config"):
+    # A step of 1e-6 is below the spacing of 16-bit weights, and would be lost.
+    trains_halves = any(casts[name] != torch.float32 for name in trainable)
+    if trains_halves or torch.float16 in casts.values():
+        if not trains_halves:
+            warnings.warn(FP16_BASE, stacklevel=4)
+        elif len(trainable) < len(weights) and hasattr(model, "peft_config"):
             warnings.warn("The frozen base is kept in fp32, as some of its own weights are trained.", stacklevel=4)
         casts = dict.fromkeys(weights, torch.float32)
         casts |= {name: torch.float32 for name, buffer in model.named_buffers() if buffer.is_floating_point()}
@@ -85,8 +102,7 @@ def from_pretrained(name: str, config: NeuronOptions, as_stored: bool) -> tuple[
     options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
     asked = getattr(torch, options["dtype"], None) if isinstance(options["dtype"], str) else options["dtype"]
     stored = stored_dtype(name, options) if as_stored and isinstance(asked, torch.dtype) else None
-    with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # Or only rank 0 would get weights
-        model = AutoModelForCausalLM.from_pretrained(name, **options | ({"dtype": stored} if stored else {}))
+    model = load_pretrained(name, **options | ({"dtype": stored} if stored else {}))
     if stored in (None, asked):
         return model, None
     rebuild_buffers(model, asked, options["trust_remote_code"])
@@ -95,11 +111,7 @@ def from_pretrained(name: str, config: NeuronOptions, as_stored: bool) -> tuple[
 
 def stored_dtype(name: str, options: dict[str, Any]) -> torch.dtype | None:
     """The one float type in the files' headers, since the config may name another."""
-    where = {
-        key: options[key]
-        for key in ("revision", "subfolder", "cache_dir", "token", "local_files_only")
-        if key in options
-    }
+    where = repository_options(options, "subfolder")
 
     def find(file_name: str) -> str | None:
         return model_file_if_any(name, file_name, **where)
@@ -117,7 +129,7 @@ def stored_dtype(name: str, options: dict[str, Any]) -> torch.dtype | None:
 def rebuild_buffers(model: Any, dtype: Any, trust_remote_code: bool) -> None:
     """Those that a model computes, such as Gemma's scale, have been rounded to the type that it was loaded in."""
     with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
-        empty = AutoModelForCausalLM.from_config(
+        empty = auto_class_for(model.config.to_dict()).from_config(
             deepcopy(model.config), dtype=dtype, trust_remote_code=trust_remote_code
         )
     saved = set(model.state_dict())
@@ -153,13 +165,13 @@ def refuse_router_loss(model_config: PretrainedConfig, coefficient: float | None
         )
 
 
-def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool) -> Any:
+def tokenizer_for(model: Any, tokenizer: Any, config: NeuronOptions) -> Any:
     if tokenizer is None:
         if not model.config.name_or_path:
             raise ValueError(
                 "The model was not loaded from a folder or the Hub. Pass its tokenizer as processing_class."
             )
-        return AutoTokenizer.from_pretrained(model.config.name_or_path, trust_remote_code=trust_remote_code)
+        return load_tokenizer(model.config.name_or_path, config.model_init_kwargs, config.trust_remote_code)
     if not hasattr(tokenizer, "eos_token_id"):
         raise ValueError(
             f"processing_class must be a tokenizer, not {type(tokenizer).__name__}. Only text is supported."

@@ -90,7 +90,7 @@ class NeuronGRPOTrainer:
             self.model, self.processing_class = host.model, host.tokenizer
             unwrapped_names(self.model, self.own_name)  # An error now, and not when the run is to be saved
             bf16 = build.computes_in_bf16(config, self.backend)
-            self.facts = facts = build.probe_on_rank_zero(host, bf16, ranks)
+            self.facts = facts = build.probe_on_rank_zero(host, bf16, self.backend, ranks, config)
             encoder = PromptEncoder(host.tokenizer, config, facts)
             prompt_lengths = build.check_prompts(train_dataset, encoder, STREAM_ROWS if precompiling else 1)
             self.eval_sets = EvalSets(encoder)

@@ -18,8 +18,9 @@ from grpo_runtime.vllm.rank_zero import RankZero
 
 from ..algorithm.entropy import EntropyControl
 from ..backends import Backend
-from ..model.loading import load_model, load_tokenizer
+from ..model.loading import load_model, tokenizer_for
 from ..model.policy import Policy
+from ..model.reduced import one_layer_of_weights
 from ..options import NeuronOptions
 from ..packing.planner import RowPlanner
 from ..parallel.layout import Casts, Placement
@@ -36,7 +37,8 @@ from ..training.state import RunState
 from ..training.step import Updater
 from ..training.zero1 import Zero1Optimizer
 from ..types import ModelFacts
-from .probe import check_static, one_layer_of_weights, probe
+from .device_probe import check_static, verify_on_device
+from .probe import probe
 
 
 class HostModel(NamedTuple):
@@ -66,17 +68,25 @@ def build_topology(config: NeuronOptions) -> Topology:
 
 def load_on_host(model: Any, peft_config: Any, tokenizer: Any, config: NeuronOptions, topology: Topology) -> HostModel:
     model, casts = load_model(model, peft_config, config, for_shards=topology.splits_weights)
-    return HostModel(model, casts, load_tokenizer(tokenizer, model, config.trust_remote_code))
+    return HostModel(model, casts, tokenizer_for(model, tokenizer, config))
 
 
 def computes_in_bf16(config: NeuronOptions, backend: Backend) -> bool:
     return (launched_in_bf16() or backend.hardware != "CPU") if config.bf16 is None else config.bf16
 
 
-def probe_on_rank_zero(host: HostModel, bf16: bool, ranks: Ranks) -> ModelFacts:
-    value_bytes = 2 if bf16 else next(iter(host.casts.values())).itemsize
-    with one_layer_of_weights(host.model) if ranks.topology.splits_weights else nullcontext():
-        facts = ranks.on_rank_zero(lambda: probe(host.model, value_bytes))
+def probe_on_rank_zero(
+    host: HostModel, bf16: bool, backend: Backend, ranks: Ranks, config: NeuronOptions
+) -> ModelFacts:
+    def probed() -> ModelFacts:
+        value_bytes = 2 if bf16 else next(iter(host.casts.values())).itemsize
+        with one_layer_of_weights(host.model) if ranks.topology.splits_weights else nullcontext():
+            facts = probe(host.model, value_bytes)
+        if not config.verify_model:
+            return facts
+        return verify_on_device(host.model, facts, backend, config.activation_checkpointing)
+
+    facts = ranks.on_rank_zero(probed)
     if not facts.packed:
         warnings.warn(f"This model is trained unpacked and sampled without a KV cache ({facts.reason}).", stacklevel=3)
     return facts

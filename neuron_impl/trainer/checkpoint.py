@@ -16,6 +16,7 @@ from grpo_runtime.checkpoint.format import (
     set_step,
     write_state,
 )
+from grpo_runtime.checkpoint.migration import migrate_text_only
 from grpo_runtime.monitor.health import SkippedSteps
 
 from ..algorithm.entropy import EntropyControl
@@ -58,6 +59,7 @@ def load_run(folder: Path, run: RunState, updater: Updater) -> None:
     config, placement, ranks = updater.config, updater.placement, updater.placement.ranks
     state, weights = read_state(folder, writer(config), config), trainable(updater)
     shapes = {name: torch.empty(placement.full_shape(weight), device="meta") for name, weight in weights.items()}
+    migrate_text_only(state, shapes, run.identity)
     check_fits(state, shapes, bool(run.reference_weights), folder)
     check_identity(state["identity"], run.identity, folder)
     placement.store(placement.shards_from_host([state["weights"][name] for name in weights]))

@@ -1,32 +1,30 @@
 """Finding out whether a model can be packed, by comparing with its forward pass. There is no list of models."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from ..backends import NotStaticError
 from ..backends.eager import EagerBackend
 from ..model.policy import Policy
-from ..packing.buckets import RowShape
-from ..packing.pack import build_row, plan_rows
+from ..model.reduced import narrow_windows
 from ..parallel.layout import Placement
 from ..parallel.process_group import Ranks
-from ..sampling.decode import Decoder, Wave
-from ..sampling.kv_cache import DecodeLayout
 from ..topology import Topology
 from ..torch_private import TorchDispatchMode, is_mutating, tree_map
-from ..types import ModelFacts, PackedRow
+from ..types import ModelFacts
+from .probe_batch import (
+    PREDICTING,
+    PROMPT_LENGTH,
+    SHAPE,
+    ProbeBatch,
+    decoded_logits,
+    log_probs_from,
+    probe_batch,
+    scored_log_probs,
+)
 
-# A real window is thousands of tokens. It is narrowed for the probe, so that a few tokens reach past it.
-WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "floor_scale")
-NARROW_WINDOW = 4
-PROMPT_LENGTH, COMPLETION_LENGTH = 7, 3
-SHAPE = RowShape(tokens=16, targets=8, block=4, history=12)
 MAX_WEIGHTS_IN_FP64 = 500_000_000
 
 
@@ -51,11 +49,8 @@ class Upcast(TorchDispatchMode):
 
 def probe(model: Any, value_bytes: int) -> ModelFacts:
     """`model` must be on the CPU. `value_bytes` is the size of the type that it will compute in."""
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    tokens = torch.randint(
-        vocabulary, (PROMPT_LENGTH + 2 * COMPLETION_LENGTH,), generator=torch.Generator().manual_seed(0)
-    )
-    prompt, *completions = (part.tolist() for part in tokens.split([PROMPT_LENGTH, *[COMPLETION_LENGTH] * 2]))
+    vocabulary = vocabulary_of(model)
+    batch = probe_batch(vocabulary, packed=True)
     on_cpu = Placement(Ranks(Topology()), EagerBackend(use_cpu=True))
     plain = Policy(model, on_cpu, packed=False, bf16=False, logit_chunk_tokens=SHAPE.targets)
     name, reason = class_name_of(model), ""
@@ -65,8 +60,8 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
         with narrow_windows(model.config), Upcast(dtype):
             try:
                 with plain.running():
-                    logits_BLV = plain.plain_logits(torch.tensor([prompt + tokens for tokens in completions]))
-                    prompt_logits_LV = plain.plain_logits(torch.tensor([prompt]))[0]
+                    logits_BLV = plain.plain_logits(batch.ids_GL)
+                    prompt_logits_LV = plain.plain_logits(batch.ids_GL[:1, :PROMPT_LENGTH])[0]
             except Exception as error:  # Some operators have no fp64 form.
                 reason = f"{type(error).__name__}: {error}"
                 continue
@@ -74,7 +69,7 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
                 raise ValueError(f"{name} is not causal: its logits depend on later tokens. Load it as a decoder.")
             try:
                 packed = Policy(model, on_cpu, packed=True, bf16=False, logit_chunk_tokens=SHAPE.targets)
-                values = compare_packed(packed, prompt, completions, logits_BLV[:, PROMPT_LENGTH - 1 : -1], tolerance)
+                values = compare_packed(packed, batch, logits_BLV[:, PREDICTING], tolerance)
             except Exception as error:  # A model may fail in any way on a mask or a cache that is not its own.
                 reason, values = f"{type(error).__name__}: {error}", 0
         token_bytes = values * value_bytes or 4 * logits_BLV.shape[-1]
@@ -82,53 +77,20 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
     raise ValueError(f"{name} cannot be trained: its forward pass fails on plain token ids ({reason}).")
 
 
-def compare_packed(
-    policy: Policy, prompt: list[int], completions: list[list[int]], expected_GTV: Tensor, tolerance: float
-) -> int:
+def compare_packed(policy: Policy, batch: ProbeBatch, expected_GTV: Tensor, tolerance: float) -> int:
     """Score packed, then decode from the cache. Gives the values that the KV cache holds for each token."""
-    row = probe_row([prompt] * len(completions), completions)
     with policy.running():
-        log_probs_T, _ = policy(row, torch.ones(1))
-    log_probs_GTV = expected_GTV.log_softmax(-1)
-    expected_GT = log_probs_GTV.gather(-1, torch.tensor(completions)[..., None])
-    scale = expected_GTV.std().item()
-    if differ(log_probs_T[: expected_GT.numel()], expected_GT.flatten(), tolerance, scale):
+        log_probs_N = scored_log_probs(policy, batch)
+    if differ(log_probs_N, log_probs_from(expected_GTV, batch), tolerance, expected_GTV.std().item()):
         raise ValueError("its packed log-probs differ from those of its forward pass")
-
-    wave = Wave(torch.tensor([len(prompt) - 1]), torch.zeros(len(completions), COMPLETION_LENGTH, 2), torch.ones(1))
-    prompt_caches, completion_caches = Decoder(policy).prefill(torch.tensor([[*prompt, 0]]), wave)
-    inputs_GT = torch.tensor([[prompt[-1], *tokens[:-1]] for tokens in completions])
-    for step in range(COMPLETION_LENGTH):
-        layout = DecodeLayout(prompt_caches, completion_caches, wave.cached_P, torch.tensor([step]))
-        ids_G1 = inputs_GT[:, step, None]
-        with policy.running():
-            logits_GV = policy.logits(
-                policy.hidden(ids_G1, torch.full_like(ids_G1, len(prompt) - 1 + step), layout)[:, 0]
-            )
-        completion_caches = layout.stored
-        if differ(logits_GV, expected_GTV[:, step], tolerance, scale):
-            raise ValueError("its logits from the static KV cache differ from those of its forward pass")
-    return sum(states.numel() for layer in completion_caches for states in layer) // (
-        len(completions) * COMPLETION_LENGTH
-    )
+    logits_GTV, caches = decoded_logits(policy, batch)
+    if differ(logits_GTV, expected_GTV, tolerance):
+        raise ValueError("its logits from the static KV cache differ from those of its forward pass")
+    return sum(states.numel() for layer in caches for states in layer) // batch.completions_GT.numel()
 
 
-def probe_row(prompts: list[list[int]], completions: list[list[int]]) -> PackedRow:
-    return build_row(plan_rows(prompts, completions, SHAPE)[0], prompts, completions, SHAPE)
-
-
-def check_static(policy: Policy) -> None:
-    """Refuse now, and not at the first step, a model that the back end cannot make a program of."""
-    row, temperature_1 = policy.backend.upload((probe_row([[0, 0]], [[0]]), torch.ones(1)))
-
-    def score() -> None:
-        with policy.running():
-            policy(row, temperature_1)
-
-    try:
-        policy.backend.check_static(score)
-    except NotStaticError as error:
-        raise NotStaticError(f"{class_name_of(policy.model)} cannot be trained on this back end. {error}") from error
+def vocabulary_of(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
 
 
 def class_name_of(model: Any) -> str:
@@ -137,31 +99,6 @@ def class_name_of(model: Any) -> str:
 
 def differ(found: Tensor, expected: Tensor, tolerance: float, scale: float | None = None) -> bool:
     return not (found - expected).abs().max() <= tolerance * (scale or expected.std().item())
-
-
-@contextmanager
-def one_layer_of_weights(model: Any) -> Iterator[None]:
-    """Give each layer the weights of the first of its kind, so that the others are never read from their file."""
-    first: dict[tuple[Any, ...], Tensor] = {}
-    stored = {weight: weight.data for weight in model.parameters()}
-    for name, weight in model.named_parameters():
-        weight.data = first.setdefault((re.sub(r"\d+", "", name, count=1), weight.shape, weight.dtype), weight.data)
-    try:
-        yield
-    finally:
-        for weight, data in stored.items():
-            weight.data = data
-
-
-@contextmanager
-def narrow_windows(model_config: PretrainedConfig) -> Iterator[None]:
-    config = model_config.get_text_config()
-    before = {name: vars(config)[name] for name in WINDOW_SETTINGS if isinstance(vars(config).get(name), int)}
-    vars(config).update({name: min(size, NARROW_WINDOW) for name, size in before.items()})
-    try:
-        yield
-    finally:
-        vars(config).update(before)
 
 
 def position_limit(model_config: PretrainedConfig) -> int | None:

@@ -21,6 +21,7 @@ from grpo_runtime.checkpoint.format import (
     set_step,
     write_state,
 )
+from grpo_runtime.checkpoint.migration import migrate_text_only
 from grpo_runtime.monitor.health import SkippedSteps
 from grpo_runtime.torch_private import map_tensors
 
@@ -61,6 +62,7 @@ def load_run(trainer: GRPOTrainer, folder: Path) -> None:
     if trainer.loop.rollouts_taken:
         raise ValueError("This trainer has trained already. Build a new one to resume with.")
     state, live = read_state(folder, type(trainer.args).__name__, trainer.args.runtime), weights_of(trainer)
+    migrate_text_only(state, live["weights"], trainer.identity)
     check_fits(state, live["weights"], bool(trainer.ref_weights), folder)
     check_identity(state["identity"], trainer.identity, folder)
     for kind in ("weights", "ref_weights"):

@@ -1,19 +1,9 @@
-"""Refusing a model, or the result of a user's sampler or `rollout_func`, that cannot be trained on."""
+"""Refusing a result of a user's sampler or `rollout_func` that cannot be trained on."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedModel
-
-from grpo_runtime.launch import check_not_distributed
-
 from ..logprobs import Tokens
-
-
-def check_trainable(model: PreTrainedModel) -> None:
-    check_not_distributed(model)
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True.")
 
 
 def check_completions(completions: Tokens, count: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from peft import PeftModel
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
@@ -46,6 +47,10 @@ def unwrapped_name(module: nn.Module, name: str) -> str | None:
             step += f".{next(steps)}" if step == "modules_to_save" else ""
             if step != (f"modules_to_save.{in_use[0]}" if in_use else "original_module"):
                 return None
+        elif isinstance(module, ParamWrapper) and step == "base_layer":
+            # PEFT nests one for each weight of an expert. Only their depth tells their adapters apart.
+            is_nested = isinstance(module.base_layer, BaseTunerLayer)
+            kept = [*kept, step] if is_nested else [each for each in kept if each != step]
         elif step not in (wrapped_under(module), *(key for c, key in PEFT_WRAPPERS.items() if isinstance(module, c))):
             kept.append(step)
         for key in step.split("."):
@@ -61,9 +66,10 @@ def unwrapped_names(model: nn.Module, name_of: NameOf) -> dict[str, str]:
             raise ValueError(f"{names[bare]} and {name} would both be named {bare}.")
     for name, _ in model.named_parameters():
         layer, is_lora, _ = name.rpartition(".lora_")
-        if is_lora and isinstance(model.get_submodule(layer), BaseTunerLayer):
+        if is_lora and isinstance(adapted := model.get_submodule(layer), BaseTunerLayer):
             bare_layer, bare = name_of(layer), name_of(name)
-            if f"{bare_layer}.weight" not in names or not bare or not bare.startswith(f"{bare_layer}."):
+            base = f"{str(bare_layer).replace('.base_layer', '')}.{getattr(adapted, 'parameter_name', 'weight')}"
+            if base not in names or not bare or not bare.startswith(f"{bare_layer}."):
                 raise ValueError(
                     f"The LoRA weight {name} cannot be placed: it is named {bare}, in the layer {bare_layer}."
                 )

@@ -1,14 +1,12 @@
 """`GRPOTrainer`: the core's loop, with each stage wrapped in what a long run needs. None of it changes the maths."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import torch
 from peft import PeftConfig
@@ -19,7 +17,6 @@ from grpo_runtime.checkpoint.folders import find_checkpoint
 from grpo_runtime.checkpoint.format import identity_of
 from grpo_runtime.checkpoint.manager import CheckpointManager
 from grpo_runtime.data import check_training_set, first_row, is_stream, stream_batches
-from grpo_runtime.launch import check_not_distributed
 from grpo_runtime.monitor.health import SkippedSteps, StallDetector
 from grpo_runtime.options import check_one_source
 from grpo_runtime.rewards.functions import RewardFunctions, concat_rewards
@@ -29,18 +26,18 @@ from grpo_runtime.vllm.rank_zero import RankZero
 from grpo_runtime.vllm.weight_sync import VllmSampler
 
 from ..logprobs import Tokens, Weights
-from ..model import build_model
 from ..prompts import Row
 from ..rollout import Trajectory, from_rollout_func
 from ..sampling import Sampler, sample_seed
 from ..trainer import RewardFunc, Trainer
 from .checkpoint import load_run, rewinder, save_run
-from .checks import check_completions, check_episodes, check_trainable
+from .checks import check_completions, check_episodes
 from .compat import EarlierNames
 from .config import GRPOConfig, RLOOConfig
+from .loading import prepared_model
 from .offload import offloading
 from .parallel import Ranks, clip_sharded_gradients, weights_set_to
-from .param_names import unwrap, unwrapped_name
+from .param_names import unwrapped_name
 from .saving import save_model
 from .weight_sync import PolicyWeights
 
@@ -100,14 +97,7 @@ class GRPOTrainer(Trainer, EarlierNames):
         )
 
     def prepare_model(self, model: str | PreTrainedModel, peft_config: PeftConfig | None) -> PreTrainedModel:
-        if not isinstance(model, str):
-            check_not_distributed(model)
-            model = unwrap(model)
-        if peft_config is not None and hasattr(model, "peft_config"):
-            raise ValueError("The model already has an adapter. Drop peft_config to train it, or merge it first.")
-        with patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):  # Or only rank 0 would get weights
-            self.model = build_model(model, peft_config)
-        check_trainable(self.model)
+        self.model = prepared_model(model, peft_config)
         self.identity = identity_of(self.model, self.train_dataset)
         self.ranks.distribute(self.model, self.own_name)
         return self.model

@@ -60,7 +60,7 @@ class PolicyWeights:
             path = next((path for path in layers if name.startswith(f"{path}.")), None)
             if path is None and (bare := self.name_of(name)):
                 yield bare, full_tensor(tensor).cpu()
-            elif path and tensor is layers[path].get_base_layer().weight:
+            elif path and tensor is next(layers[path].get_base_layer().parameters()):
                 for key, value in merged_copy(layers[path]).state_dict().items():
                     yield f"{self.name_of(path)}.{key}", value
 

@@ -137,6 +137,7 @@ ON_XLA = [
     ("trainium/rules-vllm", "rules", "FiltersFoundBySorting"),
     ("trainium/rules-sharded", "rules", "NormBySortedSquares"),
     ("trainium/parity", "log-probs", "NeedsSixtyFourBits"),
+    ("graphs/rloo", "reads", "ReadsWhileBuilding"),
     ("trainium/zero1-resume", "update", "MomentsOfTheFirstRankLoaded"),
     ("trainium/tensor-parallel", "update", "InputGradientNotSummed"),
     ("trainium/sampling", "sampling", "NeedsSixtyFourBits"),
@@ -155,6 +156,7 @@ def without_diagnosis(monkeypatch):
 def test_a_fault_in_the_static_trainer(scenario, stage, plant, monkeypatch):
     # The probe would catch most of these first.
     monkeypatch.setattr("neuron_impl.trainer.probe.compare_packed", lambda *_: 64)
+    monkeypatch.setattr("neuron_impl.trainer.build.verify_on_device", lambda model, facts, *_: facts)
     plant(monkeypatch)
     result = judge(CATALOGUE[scenario], NeuronSubject("eager"))
     assert (result.status, result.stage) == ("fail", stage), result.message

@@ -1,14 +1,24 @@
 """Which models are packed, which take the plain path, and which are refused."""
 
+import sys
+from dataclasses import replace
+from importlib import import_module
+from types import ModuleType
+
 import pytest
 import torch
-from helpers import neuron_trainer
-from peft import PromptTuningConfig
+from helpers import neuron_trainer, weights_of
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from conformance.checks.dispatch import judge
 from conformance.fixtures.models import build_model
+from conformance.launch.distributed import AS_NEURON
+from conformance.launch.processes import run_in_processes
 from conformance.subjects.neuron import NeuronSubject
+from neuron_impl.backends import open_backend
 from neuron_impl.kernels import attention
+from neuron_impl.model.reduced import first_layers
+from neuron_impl.trainer.device_probe import verify_on_device
 from neuron_impl.trainer.probe import probe
 from scenarios.kinds import Model, Parity
 from scenarios.runs import BASE, FAMILIES
@@ -84,3 +94,103 @@ def test_the_model_is_an_ordinary_one_afterwards():
     trainer = neuron_trainer()
     trainer.train()
     assert trainer.model.generate(torch.tensor([[1, 9]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
+
+
+# On the device
+
+
+class DoubledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def lora_model():
+    return get_peft_model(build_model(Model().but(num_hidden_layers=4)), LoraConfig(target_modules=["q_proj"]))
+
+
+@pytest.mark.parametrize("backend", ["xla", "compile"])
+@pytest.mark.parametrize(
+    ("fault", "what"), [(lambda output: 1.1 * output, "log-probs"), (DoubledGradient.apply, "gradient of .*lora_A")]
+)
+def test_an_operator_that_is_wrong_on_the_back_end_alone_is_refused(backend, fault, what):
+    def hook(module, inputs, output):
+        return fault(output) if torch.compiler.is_compiling() else output
+
+    model, options = lora_model(), {"backend": backend, "compiler": "eager"}
+    model.get_decoder().layers[0].self_attn.q_proj.register_forward_hook(hook)
+    with pytest.raises(ValueError, match=f"LlamaForCausalLM would be trained wrongly by backend='{backend}'.*{what}"):
+        neuron_trainer(options, model=model)
+    neuron_trainer(options | {"verify_model": False}, model=model)
+
+
+def test_a_kv_cache_that_is_wrong_on_the_device_alone_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "index_copy", lambda cache, *_: cache * 1)  # Only XLA takes that form.
+    with pytest.warns(UserWarning, match="unpacked.*logits from the KV cache"):
+        assert not neuron_trainer({"backend": "xla"}).facts.packed
+
+
+def test_a_model_whose_outer_forward_pass_changes_the_gradient_is_not_packed():
+    def hooked():
+        model = lora_model()
+        model.register_forward_hook(lambda _, __, out: replace(out, logits=DoubledGradient.apply(out.logits)))
+        return model
+
+    with pytest.warns(UserWarning, match="unpacked.*gradient of"):
+        trainers = [neuron_trainer({"max_steps": 1}, model=make()) for make in (lora_model, hooked)]
+    assert [each.facts.packed for each in trainers] == [True, False]
+
+
+def test_the_probe_reaches_a_kind_of_layer_that_comes_late():
+    kinds = ["sliding_attention"] * 3 + ["full_attention"] + ["sliding_attention"] * 4
+    model = build_model(Model("gemma3_text").but(num_hidden_layers=8, layer_types=tuple(kinds)))
+    with first_layers(model):
+        assert len(model.model.layers) == 5
+    assert [layer.self_attn.layer_idx for layer in model.model.layers] == list(range(8))
+
+
+def test_a_model_that_counts_on_all_its_layers_is_probed_whole():
+    model = lora_model()
+    decoder = model.get_decoder()
+    decoder.norm.register_forward_hook(lambda _, __, output: output * decoder.layers[3].input_layernorm.weight)
+    assert neuron_trainer(model=model).facts.packed
+
+
+def test_the_probe_leaves_the_weights_and_the_random_state_as_they_were():
+    model = lora_model()
+    weights, values, state = list(model.parameters()), weights_of(model), torch.get_rng_state()
+    verify_on_device(model, probe(model, 4), open_backend("xla", use_cpu=True), checkpointing=True)
+    assert list(map(id, model.parameters())) == list(map(id, weights))
+    assert torch.equal(weights_of(model), values) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_model_whose_trainable_weights_are_unused_is_refused():
+    model = build_model(Model()).requires_grad_(False)
+    model.unused = torch.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="No trainable weight of LlamaForCausalLM affects"):
+        neuron_trainer(model=model)
+
+
+def train_with_and_without_the_split_kernel():
+    def update(backend):
+        model = build_model(Model("gpt_bigcode").but(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0))
+        before, options = weights_of(model), {"backend": backend, "max_steps": 1, "optim": "sgd"}
+        neuron_trainer(options, model=model, sampler=lambda _, seeds: [[10 + each % 40] for each in seeds]).train()
+        return weights_of(model) - before
+
+    sys.modules["neuron_impl.backends.xla_split"] = ModuleType("without_the_kernel")
+    with pytest.raises(ValueError, match="GPTBigCodeForCausalLM would be trained wrongly"):
+        update("xla")
+    del sys.modules["neuron_impl.backends.xla_split"]
+    import_module("neuron_impl.backends.xla_split")
+    right = update("eager")
+    return ((update("xla") - right).norm() / right.norm()).item()
+
+
+def test_split_is_right_with_functionalization_off_and_would_be_refused_if_not():
+    (gap,) = run_in_processes(train_with_and_without_the_split_kernel, (), [AS_NEURON | {"PJRT_DEVICE": "CPU"}])
+    assert gap < 1e-4
