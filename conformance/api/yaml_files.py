@@ -15,10 +15,11 @@ class BoundedLoader(yaml.SafeLoader):
     def __init__(self, stream: str | bytes) -> None:
         super().__init__(stream)
         self.written = self.repeated = 0
-        self.sizes: dict[yaml.Node | None, int] = {}  # Of each finished node, with its aliases written out
+        self.sizes: dict[yaml.Node, int] = {}  # Of each finished node, with its aliases written out
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
-        event, before = self.peek_event(), self.written + self.repeated
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event: Any = self.peek_event()
+        before = self.written + self.repeated
         node = super().compose_node(parent, index)
         if not isinstance(event, yaml.AliasEvent):
             self.written += 1 + len(getattr(event, "value", ""))
