@@ -17,4 +17,4 @@ if TYPE_CHECKING:
     from .extras.public import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer  # noqa: F401
 
 __getattr__ = _lazy.install(__name__)
-__all__ = ["Config", "Trainer", *_lazy.NAMES[""].split()]
+__all__ = ["Config", "Trainer", *_lazy.exported()]

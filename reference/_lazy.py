@@ -9,6 +9,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
+FOLDER = Path(__file__).parent
 NAMES = {
     "": "Completion EngineError GRPOConfig GRPOTrainer RLOOConfig RLOOTrainer truncate_with_protected_tokens",
     ".keeping": "CheckpointError Keeper Progress Skips Symptoms check_unused find_checkpoint",
@@ -23,18 +24,23 @@ NAMES = {
 }
 
 
+def exported() -> list[str]:
+    return NAMES[""].split() if (FOLDER / "extras").is_dir() else []
+
+
 def install(package: str) -> Callable[[str], Any]:
     """Gives the package's `__getattr__`."""
 
     def find(path: str, name: str) -> Any:
         if name not in NAMES[path].split():
             raise AttributeError(f"module {package + path!r} has no attribute {name!r}")
+        if not (FOLDER / "extras").is_dir():
+            raise AttributeError(f"{name} needs {package}/extras, which this copy lacks. Use Trainer and Config.")
         return getattr(import_module(".extras.public", package), name)
 
-    folder = Path(__file__).parent
     for path in NAMES.keys() - {""}:
         if package + path not in sys.modules:
-            if (folder / f"{path[1:]}.py").exists() or (folder / path[1:] / "__init__.py").exists():
+            if (FOLDER / f"{path[1:]}.py").exists() or (FOLDER / path[1:] / "__init__.py").exists():
                 continue  # A fork has taken the name for a module of its own.
             sys.modules[package + path] = module = module_from_spec(ModuleSpec(package + path, None))
             vars(module)["__all__"] = NAMES[path].split()

@@ -73,8 +73,10 @@ class BaseConfig(Conventions):
         for option in fields(self):
             if get_origin(option.type) is Literal and getattr(self, option.name) not in get_args(option.type):
                 raise ValueError(f"{option.name} must be one of {get_args(option.type)}.")
-        if self.num_generations < 2 or self.completions_per_rollout % self.num_generations:
-            raise ValueError(f"num_generations must be 2 or more, and divide {self.completions_per_rollout}.")
+        if min(self.temperature, self.gradient_accumulation_steps, self.num_iterations) <= 0 or self.beta < 0:
+            raise ValueError("temperature, gradient_accumulation_steps and num_iterations must be > 0, and beta >= 0.")
+        if (size := self.completions_per_rollout) % max(self.num_generations, 1) or self.num_generations < 2:
+            raise ValueError(f"num_generations must be 2 or more, and divide a rollout's {size} completions.")
 
     @property
     def micro_batch_size(self) -> int:

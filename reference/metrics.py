@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .advantages import is_flat, std, total_reward
-from .config import BaseConfig, Config
+from .config import BaseConfig, Config, RLOOConfig
 from .losses import LossInputs, clip_range, importance_ratio, vespo_weight
 from .objective import entropy_bonus, high_entropy_tokens, kl_term, sampler_ratios
 
@@ -49,9 +49,9 @@ def log_policy(batch: LossInputs, loss: Tensor, config: BaseConfig) -> None:
             batch.log("sampling/effective_sample_size", batch.correction)
 
 
-def log_objective(batch: LossInputs, loss: Tensor, config: BaseConfig) -> None:
+def log_objective(batch: LossInputs, loss: Tensor, config: Config | RLOOConfig) -> None:
     """How often the ratio was clipped, and the terms of the loss."""
-    if not isinstance(config, Config):
+    if isinstance(config, RLOOConfig):  # In a fork, the oracle's config is no instance of this `Config`.
         log_clipping(batch.sum_B1(batch.log_ratio_BT).exp(), batch, config)
         return
     ratio = importance_ratio(batch, config)

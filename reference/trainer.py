@@ -118,7 +118,7 @@ class Trainer:
             if not args.truncated_in_baseline:
                 rewards_PGF.flatten(0, 1)[~finished_B] = torch.nan
 
-        # The log-probs of the policy that sampled, and of the reference policy
+        # Two of stage 4's log-probs are fixed: those of the policy that sampled, and of the reference policy.
         old_BT = self.fixed_log_probs(prompt_ids, completion_ids)
         ref_BT = self.fixed_log_probs(prompt_ids, completion_ids, self.ref_weights) if args.beta else old_BT
         sampler_BT = self.sampler_log_probs(trajectories, old_BT)
@@ -244,6 +244,9 @@ class Trainer:
         ]
         columns["completion_ids"] = [each.completion_ids for each in trajectories]
         results = [func(**deepcopy(columns), trainer_state=self.state) for func in self.reward_funcs]
+        for name, result in zip(self.reward_names, results, strict=True):
+            if len(result) != len(texts):
+                raise ValueError(f"The reward {name} gave {len(result)} values for {len(texts)} completions.")
         return [[math.nan if r is None else float(r) for r in rewards] for rewards in zip(*results, strict=True)]
 
     def replace_flat_groups(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:

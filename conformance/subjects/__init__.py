@@ -101,14 +101,18 @@ def built_in(name: str) -> Subject:
     if name == "reference-xla":
         return ReferenceOnXla(oracle.module("extras.trainer").GRPOTrainer)
     sys.path.insert(0, str(Path.cwd()))  # A fork in the working folder is the one to check.
-    return ReferenceSubject(import_module("reference").GRPOTrainer)
+    package = import_module("reference")
+    return ReferenceSubject(getattr(package, "GRPOTrainer", None) or package.Trainer)
 
 
 def user_subject(name: str) -> Subject:
     where, _, class_name = name.rpartition(":")
-    found: Any = getattr(import_from(where), class_name, None)
+    module = import_from(where)
+    found: Any = getattr(module, class_name, None)
     if not hasattr(found, "__mro__"):
-        raise CannotRun(f"{where} has no class named {class_name!r}.")
+        trainers = [each for each in dir(module) if each.endswith("Trainer")]
+        hint = f" It has {', '.join(trainers)}." if trainers else ""
+        raise CannotRun(f"{where} has no class named {class_name!r}.{hint}")
     ancestors = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in found.__mro__]
     if "trl.GRPOTrainer" in ancestors or "trl.RLOOTrainer" in ancestors:
         from .trl.trainer import TrlSubject
@@ -148,4 +152,10 @@ def import_from(where: str) -> ModuleType:
     if not path.is_file():
         raise CannotRun(f"There is no file {where}.")
     sys.path.insert(0, str(path.parent))
-    return import_file(f"_grpo_subject_{path.stem}", path)
+    try:
+        return import_file(f"_grpo_subject_{path.stem}", path)
+    except ImportError as error:
+        if "relative import" not in str(error):
+            raise
+        dotted = f"{path.parent.name}.{path.stem}"
+        raise CannotRun(f"{where} is part of a package. Give it as {dotted}:Name, from the folder above.") from error

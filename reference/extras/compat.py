@@ -1,5 +1,6 @@
 """For subclasses of a `GRPOTrainer` that had no core under it."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -24,6 +25,9 @@ class EarlierNames:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """An override that is never called would change the training in silence."""
         super().__init_subclass__(**kwargs)
-        for name in sorted(REPLACED_BY.keys() & vars(cls).keys()):
-            advice = f"To change that stage, override {REPLACED_BY[name]}."
-            warnings.warn(f"GRPOTrainer does not call {cls.__name__}.{name}. {advice}", stacklevel=2)
+        replaced = dict(REPLACED_BY)
+        if "generate" in vars(cls) and "rows" in inspect.signature(vars(cls)["generate"]).parameters:
+            replaced["generate"] = "sample, as generate takes token ids and seeds, and not rows"
+        for name in sorted(replaced.keys() & vars(cls).keys()):
+            advice = f"To change that stage, override {replaced[name]}."
+            warnings.warn(f"GRPOTrainer does not call {cls.__name__}.{name} as it is. {advice}", stacklevel=2)

@@ -62,7 +62,9 @@ def test_a_worked_example_gives_the_numbers_that_it_shows(page):
 @pytest.mark.parametrize("page", ["guide/fork.md", "guide/train.md"])
 def test_the_first_example_of_a_trainer_trains(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(blocks_of(page, "python")[0], names := {"model": saved_model(Model())[0], "reward": varied, "rows": ROWS})
+    folder = saved_model(Model())[0]
+    source = blocks_of(page, "python")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", folder)
+    exec(source, names := {"model": folder, "reward": varied, "rows": ROWS})
     assert names["trainer"].state.global_step == 2
 
 

@@ -21,6 +21,9 @@ from reference.rollout import from_rollout_func
 from scenarios import CATALOGUE
 from scenarios.kinds import Model
 
+TANH = """@loss_type("tanh", by_rollout_token)
+def squashed(batch, config):
+    return -(importance_ratio(batch, config) - 1).tanh() * batch.advantages_B1"""
 WRONG_CLIP_RATIO = 'log_objective(batch, loss, self.args); batch.log("clip_ratio/low_mean", batch.mask_BT)'
 TRAIN_A_COPY = """
 import sys
@@ -85,6 +88,31 @@ def test_a_fork_that_declares_its_objective_still_has_its_clip_ratio_checked(tmp
     assert (result.status, result.stage) == ("fail", "metrics")
 
 
+@pytest.mark.parametrize("scenario", ["metrics/logged-values", "metrics/micro-batches"])
+def test_a_right_fork_that_declares_its_objective_passes(scenario, tmp_path):
+    fork = import_fork(tmp_path, Edit("losses.py", '@loss_type("cispo"', f'{TANH}\n\n\n@loss_type("cispo"'))
+    fork.Trainer.conformance = {"objective": fork.objective.grpo_loss, "options": {"loss_type": "tanh"}}
+    result = judge(CATALOGUE[scenario], ReferenceSubject(fork.Trainer))
+    assert result.status == "pass" and "Not compared" not in result.message, result.message
+
+
+def test_a_copy_without_extras_is_checked_under_any_name_for_it(tmp_path):
+    write_fork(tmp_path / "reference")
+    shutil.rmtree(tmp_path / "reference/extras")
+    script = """
+from reference import *
+import pytest
+from conformance.subjects import load_subject
+
+assert load_subject("reference").trainer_class is Trainer
+for name, hint in [("reference:GRPOTrainer", "has Trainer"), ("reference/trainer.py:Trainer", "reference.trainer:")]:
+    with pytest.raises(Exception, match=hint):
+        load_subject(name)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_metrics_that_a_declared_objective_does_not_log_are_named_as_not_compared():
     class Wrapped(Trainer):
         conformance = {"objective": lambda batch, options: grpo_loss(batch, options)}
@@ -101,7 +129,9 @@ def test_a_fork_may_take_a_released_path_for_a_module_of_its_own(tmp_path):
     assert import_module("with_rewards.rewards").brevity
 
 
-@pytest.mark.parametrize("options", [{"reward_weights": [1, 2]}, {"loss_type": "dappo"}])
+@pytest.mark.parametrize(
+    "options", [{"reward_weights": [1, 2]}, {"loss_type": "dappo"}, {"temperature": 0}, {"beta": -1}]
+)
 def test_the_core_names_a_bad_option_before_it_loads_the_model(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Trainer("no/such-model", len, Config(**options), [])

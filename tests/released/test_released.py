@@ -105,3 +105,5 @@ def test_a_subclass_reads_the_loop_as_it_did_and_is_told_of_an_override_that_is_
     assert (trainer.rollouts_taken, trainer.rollout, trainer.loop.entropy_coef > 0.4) == (1, trainer.loop.rollout, True)
     with pytest.warns(UserWarning, match="does not call Mine.learn_from"):
         type("Mine", (type(trainer),), {"learn_from": print})
+    with pytest.warns(UserWarning, match="Mine.generate .* override sample"):
+        type("Mine", (type(trainer),), {"generate": lambda self, rows: None})
