@@ -42,7 +42,7 @@ def innermost(module: Any) -> Any:
 
 def unwrapped_name(module: Any, name: str) -> str | None:
     """The name of a weight or a module in the bare model, or None for a copy that is not in use."""
-    steps, kept = name.split("."), []
+    steps, kept = name.split("."), list[str]()
     while steps:
         step = steps.pop(0)
         while step not in submodules_of(module) and (inner := wrapped_by(module)) is not None:

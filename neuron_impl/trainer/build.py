@@ -84,7 +84,7 @@ def probe_on_rank_zero(
             facts = probe(host.model, value_bytes)
         if not config.verify_model:
             return facts
-        return verify_on_device(host.model, facts, backend, config.activation_checkpointing)
+        return verify_on_device(host.model, facts, backend, bool(config.activation_checkpointing))
 
     facts = ranks.on_rank_zero(probed)
     if not facts.packed:

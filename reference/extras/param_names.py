@@ -38,7 +38,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def unwrapped_name(module: nn.Module, name: str) -> str | None:
     """The name of a weight or a module in the bare model, or None for a copy that is not in use."""
-    kept, steps = [], iter(name.split("."))
+    kept, steps = list[str](), iter(name.split("."))
     for step in steps:
         while wrapped_under(module) not in (None, step):  # Some wrappers leave themselves out of some names.
             module = getattr(module, str(wrapped_under(module)))
