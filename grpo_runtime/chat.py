@@ -72,7 +72,7 @@ class ChatTemplate:
             return (), ()
         try:
             text = self.render([{"role": "user", "content": "WORDS"}])
-        except TemplateError:  # It wants more than a user's turn.
+        except (TemplateError, TypeError, ValueError):  # It wants more than a user's words, or a name to pick it by.
             return (), ()
         before, _, after = map(str.strip, text.rpartition("WORDS"))
         markers = tuple(token for token in self.tokenizer.get_added_vocab() if token in before)

@@ -18,19 +18,19 @@ class BoundedLoader(yaml.SafeLoader):
         self.sizes: dict[yaml.Node, int] = {}  # Of each finished node, with its aliases written out
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event: Any = self.peek_event()
-        before = self.written + self.repeated
+        event, before = self.peek_event(), self.written + self.repeated
+        mark = event.start_mark
         node = super().compose_node(parent, index)
         if not isinstance(event, yaml.AliasEvent):
             self.written += 1 + len(getattr(event, "value", ""))
             self.sizes[node] = self.written + self.repeated - before
         elif node not in self.sizes:
-            raise ComposerError(problem="an alias is inside the value that it repeats", problem_mark=event.start_mark)
+            raise ComposerError(problem="an alias is inside the value that it repeats", problem_mark=mark)
         else:
             self.repeated += self.sizes[node]
         if self.repeated > MAX_REPEATED_CHARACTERS:
             problem = f"its aliases repeat more than {MAX_REPEATED_CHARACTERS:,} characters"
-            raise ComposerError(problem=problem, problem_mark=event.start_mark)
+            raise ComposerError(problem=problem, problem_mark=mark)
         return node
 
     def get_single_node(self) -> yaml.Node | None:
