@@ -2,8 +2,8 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
-import threading
 import time
 import traceback
 import warnings
@@ -13,6 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
 import torch
 
 
@@ -30,16 +31,10 @@ class Worker:
     def start(self) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
         parent = os.getpid()
-        # Not by multiprocessing, whose daemons may not start processes. Python warns of any fork beside threads.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if not child:
-            try:
-                serve(self.function, theirs, parent)
-            finally:
-                os._exit(1)
+        child = fork(lambda: serve(self.function, theirs))
         theirs.close()
-        self.end = weakref.finalize(self, end, child, parent)
+        watchdog = fork(lambda: follow(parent, child))
+        self.end = weakref.finalize(self, end, (watchdog, child), parent)
 
     def submit(self, argument: Any) -> None:
         if self.is_busy:  # With a call that was given up on
@@ -48,7 +43,7 @@ class Worker:
             self.start()
         self.is_busy, self.deadline = True, time.monotonic() + self.seconds
         with suppress(ConnectionError):  # It has died since the last call, which `result` reports.
-            self.pipe.send(argument)
+            send(self.pipe, argument)
 
     def result(self) -> Any:
         try:
@@ -65,28 +60,60 @@ class Worker:
         return value
 
 
-def end(child: int, parent: int) -> None:
-    if os.getpid() == parent:
-        for kill in (os.killpg, os.kill):  # With whatever it has started
-            with suppress(ProcessLookupError):
-                kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+def send(pipe: Connection, value: Any) -> None:
+    """By value. `pipe.send` would put a tensor in shared memory, through a thread that does not survive a fork."""
+    pipe.send_bytes(pickle.dumps(value))
 
 
-def serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os.killpg(0, signal.SIGKILL)
+def fork(work: Callable[[], None]) -> int:
+    """In a session of its own. Not by multiprocessing, whose daemons may not start processes."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of any fork beside threads
+        child = os.fork()
+    if not child:
+        try:
+            os.setsid()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            work()
+        finally:
+            os._exit(1)
+    return child
 
-    os.setsid()
+
+def follow(parent: int, child: int) -> None:
+    """End the worker once the trainer is dead. A thread in the worker could not, while a call into C holds the GIL."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(number, signal.SIG_IGN)
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    kill_tree(child)
+
+
+def end(children: tuple[int, ...], parent: int) -> None:
+    if os.getpid() == parent:
+        for child in children:
+            kill_tree(child)
+            os.waitpid(child, 0)
+
+
+def kill_tree(child: int) -> None:
+    """With whatever it has started: its group has the orphans, and its descendants those in sessions of their own."""
+    descendants = []
+    with suppress(psutil.NoSuchProcess):
+        descendants = psutil.Process(child).children(recursive=True)
+    for kill in (os.killpg, os.kill):
+        with suppress(ProcessLookupError):
+            kill(child, signal.SIGKILL)
+    for process in descendants:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def serve(function: Callable[[Any], Any], pipe: Connection) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-    threading.Thread(target=follow_parent, daemon=True).start()
     while True:
         argument = pipe.recv()
         try:
-            pipe.send((function(argument), None))
+            send(pipe, (function(argument), None))
         except (Exception, SystemExit) as error:
-            pipe.send((None, (f"{type(error).__name__}: {error}", traceback.format_exc())))
+            send(pipe, (None, (f"{type(error).__name__}: {error}", traceback.format_exc())))
