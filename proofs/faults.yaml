@@ -620,8 +620,8 @@ Rows drawn with replacement:
   new: torch.randint(count, (count,), generator
 Rewards get another row's prompt:
   at: [rewards/text, rewards, grpo_runtime/rewards/functions.py]
-  old: deepcopy(row["prompt"]) for row in rows
-  new: deepcopy(row["prompt"]) for row in rows[::-1]
+  old: copy_data(row["prompt"]) for row in rows
+  new: copy_data(row["prompt"]) for row in rows[::-1]
 A new shuffle on resume:
   at: [resume/shuffled, masks, reference/extras/checkpoint.py]
   old: islice(trainer.batches, trainer.loop.rollouts_taken)

@@ -1,7 +1,7 @@
 """The training loop: sample, reward, advantages, log-probs, loss, step. Read `roll_out` and `step` first.
 
-Departures from TRL: dropout is always off, micro-batches keep the order of the rollout, every step is logged, and
-a mixture-of-experts model gets no auxiliary loss.
+Departures from TRL: dropout is always off, micro-batches keep the order of the rollout, every step is logged, a
+mixture-of-experts model gets no auxiliary loss, and a tokenizer's response template is left to `GRPOTrainer`.
 """
 
 import math
@@ -243,7 +243,9 @@ class Trainer:
             for prompt, text in zip(columns["prompts"], texts, strict=True)
         ]
         columns["completion_ids"] = [each.completion_ids for each in trajectories]
-        results = [func(**deepcopy(columns), trainer_state=self.state) for func in self.reward_funcs]
+        # Cell by cell, as a group's rows are one object, and a function may edit what it gets.
+        copies = ({name: list(map(deepcopy, cells)) for name, cells in columns.items()} for _ in self.reward_funcs)
+        results = [func(**next(copies), trainer_state=self.state) for func in self.reward_funcs]
         for name, result in zip(self.reward_names, results, strict=True):
             if len(result) != len(texts):
                 raise ValueError(f"The reward {name} gave {len(result)} values for {len(texts)} completions.")

@@ -129,6 +129,12 @@ def check_fits(state: dict[str, Any], live: dict[str, Any], has_reference: bool,
             raise ValueError(f"The run cannot be resumed from {folder}: it trained other weights, such as {name}.")
 
 
+def reward_states(state: dict[str, Any], dp_rank: int) -> dict[str, Any]:
+    """Each data-parallel rank has its own. Format 1 need not have the key."""
+    by_rank = state.get("rewards", [{}])
+    return by_rank[dp_rank % len(by_rank)]
+
+
 def load_moments(optimizer: Any, moments: dict[int, Any]) -> None:
     """Only what was learned is loaded, so the new run's learning rate and other options hold."""
     optimizer.load_state_dict({"state": moments, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -138,7 +138,7 @@ class CheckpointManager:
         set_aside_after(self.state.global_step, folder)
 
     @contextmanager
-    def stepping(self, rewind: Callable[[], None]) -> Iterator[None]:
+    def stepping(self, *rewinds: Callable[[], None]) -> Iterator[None]:
         """A step that fails before it changes the weights is taken back, so that what it has used is used again."""
         before = random_state()
         try:
@@ -146,7 +146,8 @@ class CheckpointManager:
         except BaseException as error:
             self.is_updating &= not isinstance(error, FloatingPointError)
             if not self.is_updating:
-                rewind()
+                for rewind in rewinds:
+                    rewind()
                 set_random_state(before)
             raise
         self.is_updating = False
@@ -171,7 +172,14 @@ class CheckpointManager:
             for number, handler in before.items():
                 with suppress(ValueError):
                     signal.signal(number, handler)
+            self.was_signalled = False  # Or it would stop an evaluation after the run.
 
     def stop_if_signalled(self) -> None:
         if any(self.all_gather(self.was_signalled)):
+            raise KeyboardInterrupt
+
+    def stop_if_job_signalled(self) -> None:
+        """Before rewards are used. A signal to the whole job also ends their subprocesses, so they may be fallbacks."""
+        signalled = self.all_gather(self.was_signalled)
+        if sum(signalled) >= min(len(signalled), 2):
             raise KeyboardInterrupt

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
+from .completions import final_text, has_think_tag, whole_of
+from .completions import text_of as text_of
+
 THINKS_THEN_ANSWERS = re.compile(r"\s*<think>(?:(?!</?think>).)*</think>(?:(?!</?think>).)*", re.DOTALL)
-
-
-def text_of(completion: Any) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+TAGGED_ANSWER = re.compile(r".*<answer>(.*?)</answer>", re.DOTALL)  # The last one
+REASONING_FIELDS = ("reasoning_content", "thinking")
 
 
 def answers_in(right: Any) -> list[str]:
@@ -48,17 +49,24 @@ def right_answers(answer: list[Any] | None, reward_model: list[Any] | None) -> l
 def exact_match(
     completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None, **_: Any
 ) -> list[float | None]:
-    """1 if the completion is the answer, but for the white space around them. None where there is no answer."""
+    """1 if the completion, or what follows its reasoning, is the answer once stripped. None where there is none."""
     pairs = zip(completions, right_answers(answer, reward_model), strict=True)
-    return [float(text_of(reply).strip() in right) if right else None for reply, right in pairs]
+    return [
+        float(any(text.strip() in right for text in (whole_of(reply), final_text(reply)))) if right else None
+        for reply, right in pairs
+    ]
 
 
 def think_format(completions: list[Any], **_: Any) -> list[float]:
-    """1 for one <think>...</think> at the start, and something after it."""
-    texts = map(text_of, completions)
-    return [
-        float(bool(THINKS_THEN_ANSWERS.fullmatch(text) and text.partition("</think>")[2].strip())) for text in texts
-    ]
+    """1 for one <think>...</think> at the start, and something after it. The prompt may have opened the tag."""
+
+    def thinks_first(completion: Any) -> bool:
+        if has_think_tag(whole := whole_of(completion)) or isinstance(completion, str):
+            return bool(THINKS_THEN_ANSWERS.fullmatch(whole))
+        # A response template has read the model's own markers.
+        return any(completion[-1].get(field) for field in REASONING_FIELDS)
+
+    return [float(thinks_first(reply) and bool(final_text(reply).strip())) for reply in completions]
 
 
 def length_penalty(limit: int, margin: int | None = None) -> Callable[..., list[float]]:
@@ -76,7 +84,8 @@ def math_answer(
 ) -> list[float | None]:
     """1 if math-verify finds the final answers equal, as 1/2 and 0.5 are. None where it cannot read the right one.
 
-    Of an answer in GSM8K's form, only what follows "####" is read.
+    Of a reply, only what follows the reasoning is read, or what is in <answer> tags there. Of an answer in GSM8K's
+    form, only what follows "####" is.
     """
     from math_verify import parse, verify
 
@@ -90,6 +99,8 @@ def math_answer(
 
     rewards: list[float | None] = []
     for reply, right in zip(completions, right_answers(answer, reward_model), strict=True):
-        verdicts = {is_right(each, text_of(reply)) for each in right} - {None}
+        text = final_text(reply)
+        text = tagged[1] if (tagged := TAGGED_ANSWER.match(text)) else text
+        verdicts = {is_right(each, text) for each in right} - {None}
         rewards.append(float(any(verdicts)) if verdicts else None)
     return rewards

@@ -3,9 +3,13 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from threading import Thread
 from typing import Any
+
+from .isolation import isolated
+from .state import state_owner
 
 
 @dataclass
@@ -15,12 +19,14 @@ class Call:
     error: BaseException | None = None
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    state: Any = None  # Of a reward object in another process: to start from, and then as the call has left it
 
     def start(self, func: Callable[..., Any]) -> "Call":
-        try:
-            self.result = func(**self.arguments | {"log_metric": self.log_metric, "log_extra": self.log_extra})
-        except (Exception, SystemExit) as error:
-            self.error = error
+        with isolated():
+            try:
+                self.result = func(**self.arguments | {"log_metric": self.log_metric, "log_extra": self.log_extra})
+            except (Exception, SystemExit) as error:
+                self.error = error
         return self
 
     async def finish(self) -> None:
@@ -46,14 +52,21 @@ class Loop:
             if not self.loop:
                 self.loop = asyncio.new_event_loop()
                 Thread(target=self.loop.run_forever, daemon=True).start()
-            for future in [asyncio.run_coroutine_threadsafe(call.finish(), self.loop) for call in pending]:
-                future.result()
+            with isolated(), ExitStack() as stack:
+                futures = [asyncio.run_coroutine_threadsafe(call.finish(), self.loop) for call in pending]
+                for future in futures:
+                    stack.callback(future.cancel)  # After a signal, it must not run on while the run is saved.
+                for future in futures:
+                    future.result()
 
 
 def call_and_wait(func: Callable[..., Any], loop: Loop, call: Call) -> Call:
     """For another process, which gets back only what can be pickled."""
+    if (owner := state_owner(func)) is not None:
+        owner.load_state_dict(call.state)
     loop.finish([call.start(func)])
     if call.error:
         raise call.error
+    call.state = None if owner is None else owner.state_dict()
     call.arguments = dict.fromkeys(call.arguments)
     return call

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from functools import partial
 from os import PathLike
 from statistics import fmean
@@ -14,7 +13,9 @@ from torch import Tensor
 
 from ..options import Options
 from .calls import Call, Loop, call_and_wait
+from .isolation import copy_data
 from .model import RewardModel
+from .state import pack, state_owner, unpack
 from .worker import Worker, WorkerError
 
 RewardFunc = Callable[..., Any]
@@ -47,6 +48,10 @@ class RewardFunctions:
             for name, func in zip(self.names, self.funcs, strict=True)
             if config.reward_timeout and not isinstance(func, RewardModel)
         }
+        owners = zip(self.names, map(state_owner, self.funcs), strict=True)
+        self.owners = {name: owner for name, owner in owners if owner is not None}
+        # These change in their workers, so each state goes there with a call and comes back with the result.
+        self.worker_states = {name: self.owners[name].state_dict() for name in self.owners if name in self.workers}
         self.failures = dict.fromkeys(self.names, 0)
         self.scored: list[dict[str, Any]] = []  # The latest completions, for the log
 
@@ -56,18 +61,23 @@ class RewardFunctions:
         texts: Sequence[str],
         completion_ids: Sequence[Sequence[int]],
         trainer_state: Any,
+        completions: Sequence[Any] | None = None,
     ) -> tuple[Tensor, dict[str, float]]:
-        """Score one completion per row. Gives rewards_BF, with NaN for None, and what the functions logged."""
+        """Score one completion per row. Gives rewards_BF, with NaN for None, and what the functions logged.
+
+        `completions` are as the functions get them. By default each is its text, or a message of it for a chat.
+        """
+        completions = completions or [
+            text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+            for row, text in zip(rows, texts, strict=True)
+        ]
         columns = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
 
         def new_call() -> Call:
-            """Built anew for each function, so that one that edits its lists cannot change what is trained on."""
-            arguments = {column: [row.get(column) for row in rows] for column in columns} | {
-                "prompts": [deepcopy(row["prompt"]) for row in rows],
-                "completions": [
-                    text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-                    for row, text in zip(rows, texts, strict=True)
-                ],
+            """Each function gets its own copy of each cell for each completion, so an edit reaches nothing else."""
+            arguments = {column: [copy_data(row.get(column)) for row in rows] for column in columns} | {
+                "prompts": [copy_data(row["prompt"]) for row in rows],
+                "completions": list(map(copy_data, completions)),
                 "completion_ids": [list(ids) for ids in completion_ids],
                 "trainer_state": trainer_state,
             }
@@ -93,6 +103,7 @@ class RewardFunctions:
     def make(self, calls: dict[str, Call]) -> None:
         """Those in processes of their own, and those that are async, run side by side."""
         for name, worker in self.workers.items():
+            calls[name].state = self.worker_states.get(name)
             worker.submit(calls[name])
         here = [
             calls[name].start(func)
@@ -105,6 +116,8 @@ class RewardFunctions:
                 calls[name] = worker.result()
             except WorkerError as error:
                 calls[name].error = error
+            if name in self.worker_states and not calls[name].error:
+                self.worker_states[name] = calls[name].state
 
     def rewards_of(self, name: str, call: Call, texts: Sequence[str]) -> list[float]:
         forgives = self.config.reward_failure == "none"
@@ -126,6 +139,41 @@ class RewardFunctions:
             rewards, failed = [math.nan] * len(texts), 1.0
         call.metrics += [(f"rewards/{name}/failed", failed)] * forgives
         return rewards
+
+    # The state of the reward objects
+
+    def states(self) -> dict[str, Any]:
+        here = {name: owner.state_dict() for name, owner in self.owners.items() if name not in self.workers}
+        return here | self.worker_states
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        for name, state in states.items():
+            if name in self.workers:
+                self.worker_states[name] = state
+            else:
+                self.owners[name].load_state_dict(state)
+
+    def rewinder(self) -> Callable[[], None]:
+        """What puts them back as they now stand, after an evaluation or a step that is taken back."""
+        return partial(self.set_states, copy_data(self.states()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint, which is worth more without one reward's state than not written."""
+        packed = {}
+        for name, state in self.states().items():
+            try:
+                packed[name] = pack(state)
+            except TypeError as error:
+                advice = "Have state_dict return numbers, strings, tensors, arrays and built-in containers of them."
+                warnings.warn(f"The state of the reward {name!r} is not saved: {error}. {advice}", stacklevel=1)
+        return packed
+
+    def load_state_dict(self, packed: Mapping[str, Any]) -> None:
+        for name in sorted(self.owners.keys() - packed.keys()):
+            warnings.warn(f"The checkpoint has no state for the reward {name!r}, which starts anew.", stacklevel=1)
+        for name in sorted(packed.keys() - self.owners.keys()):
+            warnings.warn(f"The checkpoint has a state for the reward {name!r}, which nothing takes.", stacklevel=1)
+        self.set_states({name: unpack(state) for name, state in packed.items() if name in self.owners})
 
 
 def hint(call: Call) -> str:

@@ -1,4 +1,4 @@
-"""A reward model as a reward function, read as TRL reads it."""
+"""A reward model as a reward function."""
 
 import os
 from typing import Any
@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from ..chat import CONTINUE, template_arguments
 from ..options import Options
+from .completions import whole_of
 
 
 class RewardModel:
-    """The first logit for the prompt and its completion. It runs on a GPU if there is one, and else on the host."""
+    """The first logit for the prompt and its completion. It runs on a GPU if there is one, and else on the host.
+
+    Each text is scored alone. A classifier finds its last token by its own pad id, which may be missing, be its EOS or
+    differ from the tokenizer's, and some read padding whatever the mask says.
+    """
 
     def __init__(self, model: Any, tokenizer: Any, config: Options) -> None:
         remote = {"trust_remote_code": getattr(config, "trust_remote_code", False)}
@@ -29,31 +35,23 @@ class RewardModel:
             )
         self.__name__ = model.config.name_or_path.rstrip("/").rpartition("/")[2] or type(model).__name__
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.config.name_or_path, **remote)
-        if self.tokenizer.pad_token_id is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id  # It finds the last token by this.
         self.model, self.config = model.eval(), config
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
         if self.model.device.type == "cpu" and torch.cuda.is_available() and not self.config.use_cpu:
             self.model.cuda()  # Only now has the trainer chosen this process's GPU.
-        texts = [self.text_of(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        rewards, size = [], self.config.per_device_train_batch_size
-        for start in range(0, len(texts), size):
-            inputs = self.tokenizer(
-                texts[start : start + size],
-                return_tensors="pt",
-                padding=True,
-                padding_side="right",
-                add_special_tokens=False,
-            )
-            rewards += self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
-        return rewards
+        inputs = (self.encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True))
+        return torch.stack([self.model(**each.to(self.model.device)).logits[0, 0] for each in inputs]).tolist()
 
-    def text_of(self, conversation: Any) -> str:
-        if isinstance(conversation, str):
-            return conversation
-        return self.tokenizer.apply_chat_template(
-            conversation, tokenize=False, **(self.config.chat_template_kwargs or {})
-        )
+    def encode(self, prompt: Any, completion: Any) -> Any:
+        """Plain text gets the tokenizer's BOS, or its [CLS] and [SEP]. A chat template writes its own."""
+        tokenizer, text = self.tokenizer, prompt + completion
+        if isinstance(text, str):
+            has_them = any(token and text.startswith(token) for token in (tokenizer.bos_token, tokenizer.cls_token))
+        else:
+            if template_arguments(prompt, self.config.chat_template_kwargs)[CONTINUE]:  # They are one turn.
+                text = [*prompt[:-1], prompt[-1] | {"content": whole_of(completion)}]
+            options = (self.config.chat_template_kwargs or {}) | {CONTINUE: False, "add_generation_prompt": False}
+            text, has_them = tokenizer.apply_chat_template(text, tokenize=False, **options), True
+        return tokenizer(text, add_special_tokens=not has_them, return_tensors="pt")

@@ -10,7 +10,9 @@ from zlib import crc32
 from torch import Tensor
 from transformers import TrainerState
 
+from grpo_runtime.rewards.completions import CompletionDecoder
 from grpo_runtime.rewards.functions import RewardFunctions, concat_rewards
+from grpo_runtime.rewards.isolation import isolated
 from grpo_runtime.vllm.protocol import Completion
 
 from ..algorithm.advantages import Rewards, advantages_of
@@ -65,7 +67,10 @@ class RolloutGenerator:
     server: OverlappingSampler | None = None
 
     def __post_init__(self) -> None:
-        self.ranks = self.placement.ranks
+        self.ranks, config = self.placement.ranks, self.config
+        self.decode_completion = CompletionDecoder(
+            self.encoder.tokenizer, config.chat_template_kwargs, parses=config.algorithm == "grpo"
+        )
 
     def __call__(
         self,
@@ -86,12 +91,10 @@ class RolloutGenerator:
 
         def work() -> tuple[list[Trajectory], ShardScores | None]:
             weights = nullcontext() if self.server else self.placement.gathered()
-            with weights, ranks.seeded(completion_seed(self.config.seed, number, ranks.dp_rank, RANK_SEED_KEY)):
+            seed = completion_seed(self.config.seed, number, ranks.dp_rank, RANK_SEED_KEY)
+            with weights, ranks.seeded(seed), isolated():
                 shard, columns = self.sample_shard(examples, encoded, number, served)
-            if not shard or not ranks.is_tp_leader:
-                return shard, None
-            ids = [trajectory.completion_ids for trajectory in shard]
-            return shard, self.rewards(columns, self.encoder.decode(ids), ids, progress)
+            return shard, self.score(shard, columns, progress) if shard and ranks.is_tp_leader else None
 
         results = ranks.on_each_rank(work)
         if any(shard != results[rank - rank % ranks.tp_size][0] for rank, (shard, _) in enumerate(results)):
@@ -143,6 +146,15 @@ class RolloutGenerator:
         prompts, seeds = self.ranks.dp_shard(all_prompts), self.ranks.dp_shard(all_seeds)
         tokens = served or self.sampler(list(map(list, prompts)), seeds)
         return from_sampler(tokens, prompts, self.stop_ids, self.config.max_completion_length, self.encoder), columns
+
+    def score(self, shard: list[Trajectory], columns: list[Example], progress: TrainerState) -> ShardScores:
+        ids = [trajectory.completion_ids for trajectory in shard]
+        texts = self.encoder.decode(ids)
+        completions = [
+            self.decode_completion(row["prompt"], each.prompt_ids, each.completion_ids, text)
+            for row, each, text in zip(columns, shard, texts, strict=True)
+        ]
+        return self.rewards(columns, texts, ids, progress, completions)
 
     def assemble(self, trajectories: list[Trajectory], rewards_BF: Tensor, logged: dict[str, float]) -> Rollout:
         finished = [trajectory.completion_ids[-1] in self.stop_ids for trajectory in trajectories]

@@ -208,13 +208,13 @@ class NeuronGRPOTrainer:
         self.save_model(folder)
         self.ranks.on_rank_zero(lambda: self.state.save_to_json(folder / "trainer_state.json"))
         if not self.args.save_only_model:
-            save_run(folder, self.run, self.updater)
+            save_run(folder, self.run, self.updater, self.rewards)
 
     def load_checkpoint(self, folder: str | Path | bool) -> None:
         """True stands for the newest in `output_dir` that is undamaged."""
         with self.ranks.together("load_checkpoint"):
             found = find_checkpoint(folder, self.args.output_dir)
-            load_run(found, self.run, self.updater)
+            load_run(found, self.run, self.updater, self.rewards)
             self.checkpoints.resumed_from(found)
 
     # The rest of TRL's trainer that scripts use

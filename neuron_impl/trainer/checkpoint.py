@@ -12,12 +12,14 @@ from grpo_runtime.checkpoint.format import (
     load_moments,
     random_state,
     read_state,
+    reward_states,
     set_random_state,
     set_step,
     write_state,
 )
 from grpo_runtime.checkpoint.migration import migrate_text_only
 from grpo_runtime.monitor.health import SkippedSteps
+from grpo_runtime.rewards.functions import RewardFunctions
 
 from ..algorithm.entropy import EntropyControl
 from ..backends import Backend
@@ -30,10 +32,10 @@ from ..types import Trajectory
 PROGRESS = ("global_step", "epoch", "num_input_tokens_seen", "log_history")
 
 
-def save_run(folder: Path, run: RunState, updater: Updater) -> None:
+def save_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunctions) -> None:
     """Full tensors, which every rank helps to gather, so that it can be resumed on other devices.
 
-    The keys are those of format 1, and are frozen.
+    The keys are those of format 1: none may change, and a new one must be optional.
     """
     config, placement, ranks = updater.config, updater.placement, updater.placement.ranks
     used_up = run.batches_used == len(run.batches) * config.num_iterations
@@ -51,17 +53,19 @@ def save_run(folder: Path, run: RunState, updater: Updater) -> None:
         "skips": asdict(run.skips),
         "random": ranks.all_gather(random_state()),
         "ahead": run.server and run.server.state_dict(),
+        "rewards": ranks.all_gather_dp(rewards.state_dict()),
     }
     ranks.on_rank_zero(lambda: write_state(folder, state, writer(config), config))
 
 
-def load_run(folder: Path, run: RunState, updater: Updater) -> None:
+def load_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunctions) -> None:
     config, placement, ranks = updater.config, updater.placement, updater.placement.ranks
     state, weights = read_state(folder, writer(config), config), trainable(updater)
     shapes = {name: torch.empty(placement.full_shape(weight), device="meta") for name, weight in weights.items()}
     migrate_text_only(state, shapes, run.identity)
     check_fits(state, shapes, bool(run.reference_weights), folder)
     check_identity(state["identity"], run.identity, folder)
+    rewards.load_state_dict(reward_states(state, ranks.dp_rank))
     placement.store(placement.shards_from_host([state["weights"][name] for name in weights]))
     if state["ref_weights"]:
         run.reference_weights = placement.shards_from_host(state["ref_weights"])

@@ -13,7 +13,7 @@ from grpo_runtime.checkpoint.manager import CheckpointManager
 
 from ..options import NeuronOptions
 from ..parallel.process_group import Ranks
-from ..rollout.generate import RolloutGenerator
+from ..rollout.generate import Rollout, RolloutGenerator
 from ..training.rollout_source import RolloutSource
 from ..training.state import RunState
 from ..training.step import Update, Updater
@@ -87,8 +87,13 @@ class TrainingLoop:
             callbacks.notify("on_pre_optimizer_step")
             self.checkpoints.is_updating = True
 
-        with self.checkpoints.stepping(run.rewinder()):
-            self.last_update = update = self.updater.update(run, self.rollouts, before_step)
+        def next_rollout() -> Rollout:
+            rollout = self.rollouts()
+            self.checkpoints.stop_if_job_signalled()
+            return rollout
+
+        with self.checkpoints.stepping(run.rewinder(), self.rollouts.generator.rewards.rewinder()):
+            self.last_update = update = self.updater.update(run, next_rollout, before_step)
             callbacks.notify("on_optimizer_step")
             run.schedule.step()
             run.unlogged.add(update.metrics | {"step_time": time.perf_counter() - started})

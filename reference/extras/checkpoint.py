@@ -17,6 +17,7 @@ from grpo_runtime.checkpoint.format import (
     load_moments,
     random_state,
     read_state,
+    reward_states,
     set_random_state,
     set_step,
     write_state,
@@ -50,6 +51,7 @@ def save_run(trainer: GRPOTrainer, folder: Path) -> None:
     state = map_tensors(full_tensor, state)
     state |= {"identity": trainer.identity, "skips": asdict(trainer.skips)}
     state["random"] = trainer.ranks.all_gather_dp(random_state())
+    state["rewards"] = trainer.ranks.all_gather_dp(trainer.rewards.state_dict())
 
     def write() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -65,6 +67,7 @@ def load_run(trainer: GRPOTrainer, folder: Path) -> None:
     migrate_text_only(state, live["weights"], trainer.identity)
     check_fits(state, live["weights"], bool(trainer.ref_weights), folder)
     check_identity(state["identity"], trainer.identity, folder)
+    trainer.rewards.load_state_dict(reward_states(state, trainer.ranks.dp_rank))
     for kind in ("weights", "ref_weights"):
         for name, weight in live[kind].items():
             if name in state[kind]:

@@ -19,7 +19,9 @@ from grpo_runtime.checkpoint.manager import CheckpointManager
 from grpo_runtime.data import check_training_set, first_row, is_stream, stream_batches
 from grpo_runtime.monitor.health import SkippedSteps, StallDetector
 from grpo_runtime.options import check_one_source
+from grpo_runtime.rewards.completions import CompletionDecoder
 from grpo_runtime.rewards.functions import RewardFunctions, concat_rewards
+from grpo_runtime.rewards.isolation import isolated
 from grpo_runtime.vllm.options import check_correction, warn_of_extremes
 from grpo_runtime.vllm.protocol import Completion
 from grpo_runtime.vllm.rank_zero import RankZero
@@ -79,6 +81,9 @@ class GRPOTrainer(Trainer, EarlierNames):
             rollout_func=rollout_func,
         )
         self.reward_names, self.reward_weights_F = self.rewards.names, self.rewards.weights_F
+        self.decode_completion = CompletionDecoder(
+            self.processing_class, args.chat_template_kwargs, parses=isinstance(args, GRPOConfig)
+        )
         self.logged_by_rewards: dict[str, float] = {}
         self.server = None
         if args.use_vllm:
@@ -132,7 +137,10 @@ class GRPOTrainer(Trainer, EarlierNames):
             super().train(after_step)
 
     def step(self) -> dict[str, float]:
-        with self.checkpoints.saving_if_vllm_fails(self.save_checkpoint), self.checkpoints.stepping(rewinder(self)):
+        with (
+            self.checkpoints.saving_if_vllm_fails(self.save_checkpoint),
+            self.checkpoints.stepping(rewinder(self), self.rewards.rewinder()),
+        ):
             metrics = super().step()
             metrics["skipped_steps"] = self.skips.total
             self.checkpoints.run_log.add(metrics, self.rewards.scored if "num_tokens" in metrics else [])
@@ -149,7 +157,7 @@ class GRPOTrainer(Trainer, EarlierNames):
             completions = self.server(prompt_ids, seeds)
             self.rollout_metrics.update({name: [value] for name, value in self.server.metrics.items()})
             return list(completions)
-        with ranks.unsharded(self.model):
+        with ranks.unsharded(self.model), isolated():
             local = super().generate(ranks.shard(prompt_ids), ranks.shard(seeds))
         check_completions(local, len(ranks.shard(seeds)))
         completions = ranks.concat([Completion(tokens, getattr(tokens, "log_probs", [])) for tokens in local])
@@ -161,7 +169,7 @@ class GRPOTrainer(Trainer, EarlierNames):
         assert self.rollout_func
         self.seed_this_rank()
         shard = self.ranks.shard(rows)
-        with self.ranks.unsharded(self.model):
+        with self.ranks.unsharded(self.model), isolated():
             result = self.rollout_func([deepcopy(row["prompt"]) for row in shard], self)
         check_episodes(result, len(shard))
         local = from_rollout_func(result, shard)
@@ -177,9 +185,14 @@ class GRPOTrainer(Trainer, EarlierNames):
             torch.manual_seed(sample_seed(self.args.seed, self.loop.rollouts_taken, self.ranks.dp_rank, 1 << 32))
 
     def reward(self, trajectories: list[Trajectory], texts: list[str]) -> list[list[float]]:
-        local = self.ranks.shard(trajectories)
+        local, texts = self.ranks.shard(trajectories), self.ranks.shard(texts)
         rows, completion_ids = [each.row for each in local], [each.completion_ids for each in local]
-        scored = self.rewards(rows, self.ranks.shard(texts), completion_ids, self.state)
+        completions = [
+            self.decode_completion(each.row["prompt"], each.prompt_ids, each.completion_ids, text)
+            for each, text in zip(local, texts, strict=True)
+        ]
+        scored = self.rewards(rows, texts, completion_ids, self.state, completions)
+        self.checkpoints.stop_if_job_signalled()
         rewards_BF, self.logged_by_rewards = concat_rewards(self.ranks.all_gather_dp(scored))
         return rewards_BF.tolist()
 

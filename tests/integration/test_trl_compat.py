@@ -10,7 +10,7 @@ from helpers import ROWS, SMALL, neuron_trainer, reference_trainer
 from transformers import AutoModelForSequenceClassification, TrainerState
 from trl.rewards import accuracy_reward, get_soft_overlong_punishment, think_format_reward
 
-from conformance.fixtures.models import saved_model
+from conformance.fixtures.models import build_tokenizer, saved_model
 from grpo_runtime.rewards import builtin as usual_rewards
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 from scenarios.kinds import Model
@@ -23,7 +23,7 @@ def reward_model(tmp_path):
     torch.manual_seed(0)
     folder = saved_model(Model())[0]
     AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(tmp_path / "judge")
-    neuron_trainer().processing_class.save_pretrained(tmp_path / "judge")
+    build_tokenizer(adds_bos=False).save_pretrained(tmp_path / "judge")  # TRL would leave a BOS off plain text.
     return str(tmp_path / "judge")
 
 

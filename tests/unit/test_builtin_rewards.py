@@ -39,3 +39,23 @@ def test_the_ground_truth_stands_in_for_a_missing_answer(reward):
 def test_columns_that_hold_no_answer_are_named(reward, columns, message):
     with pytest.raises(ValueError, match=message):
         reward(["7"], **columns)
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        ("<think>\nIt could be \\boxed{42}. No.\n</think>\n\nThe answer is 41.", 0),
+        ("<think>\nTry 12. No wait, 6 * 7 = 42, but", 0),
+        ("<think>\\boxed{42}</think>", 0),
+        ("<think>\nSo the final answer is $41$. I hope. Hmm, no.\n</think>\n\n\\boxed{42}", 1),
+        ("\\boxed{41}, or not.</think>It is 42.", 1),
+        ("<think>x</think><answer>42</answer>", 1),
+        ("<answer>42</answer> No: <answer>41</answer>", 0),
+    ],
+)
+def test_math_answer_grades_what_follows_the_reasoning(reply, right):
+    assert math_answer([reply, [{"role": "assistant", "content": reply}]], ["42"] * 2) == [right] * 2
+
+
+def test_so_does_exact_match():
+    assert exact_match(["<think>5?</think> 4\n", "<think>4</think>5", "<think>4"], ["4"] * 3) == [1, 0, 0]
