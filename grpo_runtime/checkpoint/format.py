@@ -4,6 +4,8 @@ import json
 import random
 import warnings
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import set_seed
 
 from ..options import Options
 from ..pretrained import weights_unused_by_text
@@ -155,6 +158,17 @@ def random_state() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
     }
     return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+@contextmanager
+def own_random_state(seed: int) -> Iterator[None]:
+    """What is drawn inside follows from `seed`, and what is drawn afterwards is as if nothing had been."""
+    before = random_state()
+    try:
+        set_seed(seed)
+        yield
+    finally:
+        set_random_state(before)
 
 
 def set_random_state(state: dict[str, Any]) -> None:

@@ -38,9 +38,10 @@ class Rollout:
     tokens: int  # Of the prompts, and of the completions but for a tool's
     metrics: dict[str, float]
     trained_metrics: dict[str, float] = field(default_factory=dict)  # Those that are known once it is packed
+    advantages: list[float] | None = None  # Given, if it is part of a larger one
 
     def set_advantages(self, config: NeuronOptions, kl_B: Tensor | None) -> None:
-        advantages = advantages_of(self.rewards, config, kl_B).tolist()
+        advantages = self.advantages or advantages_of(self.rewards, config, kl_B).tolist()
         for trajectory, advantage in zip(self.trajectories, advantages, strict=True):
             trajectory.advantage = advantage
         if kl_B is not None:
@@ -65,6 +66,7 @@ class RolloutGenerator:
     # Either of these takes the place of the sampler.
     rollout_func: RolloutFunc | None = None
     server: OverlappingSampler | None = None
+    numbers_prompts: bool = False  # Each prompt takes the next number, so its seeds do not depend on its batch.
 
     def __post_init__(self) -> None:
         self.ranks, config = self.placement.ranks, self.config
@@ -79,10 +81,17 @@ class RolloutGenerator:
         progress: TrainerState,
         upcoming: Callable[[], list[Example] | None] = lambda: None,
     ) -> Rollout:
-        """Each data-parallel rank samples and rewards its shard, and then every rank knows the whole rollout.
+        """`number` keys the seeds. `upcoming` gives the next rollout's examples, if vLLM is to sample those ahead."""
+        return self.assemble(*self.sample_and_score(examples, number, progress, upcoming))
 
-        `number` keys the seeds. `upcoming` gives the next rollout's examples, if vLLM is to sample those ahead.
-        """
+    def sample_and_score(
+        self,
+        examples: list[Example],
+        number: int,
+        progress: TrainerState,
+        upcoming: Callable[[], list[Example] | None] = lambda: None,
+    ) -> tuple[list[Trajectory], Tensor, dict[str, float]]:
+        """Each data-parallel rank samples and rewards its shard, and then every rank knows the whole."""
         ranks = self.ranks
         if len(set(ranks.all_gather(crc32(ascii([each["prompt"] for each in examples]).encode())))) > 1:
             raise ValueError("The ranks have different prompts. Build the same dataset on each, and seed any shuffle.")
@@ -105,7 +114,7 @@ class RolloutGenerator:
         logged |= self.server.metrics if self.server else {}
         if self.config.max_prompt_length:
             logged |= {"prompts/truncated": truncated, "prompts/truncated_ratio": truncated / len(examples)}
-        return self.assemble([each for shard, scores in results if scores for each in shard], rewards_BF, logged)
+        return [each for shard, scores in results if scores for each in shard], rewards_BF, logged
 
     def encode(self, examples: list[Example]) -> tuple[list[list[int]], int]:
         return self.encoder([example["prompt"] for example in examples], "a rollout")
@@ -113,7 +122,8 @@ class RolloutGenerator:
     def request(self, encoded: list[list[int]], number: int) -> tuple[list[list[int]], list[int]]:
         """The prompt and the seed of each completion."""
         keys = [(prompt, sample) for prompt in range(len(encoded)) for sample in range(self.group_size)]
-        seeds = [completion_seed(self.config.seed, number, *key) for key in keys]
+        places = [(number + prompt, 0) if self.numbers_prompts else (number, prompt) for prompt in range(len(encoded))]
+        seeds = [completion_seed(self.config.seed, *places[prompt], sample) for prompt, sample in keys]
         return [encoded[prompt] for prompt, _ in keys], seeds
 
     def serve(

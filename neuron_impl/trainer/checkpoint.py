@@ -54,6 +54,7 @@ def save_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunct
         "random": ranks.all_gather(random_state()),
         "ahead": run.server and run.server.state_dict(),
         "rewards": ranks.all_gather_dp(rewards.state_dict()),
+        "owes_evaluation": run.owes_evaluation,
     }
     ranks.on_rank_zero(lambda: write_state(folder, state, writer(config), config))
 
@@ -75,6 +76,7 @@ def load_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunct
     run.entropy = EntropyControl(**state["entropy"])
     run.skips = SkippedSteps(**state["skips"])
     set_random_state(state["random"][ranks.rank % len(state["random"])])
+    run.owes_evaluation = state.get("owes_evaluation", False)
     run.unlogged.take()
     run.unlogged.entries.update(state["unlogged"])
     run.rollouts_taken, run.batches_used = state["rollouts_taken"], state["parts_used"]

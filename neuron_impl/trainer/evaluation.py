@@ -1,22 +1,32 @@
 """Sampling and scoring a held-out dataset."""
 
 import math
+import re
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+
+from grpo_runtime.checkpoint.format import own_random_state
 from grpo_runtime.data import check_dataset
 
-from ..algorithm.advantages import Rewards
-from ..algorithm.metrics import MetricMeans
+from ..algorithm.advantages import Rewards, advantages_of
+from ..algorithm.metrics import MetricMeans, token_metrics
 from ..options import NeuronOptions
-from ..rollout.generate import RolloutGenerator
+from ..rollout.generate import Rollout, RolloutGenerator
 from ..rollout.prompts import PromptEncoder
+from ..torch_private import tree_map
 from ..training.state import RunState
-from ..training.step import Updater
+from ..training.step import Update, Updater
+from ..types import Trajectory
 
-# Evaluation numbers its rollouts from here each time, so two evaluations differ only by the weights.
+# Evaluation numbers its prompts from here each time, so two evaluations differ only by the weights.
 FIRST_ROLLOUT = 1 << 48
+# How a metric that is not a mean is pooled, by the last word of its name
+POOLED_BY: dict[str, Callable[[Iterable[float]], float]] = {"loss": math.fsum, "min": min, "max": max}
 
 
 class EvalSet(NamedTuple):
@@ -49,15 +59,82 @@ def eval_batch_shape(config: NeuronOptions) -> tuple[int, int]:
     return max(config.per_device_eval_batch_size * config.world_size // group_size, 1), group_size
 
 
-def evaluate(dataset: Any, generator: RolloutGenerator, updater: Updater, run: RunState) -> dict[str, float]:
-    config = updater.config
-    means, started, (prompts, _) = MetricMeans(), time.perf_counter(), eval_batch_shape(config)
-    for start in range(0, len(dataset), prompts):
-        examples = [dataset[index] for index in range(start, min(start + prompts, len(dataset)))]
-        rollout = generator(examples, FIRST_ROLLOUT + start, run.progress)
-        passes = pass_at_k(rollout.rewards, config.eval_pass_threshold)
-        means.add(updater.measure(rollout, run) | passes, weight=len(examples))
-    return means.take() | {"runtime": time.perf_counter() - started}
+def evaluate(
+    dataset: Any, generator: RolloutGenerator, updater: Updater, run: RunState, stop_if_signalled: Callable[[], None]
+) -> dict[str, float]:
+    """The dataset counts as one rollout, so the batch size decides only how much is on the device at once."""
+    config, started = updater.config, time.perf_counter()
+    prompts, _ = eval_batch_shape(config)
+    batches = [range(start, min(start + prompts, len(dataset))) for start in range(0, len(dataset), prompts)]
+
+    def in_turn() -> Iterator[range]:
+        for batch in batches:
+            yield batch
+            stop_if_signalled()
+
+    with own_random_state(config.seed), ExitStack() as stack:
+        stack.callback(generator.rewards.rewinder())
+        whole = roll_out(dataset, in_turn(), replace(generator, numbers_prompts=True), run)
+    metrics = measure(whole, in_turn(), updater, run) | whole.metrics
+    metrics |= pass_at_k(whole.rewards, config.eval_pass_threshold) | {"runtime": time.perf_counter() - started}
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def roll_out(dataset: Any, batches: Iterable[range], generator: RolloutGenerator, run: RunState) -> Rollout:
+    trajectories, rewards, logged = [], [], MetricMeans()
+    for batch in batches:
+        examples = [dataset[index] for index in batch]
+        sampled, rewards_BF, metrics = generator.sample_and_score(examples, FIRST_ROLLOUT + batch.start, run.progress)
+        trajectories += sampled
+        rewards.append(rewards_BF)
+        logged.add(metrics, weight=len(batch))
+    means = logged.take()
+    if "prompts/truncated" in means:
+        means["prompts/truncated"] = round(means["prompts/truncated_ratio"] * len(dataset))
+    return generator.assemble(trajectories, torch.cat(rewards), means)
+
+
+def measure(whole: Rollout, batches: Iterable[range], updater: Updater, run: RunState) -> dict[str, float]:
+    """The metrics of an update on `whole`. They are taken group by group and then pooled, to hold little memory."""
+    config, (groups, size, _) = updater.config, whole.rewards.values_PGF.shape
+    updater.weigh_tokens(whole.trajectories, len(whole.trajectories), scale=1)
+    kl_in_reward = config.algorithm == "rloo" and config.beta > 0  # Its advantages wait for each batch's log-probs.
+    advantages = [] if kl_in_reward else advantages_of(whole.rewards, config).tolist()
+    means = MetricMeans()
+    by_group: list[dict[str, float]] = []
+    for batch in batches:
+        rows = slice(batch.start * size, batch.stop * size)
+        rewards = whole.rewards._replace(values_PGF=whole.rewards.values_PGF[batch.start : batch.stop])
+        part = Rollout(whole.trajectories[rows], rewards, 0, {}, advantages=advantages[rows])
+        update = updater.measure(part, run, groups)
+        means.add({"padding_ratio": update.metrics["padding_ratio"]}, weight=len(batch))
+        if tokens := counted_tokens(update.samples):
+            means.add(part.trained_metrics, weight=tokens)
+        for start in range(0, len(update.samples), size):
+            group = update.samples[start : start + size]
+            found = group_metrics(update, start, size, config)
+            means.add({name: found[name] for name in update.values_BT.by_completion})
+            by_token = {name: value for name, value in found.items() if name not in update.values_BT.by_completion}
+            if tokens := counted_tokens(group):
+                means.add(by_token, weight=tokens)
+            by_group.append(found)
+    metrics = dict.fromkeys(by_group[0], 0.0) | means.take()
+    for name in by_group[0]:
+        if pool := POOLED_BY.get(re.split("[/_]", name)[-1]):
+            metrics[name] = pool(found[name] for found in by_group)
+    return metrics
+
+
+def group_metrics(update: Update, start: int, size: int, config: NeuronOptions) -> dict[str, float]:
+    rows = slice(start, start + size)
+    width = max(len(trajectory.counted) for trajectory in update.samples[rows])
+    values_GT = tree_map(lambda values_BT: values_BT[rows, :width], update.values_BT)
+    metrics = token_metrics(values_GT, update.samples[rows], config)
+    return {name: value for name, value in metrics.items() if name in update.metrics}
+
+
+def counted_tokens(trajectories: list[Trajectory]) -> int:
+    return sum(sum(trajectory.counted) for trajectory in trajectories)
 
 
 def pass_at_k(rewards: Rewards, threshold: float) -> dict[str, float]:

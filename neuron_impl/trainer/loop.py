@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from transformers import DefaultFlowCallback, TrainerControl
 from transformers.trainer_utils import TrainOutput
 
 from grpo_runtime.checkpoint.manager import CheckpointManager
@@ -56,7 +57,11 @@ class TrainingLoop:
         if self.config.try_largest_first and len(self.prompt_lengths) > 1 and not self.last_update:
             Warmup.of(self.rollouts.generator, self.updater, self.run).try_bucket(self.prompt_lengths[-1])
         callbacks.notify("on_train_begin")
-        if self.config.eval_on_start:
+        if self.run.owes_evaluation and self.hooks.eval_dataset is not None:
+            self.evaluate_step()
+            if progress.global_step >= progress.max_steps and self.config.save_strategy != "no":
+                self.hooks.save_checkpoint()  # No later one will hold the result.
+        elif self.config.eval_on_start:
             self.hooks.evaluate()
         while progress.global_step < progress.max_steps and not callbacks.agreed().should_training_stop:
             callbacks.notify("on_epoch_begin")
@@ -70,6 +75,7 @@ class TrainingLoop:
             callbacks.notify("on_epoch_end")
             self.log_evaluate_save()
 
+        self.run.owes_evaluation = False  # A callback may have called it off.
         self.log_means()
         runtime, loss = time.perf_counter() - started, sum(losses) / max(len(losses), 1)
         metrics = {"train_runtime": runtime, "train_steps_per_second": len(losses) / runtime, "train_loss": loss}
@@ -99,16 +105,31 @@ class TrainingLoop:
             run.unlogged.add(update.metrics | {"step_time": time.perf_counter() - started})
             run.progress.global_step += 1
             run.progress.epoch = run.progress.global_step / self.steps_per_epoch
+            run.owes_evaluation = self.is_evaluation_scheduled()  # Here, where a signal has to wait
         callbacks.notify("on_step_end")
         callbacks.control.should_save |= self.checkpoints.is_due()
         self.log_evaluate_save()
         return update.metrics
 
+    def is_evaluation_scheduled(self) -> bool:
+        """By `eval_strategy`, at the end of the latest step or of an epoch that ends with it."""
+        flow, progress = DefaultFlowCallback(), self.run.progress
+        control = flow.on_step_end(self.config, progress, TrainerControl())
+        if control.should_training_stop or progress.global_step % self.steps_per_epoch == 0:
+            control = flow.on_epoch_end(self.config, progress, control)
+        return control.should_evaluate
+
+    def evaluate_step(self) -> None:
+        """If a signal or an error cuts it short, it is still owed when the run goes on."""
+        self.run.owes_evaluation = True
+        self.hooks.evaluate()
+        self.run.owes_evaluation = False
+
     def log_evaluate_save(self) -> None:
         if self.callbacks.agreed().should_log:
             self.log_means()
         if self.callbacks.agreed().should_evaluate:
-            self.hooks.evaluate()
+            self.evaluate_step()
         if self.callbacks.agreed().should_save:
             self.hooks.save_checkpoint()
 
@@ -120,7 +141,7 @@ class TrainingLoop:
         return self.rollouts.latest_metrics | (self.last_update.metrics if self.last_update else {})
 
     def evaluate(self, eval_set: EvalSet, generator: RolloutGenerator) -> dict[str, float]:
-        return evaluate(eval_set.dataset, generator, self.updater, self.run)
+        return evaluate(eval_set.dataset, generator, self.updater, self.run, self.checkpoints.stop_if_signalled)
 
     @contextmanager
     def serving(self) -> Iterator[None]:

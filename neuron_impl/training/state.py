@@ -33,6 +33,7 @@ class RunState:
     skips: SkippedSteps = field(default_factory=SkippedSteps)
     identity: dict[str, Any] = field(default_factory=dict)  # Of the base model and the data
     server: OverlappingSampler | None = None  # It may hold a rollout that was sampled ahead.
+    owes_evaluation: bool = False  # One is due after the latest step, and has not finished.
 
     def rewinder(self) -> Callable[[], None]:
         """What puts the run back as it now stands, after a step that has taken rollouts and then failed."""

@@ -164,15 +164,12 @@ class Updater:
         for trajectories in by_micro_batch:
             set_bonus_weights(trajectories, micro_batches)
 
-    def measure(self, rollout: Rollout, run: RunState) -> dict[str, float]:
-        """The metrics of a rollout and of an update on it, without the update."""
-        size = len(rollout.trajectories)
+    def measure(self, rollout: Rollout, run: RunState, all_groups: int = 1) -> Update:
+        """What an update would find, without the update. The rollout is weighed already, as part of `all_groups`."""
         self.check_reference(run)
-        (batch,) = self.prepare(rollout, run, size)
-        self.weigh_tokens(rollout.trajectories, size, scale=1)
-        self.weigh_by_entropy(batch, size, micro_batches=1)
-        values = self.learner.measure(batch.rows, run.entropy.applied(self.config))
-        return self.summary([batch], [values]).metrics | rollout.metrics | rollout.trained_metrics
+        (batch,) = self.prepare(rollout, run, len(rollout.trajectories))
+        self.weigh_by_entropy(batch, rollout.rewards.values_PGF.shape[1], all_groups)
+        return self.summary([batch], [self.learner.measure(batch.rows, run.entropy.applied(self.config))])
 
     def summary(self, batches: list[PackedBatch], values: list[list[TokenValues]]) -> Update:
         trajectories, values_BT = trajectories_of(batches), unpack(batches, values)
