@@ -196,7 +196,7 @@ def each_rank_samples_its_own():
     return error_of(neuron_trainer({"tensor_parallel_size": 2}, sampler=sampler).train)
 
 
-def command_gets_sigterm_on_rank_1(folder, impl):
+def command_gets_sigterm(folder, impl):
     from grpo_cli.train import main
 
     os.chdir(folder)

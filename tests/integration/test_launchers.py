@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from helpers import evidence
-from on_ranks import command_gets_sigterm_on_rank_1, error_of, on_ranks, run_script
+from on_ranks import command_gets_sigterm, error_of, on_ranks, run_script
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -110,9 +110,22 @@ def test_sigterm_to_one_rank_saves_the_run(impl, folder):
         "        signal.raise_signal(signal.SIGTERM)\n"
         "    return list(map(len, completions))\n"
     )
-    assert on_ranks(2, command_gets_sigterm_on_rank_1, folder, impl) == [130, 130]
+    assert on_ranks(2, command_gets_sigterm, folder, impl) == [130, 130]
     assert len((folder / "trainer_output" / "log.jsonl").read_text().splitlines()) == 2
     assert (folder / "trainer_output" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("impl", ["neuron", evidence("reference")])
+def test_sigterm_to_the_whole_job_takes_back_rewards_whose_subprocesses_it_may_have_ended(impl, folder):
+    (folder / "rewards.py").write_text(
+        "import signal\n"
+        "def stop(completions, trainer_state, **_):\n"
+        "    if trainer_state.global_step == 1:\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "    return list(map(len, completions))\n"
+    )
+    assert on_ranks(2, command_gets_sigterm, folder, impl) == [130, 130]
+    assert [path.name for path in (folder / "trainer_output").glob("checkpoint-*")] == ["checkpoint-1"]
 
 
 def test_a_dry_run_needs_only_the_config(folder, capsys):
