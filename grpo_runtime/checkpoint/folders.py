@@ -10,6 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from .claim import check_idle
 from .format import damage_in
 
 SIGNS_OF_A_RUN = ("config.json", "adapter_config.json", "checkpoint-*")
@@ -98,7 +99,12 @@ def find_checkpoint(given: str | Path | bool, output_dir: str | Path) -> Path:
 
 
 def check_unused(output_dir: str | Path, checkpoint: str | Path | bool | None = None) -> None:
-    folder = Path(output_dir)
+    """Before a run begins, so that one which will be refused touches nothing."""
+    check_idle(Path(output_dir))
+    check_no_model(Path(output_dir), checkpoint)
+
+
+def check_no_model(folder: Path, checkpoint: str | Path | bool | None = None) -> None:
     goes_on_here = checkpoint is True or (checkpoint and Path(checkpoint).resolve().parent == folder.resolve())
     if not goes_on_here and any(next(folder.glob(sign), None) for sign in SIGNS_OF_A_RUN):
         way_on = ", or go on with that run by resume_from_checkpoint" * bool(checkpoints_in(folder))

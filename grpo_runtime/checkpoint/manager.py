@@ -10,18 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ..monitor.health import SkippedSteps
 from ..monitor.run_log import RunLog
 from ..options import Options
 from ..vllm.client import EngineError
-from .folders import CheckpointError, OnRankZero, check_unused, checkpoints_in, set_aside_after, write_checkpoint
+from .claim import FolderClaim
+from .folders import CheckpointError, OnRankZero, check_no_model, checkpoints_in, set_aside_after, write_checkpoint
 from .format import random_state, set_random_state
 
 # These are raised on every rank at the same point, so the ranks can still save together.
 SHARED_ERRORS = (EngineError, FloatingPointError, KeyboardInterrupt)
-LOCK_FILE = ".run.lock"
 
 
 @dataclass
@@ -43,9 +41,12 @@ class CheckpointManager:
 
     def __post_init__(self) -> None:
         self.run_log = RunLog(self.config, self.state, self.is_rank_zero)
-        self.saved_at = time.monotonic()
+        self.saved_at, self.claim = time.monotonic(), FolderClaim()
+        self.was_resumed = False  # In this folder, where later checkpoints may be its own
 
     def save(self) -> Path:
+        if self.owns_folder and self.config.save_strategy == "no":  # Asked for by hand, in a folder that may be shared
+            self.on_rank_zero(self.check_not_anothers)
         folder, self.is_saving = self.folder(), True
         try:
             write_checkpoint(folder, self.write, self.on_rank_zero)
@@ -58,6 +59,10 @@ class CheckpointManager:
             if self.is_rank_zero:
                 shutil.rmtree(oldest, ignore_errors=True)
         return folder
+
+    def check_not_anothers(self) -> None:
+        if (folder := self.folder()).exists() and folder not in self.written and not self.was_resumed:
+            raise CheckpointError(f"Another run has written {folder}. Set another output_dir, and save again.")
 
     def folder(self) -> Path:
         return Path(self.config.output_dir, f"checkpoint-{self.state.global_step}")
@@ -73,7 +78,7 @@ class CheckpointManager:
         if output_dir in (folder.resolve(), folder.resolve().parent):
             found = checkpoints_in(self.config.output_dir)
             self.written = [path for step, path in found.items() if step <= self.state.global_step]
-            self.owns_folder = True
+            self.owns_folder = self.was_resumed = True
 
     @contextmanager
     def running(self, save: Callable[[], Path], skips: SkippedSteps) -> Iterator[None]:
@@ -122,20 +127,16 @@ class CheckpointManager:
         return is_shared and is_wanted and self.state.global_step > 0 and not self.is_updating
 
     def claim_folder(self, stack: ExitStack) -> None:
-        folder = Path(self.config.output_dir)
+        folder, saves = Path(self.config.output_dir), self.config.save_strategy != "no"
         if not self.owns_folder:
-            check_unused(folder)
-        if self.config.save_strategy == "no":
-            return
-        folder.mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
-        try:
-            # A soft lock would outlive a killed run, and refuse its resume.
-            stack.enter_context(FileLock(folder / LOCK_FILE, blocking=False, fallback_to_soft=False))
-        except Timeout:
-            raise FileExistsError(f"Another run is training in {folder} now. Give another output_dir.") from None
-        except OSError:  # Some network file systems have no locks.
-            pass
-        set_aside_after(self.state.global_step, folder)
+            check_no_model(folder)
+        if saves:
+            folder.mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be made.
+        if saves or self.config.save_logs:
+            stack.enter_context(self.claim.locked(folder))
+        self.claim.begin(folder)
+        if saves:
+            set_aside_after(self.state.global_step, folder)
 
     @contextmanager
     def stepping(self, *rewinds: Callable[[], None]) -> Iterator[None]:

@@ -197,8 +197,12 @@ class NeuronGRPOTrainer:
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter alone, with the tokenizer. If it is sharded, call this on every rank."""
-        folder = Path(output_dir or self.args.output_dir)
-        self.runner.write(lambda: save_with_tokenizer(self.model, self.processing_class, folder, self.ranks))
+
+        def save() -> None:
+            with self.checkpoints.claim.saving_model(Path(output_dir or self.args.output_dir)) as folder:
+                save_with_tokenizer(self.model, self.processing_class, folder, self.ranks)
+
+        self.runner.write(save)
 
     def save_checkpoint(self) -> Path:
         with self.ranks.together("save_checkpoint"):

@@ -232,10 +232,10 @@ class GRPOTrainer(Trainer, EarlierNames):
 
     def save_model(self, output_dir: str | None = None) -> None:
         """Save the model, or its adapter alone, with the tokenizer. Call it on every rank."""
-        folder = Path(output_dir or self.args.output_dir)
-        save_model(self.model, self.own_name, folder, self.ranks.is_rank_zero)
-        if self.ranks.is_rank_zero:
-            self.processing_class.save_pretrained(folder)
+        with self.checkpoints.claim.saving_model(Path(output_dir or self.args.output_dir)) as folder:
+            save_model(self.model, self.own_name, folder, self.ranks.is_rank_zero)
+            if self.ranks.is_rank_zero:
+                self.processing_class.save_pretrained(folder)
 
     def save_checkpoint(self, folder: str | Path | None = None) -> Path:
         """By default a new folder in `output_dir`, with the model, which is written whole or not at all."""

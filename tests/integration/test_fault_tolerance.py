@@ -24,8 +24,8 @@ from conformance.fixtures.folders import new_folder
 from conformance.fixtures.models import build_model
 from conformance.launch.processes import run_in_processes
 from grpo_runtime.checkpoint import format as storage
+from grpo_runtime.checkpoint.claim import LOCK_FILE
 from grpo_runtime.checkpoint.folders import CheckpointError
-from grpo_runtime.checkpoint.manager import LOCK_FILE
 from grpo_runtime.rewards.functions import RewardError
 from scenarios.kinds import Model
 
