@@ -4,7 +4,8 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,19 @@ from typing import Any
 import psutil
 
 from conformance.api.known_failures import Known, known_path, read_known, with_known
-from conformance.api.results import CannotRun, Result
+from conformance.api.results import NOT_RUN, CannotRun, Result
 from conformance.api.settings import Settings
 from conformance.fixtures.vllm.remote import checked_url, version_at
 from conformance.harness import runner
+from conformance.harness.signals import signals_caught
 from conformance.oracle import load as oracle
 from conformance.reporting.baseline import changes_since, read_baseline
 from conformance.reporting.html import html
 from conformance.reporting.report import Report
-from conformance.reporting.terminal import ID_WIDTH, change_row, heading, printable, rerun_command, table_row
+from conformance.reporting.terminal import ID_WIDTH, change_row, heading, rerun_command, table_row
 from conformance.subjects import BUILT_IN
 from conformance.trainium import machine
+from grpo_runtime.terminal import printable
 from scenarios import CATALOGUE
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
@@ -90,6 +93,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CannotRun as error:
         print(printable(f"grpo-check: {error}"), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("grpo-check: interrupted before any scenario ran.", file=sys.stderr)
+        return 2
 
 
 def list_scenarios(expression: str | None) -> int:
@@ -150,26 +156,31 @@ def check(arguments: argparse.Namespace) -> int:
     for path in outputs.values():
         check_writable(path)
 
-    report = run_and_print(arguments, settings, selected, known, hardware)
-    if baseline:
-        report.changes = list(changes_since(baseline, report.results, report.declared, report.versions, report.device))
-        print(
-            "\nSince the baseline:",
-            *(map(change_row, report.changes) if report.changes else ["Nothing has moved."]),
-            sep="\n",
-        )
-    status, verdict = report.verdict()
-    print(printable(f"\n{verdict}"))
-    for form, path in outputs.items():
-        try:
-            path.write_text(FORMS[form](report), encoding="utf-8")
-        except OSError as error:
-            raise CannotRun(f"The report could not be written to {path}: {error}") from error
+    collector = runner.Collector()
+    with signals_caught(collector.on_signal), printing() as show:  # Until the reports are written
+        report = run_and_print(arguments, settings, selected, known, hardware, collector)
+        if baseline:
+            changes = changes_since(baseline, report.results, report.declared, report.versions, report.device)
+            report.changes = list(changes)
+            show("\nSince the baseline:")
+            show("\n".join(map(change_row, report.changes)) or "Nothing has moved.")
+        status, verdict = report.verdict()
+        show(printable(f"\n{verdict}"))
+        for form, path in outputs.items():
+            try:
+                path.write_text(FORMS[form](report), encoding="utf-8")
+            except OSError as error:
+                raise CannotRun(f"The report could not be written to {path}: {error}") from error
     return status
 
 
 def run_and_print(
-    arguments: argparse.Namespace, settings: Settings, selected: list[str], known: dict[str, Known], hardware: str
+    arguments: argparse.Namespace,
+    settings: Settings,
+    selected: list[str],
+    known: dict[str, Known],
+    hardware: str,
+    collector: runner.Collector,
 ) -> Report:
     """Each result is printed once those before it in the catalogue are."""
     report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
@@ -177,8 +188,7 @@ def run_and_print(
         report.versions["vllm"] = version_at(settings.vllm_url)
     flags = [f"--{name}={value}" for name in ("compiler", "vllm") if (value := getattr(arguments, name))]
     results: dict[str, Result] = {}
-    # A copy of stdout, as pytest captures the original
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w", errors="backslashreplace") as terminal:
+    with printing() as show:
 
         def on_subject(device: str, path: str, level: str, declared: dict[str, Any]) -> None:
             report.device, report.paths["subject"] = device + hardware, path
@@ -188,19 +198,41 @@ def run_and_print(
             result = results[result.scenario] = with_known(result, known)
             if result.status not in ("pass", "unsupported"):
                 result.rerun = rerun_command(arguments.subject, result.scenario, flags)
+            print_ready()
+
+        def print_ready() -> None:
             while len(report.results) < len(selected) and (ready := results.get(selected[len(report.results)])):
                 if not report.results:
-                    print(heading(report.facts()), file=terminal)
+                    show(heading(report.facts()))
                 report.results.append(ready)
-                print(table_row(ready), file=terminal, flush=True)
+                show(table_row(ready))
 
+        collector.on_result, collector.on_subject = on_result, on_subject
         # A server holds one policy at a time, and a worker needs a Neuron core.
         count = min(arguments.n, 1 if settings.vllm_url else len(selected), settings.neuron_cores or arguments.n)
-        runner.run(settings, arguments.k, arguments.full, count, runner.Collector(on_result, on_subject))
+        runner.run(settings, arguments.k, arguments.full, count, collector)
         for scenario in selected:
             if scenario not in results:
-                on_result(Result(scenario, "error", message="The check stopped before this ran."))
+                report.stopped_by = collector.stopped_by or "the subject"
+                on_result(Result(scenario, "error", message=NOT_RUN))
+        print_ready()  # A signal may have cut it short.
     return report
+
+
+@contextmanager
+def printing() -> Iterator[Callable[[str], None]]:
+    """To a copy of stdout, as pytest captures the original."""
+
+    def show(text: str) -> None:
+        # The reports are still wanted when the terminal has hung up, or Ctrl-C has ended a `| tee` first.
+        with suppress(OSError), open(copy, "w", errors="backslashreplace", closefd=False) as terminal:
+            print(text, file=terminal)
+
+    copy = os.dup(sys.stdout.fileno())
+    try:
+        yield show
+    finally:
+        os.close(copy)
 
 
 def check_writable(path: Path) -> None:

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from grpo_runtime.terminal import printable
+
 SELF_EXPLAINING = {
     "RewardError",
     "FloatingPointError",
@@ -15,6 +17,15 @@ SELF_EXPLAINING = {
     "CheckpointError",
     "FileExistsError",
 }
+
+
+def complain(*parts: object) -> None:
+    """A message may quote a prompt, a completion or a file, and their escape codes must not drive the terminal."""
+    print(printable(" ".join(["grpo-train:", *map(str, parts)])), file=sys.stderr)
+
+
+def format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    return printable(f"grpo-train: warning: {message}\n")
 
 
 def train_reference(trainer: Any) -> None:
@@ -48,12 +59,12 @@ def train_and_save(trainer: Any, is_reference: bool) -> int:
     try:
         train_reference(trainer) if is_reference else trainer.train()
     except KeyboardInterrupt as error:
-        print("grpo-train: interrupted.", *getattr(error, "__notes__", ()), file=sys.stderr)
+        complain("interrupted.", *getattr(error, "__notes__", ()))
         status = 130
     except Exception as error:
         if error.__cause__ or not {cls.__name__ for cls in type(error).__mro__} & SELF_EXPLAINING:
-            traceback.print_exception(error.__cause__ or error)
-        print(f"grpo-train: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
+            sys.stderr.write(printable("".join(traceback.format_exception(error.__cause__ or error))))
+        complain(error, *getattr(error, "__notes__", ()))
         status = 1
         if isinstance(error, OSError):  # A model that is half written would hide that the disk is full.
             return status
@@ -61,7 +72,7 @@ def train_and_save(trainer: Any, is_reference: bool) -> int:
         try:
             save(trainer, after_error=status == 1)
         except Exception as error:
-            print(f"grpo-train: the model was not saved. {error}", file=sys.stderr)
+            complain("the model was not saved.", error)
             status = status or 1
     return status
 
@@ -76,6 +87,5 @@ def save(trainer: Any, after_error: bool) -> None:
             trainer.save_checkpoint()
         trainer.save_model()
         if trainer.ranks.is_rank_zero:
-            print(
-                f"Saved the weights after step {trainer.state.global_step}, and the log, in {trainer.args.output_dir}"
-            )
+            step, folder = trainer.state.global_step, trainer.args.output_dir
+            print(printable(f"Saved the weights after step {step}, and the log, in {folder}"))

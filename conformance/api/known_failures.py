@@ -69,7 +69,7 @@ def entry_of(scenario: Any, entry: Any, path: Path) -> Known:
 
 def with_known(result: Result, known: Mapping[str, Known]) -> Result:
     entry = known.get(result.scenario)
-    if not entry or result.status == "unsupported":
+    if not entry or result.status == "unsupported" or not result.has_run:
         return result
     if result.status == "pass":
         return replace(result, status="fail", message="This passes, but is listed as a known failure. Remove it there.")

@@ -1,8 +1,10 @@
 """The outcome of a scenario."""
 
 from dataclasses import dataclass, field
-from traceback import format_exception
+from traceback import TracebackException
 from typing import Any, Literal, get_args
+
+from .text import LONGEST_MESSAGE, shortened, storable
 
 Stage = Literal[
     "run", "masks", "rewards", "advantages", "log-probs", "loss", "gradient", "update", "metrics", "saved", "memory",
@@ -11,6 +13,7 @@ Stage = Literal[
 ]  # fmt: skip
 STAGES = get_args(Stage)
 DEATH, HANG = "the end of its process", "the time limit"
+NOT_RUN = "The check stopped before this ran."
 
 
 @dataclass
@@ -25,6 +28,14 @@ class Result:
     details: dict[str, Any] = field(default_factory=dict)
     cause: str = ""  # The likely one, where the difference has a pattern
     rerun: str = ""  # The command that runs this scenario alone, unless it passed
+
+    def __post_init__(self) -> None:
+        self.message, self.cause, self.details = storable((self.message, self.cause, self.details))
+
+    @property
+    def has_run(self) -> bool:
+        # Released reports may have a note on known failures after it.
+        return not (self.status == "error" and str(self.message).startswith(NOT_RUN))
 
 
 @dataclass
@@ -55,7 +66,7 @@ class Finding:
 class Change:
     """Something that has moved since a baseline."""
 
-    scenario: str  # Or "device", "versions" or "declared"
+    scenario: str  # Or "check", "device", "versions" or "declared"
     stage: str | None
     text: str
     fails: bool = False
@@ -82,7 +93,10 @@ class Crash(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "Crash":
-        return cls(f"{type(error).__name__}: {error}", "".join(format_exception(error)), type(error).__name__)
+        name, trace = type(error).__name__, TracebackException.from_exception(error)  # Its `str` never raises.
+        # Part by part, so that a long message does not crowd out the frames
+        parts = [shortened(part, LONGEST_MESSAGE) for part in (f"{name}: {trace}", *trace.format())]
+        return cls(parts[0], "".join(parts[1:]), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.traceback, self.ended_by)

@@ -32,7 +32,7 @@ def test_it(scenario: Scenario, request: pytest.FixtureRequest) -> None:
             subject = load_subject(settings.subject)
         except CannotRun as error:
             request.node.user_properties.append(("cannot_run", str(error)))
-            request.session.shouldstop = str(error)
+            request.session.shouldstop = "The subject could not be loaded."
             raise
         # Only now, as loading the subject sets the environment that transformers reads on import.
         from ..checks.dispatch import judge

@@ -1,11 +1,15 @@
 """The pytest plugin that turns the catalogue into tests, in the main process and in each worker."""
 
 import gc
+import warnings
+from collections.abc import Generator
+from typing import Any
 
 import pytest
 
 from scenarios import CATALOGUE
 
+from ..api.text import storable
 from ..private.pytest import is_worker, match_only
 
 
@@ -26,6 +30,22 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     match_only(item, scenario_id(item.nodeid))  # And not the names of this suite's files
+
+
+# xdist ends the whole run on a string that it cannot send in UTF-8. A subject's may be in its exception, its log
+# records or its warnings.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable() -> Generator[None, Any, Any]:
+    return storable((yield))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_warning_recorded(warning_message: warnings.WarningMessage) -> None:
+    # As a plain warning, whose class the command need not import from the subject
+    warning_message.message, warning_message.category = storable(str(warning_message.message)), Warning
+    warning_message.filename = storable(warning_message.filename)
 
 
 def scenario_id(node_id: str) -> str:

@@ -17,6 +17,8 @@ from scenarios import CATALOGUE
 
 from ..api.results import CannotRun, Result
 from ..api.settings import Settings, environment
+from ..api.text import storable
+from ..launch.reaper import end_processes, reaping
 from ..launch.timeout import result_of_death
 from ..private.pytest import stop_workers
 from .plugin import scenario_id
@@ -36,7 +38,23 @@ class Collector:
     scratch: Path = Path()
     time_limit: float = 0
     deaths: int = 0
+    stopped_by: str = ""  # Why some scenarios may not have run
+    is_signalled: bool = False
+    is_running: bool = False
     config: pytest.Config = field(init=False)
+
+    def on_signal(self, name: str) -> None:
+        self.stopped_by, self.is_signalled = name, True
+        self.stop_if_signalled()
+
+    def stop_if_signalled(self) -> None:
+        if self.is_signalled and self.is_running:
+            raise KeyboardInterrupt
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self.stopped_by = self.stopped_by or "an interrupt"
+        if self.is_running:
+            end_processes(self.scratch)  # Or xdist would wait for each worker's scenario
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self.config = config
@@ -45,7 +63,8 @@ class Collector:
         self.selected = [scenario_id(item.nodeid) for item in session.items]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        properties: dict[str, Any] = dict(report.user_properties)
+        self.stop_if_signalled()  # The subject may have caught the interrupt, or died of the same signal.
+        properties: dict[str, Any] = storable(dict(report.user_properties))
         found = properties.get("result")
         if "subject" in properties:
             self.on_subject(**properties["subject"])
@@ -54,17 +73,18 @@ class Collector:
         elif report.when == "call" and found:
             result = Result(**found)
             if result.stage == "run" or result.status == "error":
-                result.details["output"] = (report.capstdout + report.capstderr)[-4000:]
+                result.details["output"] = storable((report.capstdout + report.capstderr)[-4000:])
             self.deaths = 0 if result.status != "unsupported" else self.deaths
             self.on_result(result)
         elif report.failed:
             for path in self.scratch.glob("subject-*.json"):
                 with contextlib.suppress(ValueError):  # Another worker may be writing it.
-                    self.on_subject(**json.loads(path.read_text()))
+                    self.on_subject(**storable(json.loads(path.read_text())))
             self.on_result(result_of_death(self.scratch, scenario_id(report.nodeid), self.time_limit))
             self.deaths += 1
             if self.deaths >= DEATHS_IN_A_ROW:
-                stop_workers(self.config, "The subject keeps hanging or dying.")
+                self.stopped_by = f"{DEATHS_IN_A_ROW} deaths or hangs in a row"
+                stop_workers(self.config, self.stopped_by)
 
 
 def call_pytest(collector: Collector, expression: str | None, full: bool, *extra: str) -> None:
@@ -86,6 +106,8 @@ def call_pytest(collector: Collector, expression: str | None, full: bool, *extra
 def select(expression: str | None, full: bool) -> list[str]:
     collector = Collector()
     call_pytest(collector, expression, full, "--collect-only")
+    if collector.stopped_by and not collector.selected:
+        raise CannotRun("The check was interrupted before it began.")
     if not collector.selected:
         more = "" if full else " Some run only with --full."
         raise CannotRun(f"No scenario matches -k {expression!r}. `grpo-check --list` shows them all.{more}")
@@ -94,11 +116,21 @@ def select(expression: str | None, full: bool) -> list[str]:
 
 def run(settings: Settings, expression: str | None, full: bool, workers: int, collector: Collector) -> None:
     """Only the workers load the subject, since importing its libraries takes longer than a scenario does."""
-    with tempfile.TemporaryDirectory(prefix="grpo-check-", ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="grpo-check-", ignore_cleanup_errors=True) as scratch,
+        reaping(Path(scratch)) as mark,
+    ):
         collector.scratch, collector.time_limit = Path(scratch), settings.time_limit
         # The models are tiny, so more threads in a worker would only fight the other workers.
         variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         # Even one worker is a separate process, so that a subject which hangs or crashes cannot end the check.
         in_workers = ["-n", str(workers), "--dist=worksteal", f"--max-worker-restart={len(CATALOGUE)}"]
-        with environment(variables | replace(settings, scratch=scratch).as_environment()):
-            call_pytest(collector, expression, full, *(in_workers if workers else []))
+        with environment(variables | mark | replace(settings, scratch=scratch).as_environment()):
+            try:
+                collector.is_running = True
+                collector.stop_if_signalled()
+                call_pytest(collector, expression, full, *(in_workers if workers else []))
+            except KeyboardInterrupt:  # pytest catches one only while its session runs.
+                pass
+            finally:
+                collector.is_running = False

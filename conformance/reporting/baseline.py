@@ -42,6 +42,8 @@ def read_baseline(path: Path, subject: str) -> Baseline:
         if not is_result(entry) or entry["scenario"] in results:
             raise refusal(f"has a result that is damaged or repeated, at index {index}")
         results[entry["scenario"]] = Result(**{name: entry[name] for name in entry if name in Result.__annotations__})
+    if not_run := sum(not result.has_run for result in results.values()):
+        raise refusal(f"is partial: its check was stopped before {not_run} of {len(results)} scenarios had run")
     declared, versions = (each if isinstance(each := saved.get(key), dict) else {} for key in ("declared", "versions"))
     return Baseline(declared, results, versions, str(saved.get("device", "")))
 
@@ -77,7 +79,9 @@ def changes_since(
             if old.get(name) != new.get(name):
                 yield Change(kind, None, f"{name}: {old.get(name, 'none')} -> {new.get(name, 'none')}")
     now = {result.scenario: result for result in results}
-    for result in results:
+    if not_run := sum(not result.has_run for result in results):
+        yield Change("check", None, f"stopped early, so {not_run} of {len(results)} scenarios were not compared")
+    for result in (result for result in results if result.has_run):
         if before := baseline.results.get(result.scenario):
             yield from change_in(before, result)
         else:

@@ -7,11 +7,12 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from grpo_runtime.terminal import printable
 from scenarios import CATALOGUE
 
 from ..api.results import Result
 from .report import Report
-from .terminal import number, printable
+from .terminal import number
 
 # The axis of error over bound, in powers of ten
 LOWEST, HIGHEST = -3, 7
@@ -25,12 +26,13 @@ def html(report: Report) -> str:
     for result in report.results:
         topics[result.scenario.partition("/")[0]].append(result)
     status, verdict = report.verdict()
+    judged = [result for result in report.results if result.has_run]
     page = template.render(
         report=report,
         verdict=verdict,
         conforms=status == 0,
         topics=topics,
-        problems=[each for kind in ("fail", "error", "known") for each in report.results if each.status == kind],
+        problems=[each for kind in ("fail", "error", "known") for each in judged if each.status == kind],
         graph_runs=graph_runs(report.results),
         claims={name: scenario.claim for name, scenario in CATALOGUE.items()},
         ticks={power: percent_of_axis(10.0**power) for power in range(LOWEST + 1, HIGHEST, 2)},

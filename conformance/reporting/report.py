@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
+from grpo_runtime.terminal import printable
 from scenarios import CATALOGUE
 
 from ..api.results import Change, Result
+from ..api.text import storable
 from ..api.versions import installed_versions
-from .terminal import change_row, printable, table_row
+from .terminal import change_row, table_row
 
 SCHEMA = 1
 JUNIT_TAGS = {"fail": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}
@@ -26,6 +28,7 @@ class Report:
     level: str = "trainer"  # Or "functions", which is a partial check
     declared: dict[str, Any] = field(default_factory=dict)
     changes: list[Change] | None = None  # Since the baseline, if there is one
+    stopped_by: str | None = None  # Why the report is partial, if it is
 
     def verdict(self) -> tuple[int, str]:
         """The exit status, and why."""
@@ -49,7 +52,12 @@ class Report:
             verdict += f" (held to its own {' and '.join(functions)})"
         if self.level == "functions":
             verdict += " (a partial check, of its functions and not of a trainer)"
-        return status, f"{self.subject} {verdict}: {', '.join(f'{n} {kind}' for kind, n in counts.most_common())}."
+        text = f"{self.subject} {verdict}: {', '.join(f'{n} {kind}' for kind, n in counts.most_common())}."
+        if not_run := sum(not result.has_run for result in self.results):
+            cause = f" by {self.stopped_by}" if self.stopped_by else ""
+            text += f" This report is partial: the check was stopped{cause}, "
+            text += f"and the errors include {not_run} of {len(self.results)} scenarios that did not run."
+        return status, text
 
     def facts(self) -> dict[str, str]:
         facts = {
@@ -61,7 +69,7 @@ class Report:
         return {name: text for name, text in facts.items() if text}
 
     def json(self) -> str:
-        return json.dumps({"schema": SCHEMA, **asdict(self)}, indent=2, allow_nan=False) + "\n"
+        return json.dumps(storable({"schema": SCHEMA, **asdict(self)}), indent=2, allow_nan=False) + "\n"
 
     def junit(self) -> str:
         root = ElementTree.Element("testsuites")

@@ -1,17 +1,17 @@
 """Results as lines of text."""
 
-import re
 import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from grpo_runtime.terminal import printable
 from scenarios import CATALOGUE
 
 from ..api.results import Change, Result
+from ..api.text import LONGEST_MESSAGE, shortened
 
 ID_WIDTH = max(map(len, CATALOGUE))
 TABLE_HEADING = f"{'scenario':{ID_WIDTH}}  {'status':11}  {'stage':10}  {'error':>7}  {'bound':>7}  {'time':>6}"
-CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 TRACEBACK_LINES = 16
 
 
@@ -26,7 +26,7 @@ def number(value: float | None) -> str:
 def table_row(result: Result) -> str:
     is_bad = result.status in ("fail", "error")
     row = f"{result.scenario:{ID_WIDTH}}  {result.status.upper() if is_bad else result.status:11}  "
-    if result.status == "unsupported":  # On one line, as a narrow subject has many
+    if result.status == "unsupported" or not result.has_run:  # On one line, as there may be many
         return printable(row + " ".join(result.message.split())[:300])
     row += f"{result.stage or '':10}  {number(result.error):>7}  {number(result.bound):>7}  {result.seconds:5.1f}s"
     notes = [result.message]
@@ -36,7 +36,9 @@ def table_row(result: Result) -> str:
             *notes,
             result.cause and f"Likely cause: {result.cause}",
         ]
-    lines = [line for note in notes for line in textwrap.wrap(note[:2000], 110, break_long_words=False)]
+    lines = [
+        line for note in notes for line in textwrap.wrap(shortened(note, LONGEST_MESSAGE), 110, break_long_words=False)
+    ]
     if result.status == "error":
         trace = str(result.details.get("traceback", "")).splitlines()
         newest_first = bool(trace) and "most recent call first" in trace[0]
@@ -59,8 +61,3 @@ def rerun_command(subject: str, scenario_id: str, flags: Sequence[str] = ()) -> 
     expression = " and not ".join([scenario_id, *sorted(longer)])
     full = ["--full"] * CATALOGUE[scenario_id].full_only
     return shlex.join(["grpo-check", subject, "-k", expression, *full, *flags])
-
-
-def printable(text: str) -> str:
-    """A subject's message must neither break the XML nor drive the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -13,10 +13,11 @@ from typing import Any
 
 from ..api.importing import import_file
 from ..api.job import Subject
-from ..api.results import CannotRun
+from ..api.results import CannotRun, Crash
 from ..api.settings import Settings
 from ..api.versions import installed_version
 from ..trainium.machine import find_devices
+from .xla_probe import may_be_on_xla
 
 BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla")
 ON_XLA = ("xla", "reference-xla")
@@ -42,6 +43,11 @@ NOT_APPLICABLE = {
 def load_subject(name: str) -> Subject:
     if name not in BUILT_IN and ":" not in name:
         raise CannotRun(f"There is no subject {name!r}. Give {', '.join(BUILT_IN)}, file.py:Name or module:Name.")
+    if name in BUILT_IN:
+        # None of these runs on a GPU. torch would still open one that it sees, in every worker, and fail if it is full.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif "PJRT_DEVICE" in os.environ and "USE_TORCH_XLA" not in os.environ:  # It may be set for other work.
+        os.environ["USE_TORCH_XLA"] = "1" if may_be_on_xla(name) else "0"
     if name == "trainium":
         os.environ["USE_TORCH_XLA"] = "0"  # The oracle stays on the CPU.
         if not (settings := Settings.current()).neuron_cores:
@@ -50,7 +56,7 @@ def load_subject(name: str) -> Subject:
         os.environ.setdefault("PJRT_DEVICE", "CPU")
         compile_quickly()
         require_xla(name)
-    elif name in BUILT_IN or "PJRT_DEVICE" not in os.environ:
+    elif name in BUILT_IN or "PJRT_DEVICE" not in os.environ or os.environ["USE_TORCH_XLA"] == "0":
         os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate would move every trainer to XLA, once it is installed.
         if installed_version("trl").startswith("1.15."):
             os.environ.setdefault("TRITON_INTERPRET", "1")  # That release scores with a Triton kernel, even on a CPU.
@@ -63,7 +69,7 @@ def load_subject(name: str) -> Subject:
     except CannotRun:
         raise
     except (Exception, SystemExit) as error:
-        raise CannotRun(f"The subject {name!r} could not be loaded: {type(error).__name__}: {error}") from error
+        raise CannotRun(f"The subject {name!r} could not be loaded: {Crash.of(error)}") from error
 
 
 def compile_quickly() -> None:

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from conformance.api.results import CannotRun, Result
+from conformance.api.known_failures import Known, with_known
+from conformance.api.results import NOT_RUN, CannotRun, Result
 from conformance.reporting.baseline import changes_since, read_baseline
 from conformance.reporting.report import Report
 
@@ -86,3 +87,12 @@ def test_a_bad_baseline_is_refused(saved, message, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(saved))
     with pytest.raises(CannotRun, match=message):
         read_baseline(tmp_path / "a.json", "trl")
+
+
+@pytest.mark.parametrize("before", [PASS, known(), Result(KL, "unsupported")])
+def test_a_scenario_that_did_not_run_neither_passes_nor_falls_short(before, tmp_path):
+    not_run = with_known(Result(KL, "error", message=NOT_RUN), {KL: Known("why")})
+    assert not_run.message == NOT_RUN
+    assert moved(tmp_path, [before], [not_run]) == (2, [(None, "stopped early, so 1 of 2 scenarios were not compared")])
+    with pytest.raises(CannotRun, match="is partial: its check was stopped before 1 of 2 scenarios had run"):
+        moved(tmp_path, [not_run], [before])

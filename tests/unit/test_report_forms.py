@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from conformance.api.results import Change, Result
+from conformance.api.results import Change, Crash, Result
 from conformance.harness import runner
 from conformance.reporting.html import html
 from conformance.reporting.report import Report
@@ -73,3 +73,20 @@ def test_the_rerun_command_selects_that_scenario_alone(scenario):
     _, subject, _, expression, *full = shlex.split(rerun_command("my $(file) it's.py:X", scenario))
     assert subject == "my $(file) it's.py:X"
     assert runner.select(expression, bool(full)) == [scenario]
+
+
+def test_any_long_text_of_a_result_keeps_its_ends_and_says_what_is_left_out():
+    text = f"first{'x' * 10_000_000}last"
+    result = Result("objective/kl", "fail", "loss", message=text, details={"traceback": text}, cause=text)
+    assert (result.message[:6], result.message[-5:]) == ("firstx", "xlast")
+    assert f"[{len(text) - result.message.count('x') - 9:,} characters left out]" in result.message
+    report = Report("s", "cpu", {}, results=[result])
+    assert max(map(len, (html(report), report.json(), report.junit()))) < 50_000
+
+
+def test_an_exception_that_cannot_be_printed_is_still_the_subjects_crash():
+    class Mute(Exception):
+        def __str__(self):
+            raise TypeError
+
+    assert str(Crash.of(Mute())).startswith("Mute: ")
