@@ -14,6 +14,12 @@ def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def gather_objects(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
 def launched_with(flag: str) -> bool:
     return os.environ.get(flag, "").lower() in ("true", "1")
 

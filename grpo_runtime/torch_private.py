@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import Store, distributed_c10d
 from torch.utils._pytree import tree_map_only
 
 
@@ -17,6 +18,12 @@ def is_view_of_parameter(tensor: Tensor) -> bool:
 
 def is_fsdp1_flat_parameter(weight: Tensor) -> bool:
     return hasattr(weight, "_is_flat_param")
+
+
+def own_store_client() -> Store:
+    """A connection to the launcher's store that the main thread cannot hold up. Before torch 2.8 there is only one."""
+    store = distributed_c10d._get_default_store()
+    return store.clone() if hasattr(store, "clone") else store
 
 
 def set_child(parent: nn.Module, key: str, child: nn.Module) -> None:

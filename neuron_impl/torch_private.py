@@ -94,10 +94,6 @@ def is_conversion(operator: Any) -> bool:
 # torch.distributed
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 def functional_collective(name: str, *args: Any) -> Tensor:
     """One of the collectives that torch.compile can trace."""
     operators = torch.ops._c10d_functional

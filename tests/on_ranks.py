@@ -123,6 +123,7 @@ def only_one_rank_says_stop():
 
 
 def rank_1_fails(how, seconds=None):
+    from grpo_runtime import watchdog
     from neuron_impl.parallel import heartbeat
 
     class Fail(TrainerCallback):
@@ -133,9 +134,9 @@ def rank_1_fails(how, seconds=None):
                 os.kill(os.getpid(), signal.SIGKILL if how == "is killed" else signal.SIGSTOP)
 
     if seconds:
-        heartbeat.GRACE = heartbeat.GRACE_AFTER_ERROR = heartbeat.SILENCE = seconds
+        heartbeat.GRACE = heartbeat.GRACE_AFTER_ERROR = watchdog.SILENCE = seconds
     if how == "falls silent":
-        heartbeat.process_space = lambda: f"host {rank()}"
+        watchdog.process_space = lambda: f"host {rank()}"
     try:
         neuron_trainer({"fsdp": True}, callbacks=[Fail()]).train()
     except MemoryError:

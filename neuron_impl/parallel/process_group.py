@@ -5,33 +5,34 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from grpo_runtime.launch import gather_objects
+
 from ..topology import Topology
-from ..torch_private import default_store
 from .heartbeat import Heartbeat, RankError
 
 T = TypeVar("T")
 
 
 @cache
-def join_process_group(timeout: timedelta) -> tuple[Any, Heartbeat]:
+def join_process_group(timeout: timedelta, use_cpu: bool) -> tuple[Any, Heartbeat]:
     """A group for objects on the host, and the heartbeat. Both last as long as the process."""
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timeout)
+        on_gpu = torch.cuda.is_available() and not use_cpu
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timeout)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    heartbeat = shared_heartbeat()
-    return dist.new_group(backend="gloo", timeout=timeout), heartbeat
+    return dist.new_group(backend="gloo", timeout=timeout), shared_heartbeat()
 
 
 @cache
 def shared_heartbeat() -> Heartbeat:
-    """One for all trainers, whatever their timeouts, since a second would use the same keys of the store."""
-    return Heartbeat(default_store().clone(), dist.get_rank(), dist.get_world_size())
+    """One for all trainers, whatever their timeouts, since a second would repeat each warning."""
+    return Heartbeat(partial(gather_objects, group=dist.new_group(backend="gloo")), dist.get_rank())
 
 
 class Ranks:
@@ -40,11 +41,11 @@ class Ranks:
     `dp_size` and `tp_size` count processes, so under SPMD both are 1.
     """
 
-    def __init__(self, topology: Topology, timeout_seconds: float = 1800) -> None:
+    def __init__(self, topology: Topology, timeout_seconds: float = 1800, use_cpu: bool = False) -> None:
         self.topology, self.world_size, self.rank = topology, topology.processes, 0
         self.tp_size = topology.tensor_size if self.world_size > 1 else 1
         if self.world_size > 1:
-            self.group, self.heartbeat = join_process_group(timedelta(seconds=timeout_seconds))
+            self.group, self.heartbeat = join_process_group(timedelta(seconds=timeout_seconds), use_cpu)
             self.rank = dist.get_rank()
         self.dp_size, self.dp_rank = self.world_size // self.tp_size, self.rank // self.tp_size
         self.is_rank_zero, self.is_tp_leader = self.rank == 0, self.rank % self.tp_size == 0
@@ -58,9 +59,7 @@ class Ranks:
 
     def all_gather(self, value: T, call: str = "a step") -> list[T]:
         """`call` names what the user called, to tell them if the ranks have not all made the same call."""
-        pairs = [(call, value)] * self.world_size
-        if self.world_size > 1:
-            dist.all_gather_object(pairs, (call, value), self.group)
+        pairs = gather_objects((call, value), self.group) if self.world_size > 1 else [(call, value)]
         for rank, (other, _) in enumerate(pairs):
             if other != call:
                 raise RankError(

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -21,12 +22,19 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_runtime.launch import check_heads, wants_fsdp
+from grpo_runtime.launch import check_heads, gather_objects, wants_fsdp
+from grpo_runtime.watchdog import Watchdog
 
 from .config import RunConfig
 from .param_names import NameOf
 
 Item = TypeVar("Item")
+
+
+@cache
+def start_watchdog() -> Watchdog:
+    """One for the process, however many trainers it builds."""
+    return Watchdog(gather_objects, dist.get_rank())
 
 
 class Ranks:
@@ -41,6 +49,9 @@ class Ranks:
             shape = (self.dp_size, config.tensor_parallel_size)
             if self.device.type == "cuda":
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            if not dist.is_initialized():  # Left to choose, torch omits gloo on any host that has a GPU.
+                dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            start_watchdog()
             self.mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("data", "tensor"))
             self.dp_rank = self.mesh["data"].get_local_rank()
         self.is_rank_zero = self.is_single_process or dist.get_rank() == 0
@@ -88,10 +99,7 @@ class Ranks:
         self.all_gather(None)
 
     def all_gather(self, value: Item) -> list[Item]:
-        values = [value] * (1 if self.is_single_process else dist.get_world_size())
-        if not self.is_single_process:
-            dist.all_gather_object(values, value)
-        return values
+        return [value] if self.is_single_process else gather_objects(value)
 
     def shard(self, items: list[Item]) -> list[Item]:
         size = len(items) // self.dp_size

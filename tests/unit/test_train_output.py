@@ -8,8 +8,10 @@ from grpo_cli.output import format_warning, train_and_save
 
 @pytest.mark.parametrize("build", [reference_trainer, neuron_trainer])
 def test_escape_codes_in_an_error_and_its_traceback_are_spelt_out(build, capsys, tmp_path):
+    completion = "\x1b[2J\x9b\r\udcff"
+
     def reward(**_):
-        raise ValueError("cannot grade \x1b[2J\x9b\r\udcff")
+        raise ValueError(f"cannot grade {completion}")
 
     assert train_and_save(build({"output_dir": str(tmp_path)}, reward), build is reference_trainer) == 1
     printed = capsys.readouterr().err
