@@ -55,8 +55,8 @@ def train(options, model=TIED, peft_config=None, resume=None):
     return *outcome(trainer), {weight.dtype for weight in trainer.model.parameters() if not weight.requires_grad}
 
 
-def train_reference(options):
-    trainer = reference_trainer(SGD | options, model=build_model(TIED), peft_config=lora())
+def train_reference(options, model=TIED):
+    trainer = reference_trainer(SGD | options, model=build_model(model), peft_config=lora())
     trainer.train()
     return outcome(trainer)
 

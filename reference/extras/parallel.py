@@ -126,7 +126,8 @@ class Ranks:
                 gradient.mul_(self.dp_size)  # FSDP has taken their mean.
             elif self.dp_size > 1:
                 dist.all_reduce(gradient, group=self.mesh["data"].get_group())
-        for weight in (weight for module in self.per_head for weight in module.parameters()):
+        # Once each, though PEFT's wrapper of a module has the module's name too
+        for weight in dict.fromkeys(weight for module in self.per_head for weight in module.parameters()):
             if weight.grad is not None:
                 dist.all_reduce(local_shard(weight.grad), group=self.mesh["tensor"].get_group())
 

@@ -44,7 +44,7 @@ def unwrapped_name(module: nn.Module, name: str) -> str | None:
             module = getattr(module, str(wrapped_under(module)))
         if isinstance(module, ModulesToSaveWrapper):
             in_use = [key for key in module.active_adapters if key in module.modules_to_save]
-            step += f".{next(steps)}" if step == "modules_to_save" else ""
+            step += f".{next(steps, '')}" if step == "modules_to_save" else ""
             if step != (f"modules_to_save.{in_use[0]}" if in_use else "original_module"):
                 return None
         elif isinstance(module, ParamWrapper) and step == "base_layer":

@@ -57,6 +57,12 @@ def test_so_does_the_reference():
     assert_same_run(on_ranks(3, each.train_reference, options)[2], expected)
 
 
+def test_the_reference_trains_modules_to_save_under_tensor_parallelism():
+    """Among them are Qwen3's norms of each head, whose gradients are summed over the ranks."""
+    found = on_ranks(2, each.train_reference, {"tensor_parallel_size": 2}, Model("qwen3"))
+    assert_same_run(found[1], each.train_reference({}, Model("qwen3")))
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_a_checkpoint_is_loaded_into_shards_as_into_one_process(stored, tmp_path):
     """Gemma computes a buffer in the type that it is loaded in, and a config may name the wrong type."""
