@@ -104,7 +104,7 @@ class Watchdog:
     def talk(self) -> None:
         if self.other_hosts:
             self.beat(self.troubles_here())
-            beats = self.store.multi_get([f"beat/{first}" for first in self.other_hosts])
+            beats = self.store.multi_get([f"beat/{first}" for first in self.other_hosts])  # type: ignore[attr-defined]
             self.heard = dict(zip(self.other_hosts, beats, strict=True))
 
     def beat(self, troubles: list[Trouble]) -> None:
