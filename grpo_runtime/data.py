@@ -52,6 +52,11 @@ def first_row(dataset: Any) -> dict[str, Any]:
     return next(stream_batches(dataset, 1, shuffle=False, seed=0))[0]
 
 
+def known_prompts(dataset: Any) -> Iterator[Any]:
+    """Those that can be read before the run: all, or the first of a stream."""
+    return (row["prompt"] for row in ([first_row(dataset)] if is_stream(dataset) else dataset))
+
+
 def check_count(rows: int, prompts_per_rollout: int, name: str) -> None:
     if rows == 0:
         raise ValueError(f"{name} is empty. Give it rows with a 'prompt' column, and check any filter applied to it.")

@@ -13,10 +13,11 @@ from peft import PeftConfig
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from grpo_runtime.chat import ChatTemplate
 from grpo_runtime.checkpoint.folders import find_checkpoint
 from grpo_runtime.checkpoint.format import identity_of
 from grpo_runtime.checkpoint.manager import CheckpointManager
-from grpo_runtime.data import check_training_set, first_row, is_stream, stream_batches
+from grpo_runtime.data import check_training_set, first_row, is_stream, known_prompts, stream_batches
 from grpo_runtime.monitor.health import SkippedSteps, StallDetector
 from grpo_runtime.options import check_one_source
 from grpo_runtime.rewards.completions import CompletionDecoder
@@ -85,6 +86,9 @@ class GRPOTrainer(Trainer, EarlierNames):
             self.processing_class, args.chat_template_kwargs, parses=isinstance(args, GRPOConfig)
         )
         self.logged_by_rewards: dict[str, float] = {}
+        self.template = ChatTemplate(self.processing_class, args.chat_template_kwargs)
+        for index, prompt in enumerate([] if rollout_func else known_prompts(train_dataset)):
+            self.template.warn_of(prompt, f"Row {index} of train_dataset")
         self.server = None
         if args.use_vllm:
             policy = PolicyWeights(self.model, self.own_name, args.bf16)
@@ -146,6 +150,11 @@ class GRPOTrainer(Trainer, EarlierNames):
             self.checkpoints.run_log.add(metrics, self.rewards.scored if "num_tokens" in metrics else [])
             warn_of_extremes(metrics)
         return metrics
+
+    def sample(self, rows: list[Row]) -> list[Trajectory]:
+        for row in rows:  # Those of a stream are seen only now.
+            self.template.warn_of(row["prompt"], "A row of train_dataset")
+        return super().sample(rows)
 
     # Each data-parallel rank samples, rewards and scores its shard, and an all-gather gives every rank the whole.
 

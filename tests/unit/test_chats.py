@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import trl
+from datasets import Dataset
 from helpers import neuron_trainer, reference_trainer
 
 from conformance.fixtures.models import build_tokenizer
@@ -36,7 +37,7 @@ def given_to_model(build, prompts, **template_options):
     return trainer.processing_class.batch_decode(asked[::4])
 
 
-@pytest.mark.parametrize("build", [neuron_trainer])
+@both
 def test_a_last_turn_of_the_assistants_is_continued_and_that_is_said_once(build):
     with pytest.warns(
         UserWarning, match=r"Row 1 of train_dataset ends on an assistant's turn.*<assistant> w11'"
@@ -57,7 +58,7 @@ def test_templated_text_gives_the_tokens_of_its_chat_with_one_bos(build):
     assert given_to_model(build, [TEMPLATED, TEMPLATED.removeprefix("<bos> ")]) == [TEMPLATED] * 2
 
 
-@pytest.mark.parametrize("build", [neuron_trainer])
+@both
 def test_templated_text_in_a_message_is_warned_of(build):
     with pytest.warns(UserWarning, match="Row 1 of train_dataset has a message that is already in the form"):
         given_to_model(build, [QUESTION, [{"role": "user", "content": TEMPLATED}]])
@@ -91,3 +92,10 @@ def test_a_chat_that_asks_the_model_nothing_is_warned_of(message, warning):
 def test_half_of_a_surrogate_pair_is_named(build, prompt):
     with pytest.raises(ValueError, match=r"Row 1 of train_dataset: .*'\\ud83d' after 'w10 '.*surrogate pair"):
         build(rows=[{"prompt": "w10"}, {"prompt": prompt}])
+
+
+@both
+def test_a_later_row_of_a_stream_is_warned_of(build):
+    rows = Dataset.from_list([{"prompt": QUESTION}, {"prompt": PREFILLED}]).to_iterable_dataset()
+    with pytest.warns(UserWarning, match="ends on an assistant's turn"):
+        build({"max_steps": 1, "shuffle_dataset": False}, rows=rows).train()
