@@ -1,6 +1,7 @@
 """Putting a chat through its template, and warning where the result may not be what its author meant."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -58,6 +59,10 @@ class ChatTemplate:
 
     def render(self, chat: list[Any]) -> str:
         return self.tokenizer.apply_chat_template(chat, tokenize=False, **template_arguments(chat, self.options))
+
+    def applies_to(self, prompts: Iterable[Any]) -> bool:
+        """Whether any is a chat or templated text. A reply then stops at the end of its turn."""
+        return any(not isinstance(prompt, str) or self.has_written(prompt) for prompt in prompts)
 
     def has_written(self, text: str) -> bool:
         """Whether it begins with one of the template's markers, or ends as the template ends a user's turn."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_runtime.data import first_row
+from grpo_runtime.data import known_prompts
 from grpo_runtime.rewards.functions import RewardFunctions
 
 from ..model.policy import Policy
@@ -17,7 +17,7 @@ from ..types import ModelFacts, Sampler
 
 
 def stop_ids_for(dataset: Any, model: Any, encoder: PromptEncoder) -> frozenset[int]:
-    return find_stop_ids(model, encoder.tokenizer, chat=not isinstance(first_row(dataset)["prompt"], str))
+    return find_stop_ids(model, encoder.tokenizer, chat=encoder.template.applies_to(known_prompts(dataset)))
 
 
 @dataclass

@@ -29,7 +29,7 @@ from grpo_runtime.vllm.rank_zero import RankZero
 from grpo_runtime.vllm.weight_sync import VllmSampler
 
 from ..logprobs import Tokens, Weights
-from ..prompts import Row
+from ..prompts import Row, stop_token_ids
 from ..rollout import Trajectory, from_rollout_func
 from ..sampling import Sampler, sample_seed
 from ..trainer import RewardFunc, Trainer
@@ -89,6 +89,8 @@ class GRPOTrainer(Trainer, EarlierNames):
         self.template = ChatTemplate(self.processing_class, args.chat_template_kwargs)
         for index, prompt in enumerate([] if rollout_func else known_prompts(train_dataset)):
             self.template.warn_of(prompt, f"Row {index} of train_dataset")
+        if self.template.applies_to(known_prompts(train_dataset)):  # In place, as the sampler holds this set
+            self.stop_ids.update(stop_token_ids(self.model, self.processing_class, chat=True))
         self.server = None
         if args.use_vllm:
             policy = PolicyWeights(self.model, self.own_name, args.bf16)

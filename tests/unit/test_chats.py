@@ -99,3 +99,13 @@ def test_a_later_row_of_a_stream_is_warned_of(build):
     rows = Dataset.from_list([{"prompt": QUESTION}, {"prompt": PREFILLED}]).to_iterable_dataset()
     with pytest.warns(UserWarning, match="ends on an assistant's turn"):
         build({"max_steps": 1, "shuffle_dataset": False}, rows=rows).train()
+
+
+@both
+@pytest.mark.parametrize(("second", "length"), [(QUESTION, 2), (TEMPLATED, 2), ("<bos> w10", 3)])
+def test_a_reply_stops_at_the_end_of_its_turn_if_any_prompt_has_turns(build, second, length):
+    reply = build_tokenizer().convert_tokens_to_ids(["w20", "<end>", "w21"])
+    rows = [{"prompt": "w10"}, {"prompt": second}]
+    trainer = build({"max_steps": 1}, rows=rows, sampler=lambda prompt_ids, seeds: [reply] * len(seeds))
+    trainer.train()
+    assert trainer.state.log_history[0]["completions/mean_length"] == length
