@@ -274,6 +274,9 @@ class NeuronGRPOTrainer:
         if self.ranks.is_rank_zero:
             self.runner.write(lambda: self.state.save_to_json(output_file(self.args.output_dir, "trainer_state.json")))
 
+    def end(self) -> None:
+        """TRL's scripts finish with this. Trackers close when `train` ends, and the process group at exit."""
+
     def push_to_hub(self, *_: Any, **__: Any) -> None:
         self.save_model()
         raise NotImplementedError(
