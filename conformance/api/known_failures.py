@@ -12,6 +12,7 @@ from scenarios import CATALOGUE
 
 from .results import STAGES, CannotRun, Result
 from .versions import installed_version
+from .yaml_files import load_yaml
 
 SHIPPED = Path(__file__).parents[1] / "known_failures"
 
@@ -43,8 +44,8 @@ def known_path(given: str) -> Path:
 
 def read_known(path: Path) -> dict[str, Known]:
     try:
-        known = yaml.safe_load(path.read_bytes())
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        known = load_yaml(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
         raise CannotRun(f"The known failures in {path} could not be read: {error}") from error
     known = {} if known is None else known
     if not isinstance(known, dict):
