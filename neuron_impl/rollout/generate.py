@@ -66,7 +66,8 @@ class RolloutGenerator:
     # Either of these takes the place of the sampler.
     rollout_func: RolloutFunc | None = None
     server: OverlappingSampler | None = None
-    numbers_prompts: bool = False  # Each prompt takes the next number, so its seeds do not depend on its batch.
+    # From the number of a batch and a prompt's place in it, to the two keys of that prompt's seeds
+    seed_keys: Callable[[int, int], tuple[int, int]] | None = None
 
     def __post_init__(self) -> None:
         self.ranks, config = self.placement.ranks, self.config
@@ -122,7 +123,7 @@ class RolloutGenerator:
     def request(self, encoded: list[list[int]], number: int) -> tuple[list[list[int]], list[int]]:
         """The prompt and the seed of each completion."""
         keys = [(prompt, sample) for prompt in range(len(encoded)) for sample in range(self.group_size)]
-        places = [(number + prompt, 0) if self.numbers_prompts else (number, prompt) for prompt in range(len(encoded))]
+        places = [self.seed_keys(number, n) if self.seed_keys else (number, n) for n in range(len(encoded))]
         seeds = [completion_seed(self.config.seed, *places[prompt], sample) for prompt, sample in keys]
         return [encoded[prompt] for prompt, _ in keys], seeds
 

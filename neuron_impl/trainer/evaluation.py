@@ -25,6 +25,7 @@ from ..types import Trajectory
 
 # Evaluation numbers its prompts from here each time, so two evaluations differ only by the weights.
 FIRST_ROLLOUT = 1 << 48
+SEEDED_BATCH = 8  # Whatever the batch size, the seeds are those of the default one.
 # How a metric that is not a mean is pooled, by the last word of its name
 POOLED_BY: dict[str, Callable[[Iterable[float]], float]] = {"loss": math.fsum, "min": min, "max": max}
 
@@ -72,9 +73,13 @@ def evaluate(
             yield batch
             stop_if_signalled()
 
+    def seed_keys(number: int, prompt: int) -> tuple[int, int]:
+        place = (number - FIRST_ROLLOUT + prompt) % max(SEEDED_BATCH // generator.group_size, 1)
+        return number + prompt - place, place
+
     with own_random_state(config.seed), ExitStack() as stack:
         stack.callback(generator.rewards.rewinder())
-        whole = roll_out(dataset, in_turn(), replace(generator, numbers_prompts=True), run)
+        whole = roll_out(dataset, in_turn(), replace(generator, seed_keys=seed_keys), run)
     metrics = measure(whole, in_turn(), updater, run) | whole.metrics
     metrics |= pass_at_k(whole.rewards, config.eval_pass_threshold) | {"runtime": time.perf_counter() - started}
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
