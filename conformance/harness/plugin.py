@@ -1,6 +1,7 @@
 """The pytest plugin that turns the catalogue into tests, in the main process and in each worker."""
 
 import gc
+import os
 import warnings
 from collections.abc import Generator
 from typing import Any
@@ -10,7 +11,7 @@ import pytest
 from scenarios import CATALOGUE
 
 from ..api.text import storable
-from ..private.pytest import is_worker, match_only
+from ..private.pytest import is_worker, match_only, pipe_to_controller
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,6 +21,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if is_worker(config):  # The libraries make a million objects, which each full collection would walk.
         gc.set_threshold(100_000)
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """A worker's death shows as the end of its pipe, which a process that the subject has forked would hold open."""
+    if not is_worker(session.config):
+        return
+    pipes, nowhere = [pipe_to_controller(session.config)], os.open(os.devnull, os.O_WRONLY)
+
+    def let_go() -> None:
+        if pipes:  # Not again in the fork's own forks, where the number may be another file's
+            os.dup2(nowhere, pipes.pop(), inheritable=False)
+
+    os.register_at_fork(after_in_child=let_go)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -33,7 +47,11 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 
 # xdist ends the whole run on a string that it cannot send in UTF-8. A subject's may be in its exception, its log
-# records or its warnings.
+# records or its warnings, and a file's name in the command line.
+
+
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["mainargv"] = storable(node.workerinput["mainargv"])
 
 
 @pytest.hookimpl(wrapper=True)

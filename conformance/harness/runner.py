@@ -38,6 +38,7 @@ class Collector:
     scratch: Path = Path()
     time_limit: float = 0
     deaths: int = 0
+    has_reports: bool = False
     stopped_by: str = ""  # Why some scenarios may not have run
     is_signalled: bool = False
     is_running: bool = False
@@ -65,6 +66,7 @@ class Collector:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.stop_if_signalled()  # The subject may have caught the interrupt, or died of the same signal.
         properties: dict[str, Any] = storable(dict(report.user_properties))
+        self.has_reports = True
         found = properties.get("result")
         if "subject" in properties:
             self.on_subject(**properties["subject"])
@@ -100,7 +102,10 @@ def call_pytest(collector: Collector, expression: str | None, full: bool, *extra
         raise CannotRun(collector.cannot_run)
     if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
         lines = [line for line in output.getvalue().splitlines() if not COLLECTION_OUTPUT.search(line)]
-        raise CannotRun("\n".join(lines).strip().removeprefix("ERROR: "))
+        if not collector.has_reports:
+            raise CannotRun("\n".join(lines).strip().removeprefix("ERROR: "))
+        reasons = [line.removeprefix("INTERNALERROR> ") for line in lines if line.startswith("INTERNALERROR> ")]
+        collector.stopped_by = f"an error in pytest ({''.join(reasons[-1:])})"  # What has been found is kept.
 
 
 def select(expression: str | None, full: bool) -> list[str]:

@@ -1,5 +1,7 @@
 """The internals of pytest and pytest-xdist."""
 
+from typing import Any
+
 import pytest
 
 
@@ -17,3 +19,10 @@ def match_only(item: pytest.Item, name: str) -> None:
     item.name = name
     for parent in item.listchain()[:-1]:
         parent.name = ""
+
+
+def pipe_to_controller(config: pytest.Config) -> int:
+    """A worker's, as a file descriptor."""
+    plugins: set[Any] = config.pluginmanager.get_plugins()
+    (worker,) = (plugin for plugin in plugins if type(plugin).__name__ == "WorkerInteractor")
+    return worker.channel.gateway._io.outfile.fileno()

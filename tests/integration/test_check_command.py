@@ -21,10 +21,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def check(tmp_path):
-    def run(*arguments, **environment):
+    def run(*arguments, timeout=None, **environment):
         inherited = {name: value for name, value in os.environ.items() if name not in ("PJRT_DEVICE", "USE_TORCH_XLA")}
         command = [Path(sys.executable).with_name("grpo-check"), *arguments]
-        return subprocess.run(command, cwd=tmp_path, env=inherited | environment, capture_output=True, text=True)
+        return subprocess.run(
+            command, cwd=tmp_path, env=inherited | environment, capture_output=True, text=True, timeout=timeout
+        )
 
     return run
 
@@ -80,9 +82,12 @@ def test_the_example_adapter_conforms(check):
 
 
 def test_a_worker_that_dies_is_not_a_pass(check, tmp_path):
-    (tmp_path / "dies.py").write_text("import os\nclass Dies:\n    def train(self, job):\n        os._exit(0)\n")
-    process = check("dies.py:Dies", "-k", "objective/dapo", "-n", "2")
+    """It leaves a fork behind, as a data loader would."""
+    train = "    def train(self, job):\n        os.fork() or time.sleep(600)\n        os._exit(0)\n"
+    (tmp_path / "dies.py").write_text(f"import os, time\nclass Dies:\n{train}")
+    process = check("dies.py:Dies", "-k", "objective/dapo", "-n", "2", "--json", "\udcff.json", timeout=300)
     assert process.returncode == 2
+    assert "The process ended" in (tmp_path / "\udcff.json").read_text()
     assert "could not be fully checked" in process.stdout
 
 

@@ -15,6 +15,8 @@ import pytest
 from helpers import evidence
 
 from conformance.api.results import NOT_RUN
+from conformance.api.settings import Settings
+from conformance.harness import runner
 
 REPORTS = ("--json", "a.json", "--html", "a.html", "--junit", "a.xml")
 # Its first scenario is at once found wanting. In the second it starts processes, which it lists in a file, and hangs.
@@ -132,6 +134,17 @@ def test_nothing_outlives_a_check_that_is_killed(send, workers, hanging, tmp_pat
         send(check.pid, signal.SIGKILL)
         wait_until(lambda: all(map(has_ended, processes)) and not list((tmp_path / "temp").glob("grpo-check-*")))
         assert bystander.poll() is None
+
+
+def test_an_error_in_pytest_midway_stops_the_check_and_keeps_what_was_found(tmp_path):
+    def on_result(result):
+        found.append(result.status)
+        raise RuntimeError("on purpose")
+
+    (tmp_path / "hangs.py").write_text(HANGS)
+    found, collector = [], runner.Collector(on_result)
+    runner.run(Settings(f"{tmp_path}/hangs.py:Hangs"), "objective/dapo", False, 0, collector)
+    assert (found, collector.stopped_by) == (["unsupported"], "an error in pytest (RuntimeError: on purpose)")
 
 
 def test_any_text_of_a_subjects_gives_a_small_and_valid_report(start, tmp_path):
