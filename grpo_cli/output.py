@@ -2,7 +2,8 @@
 
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,23 +35,23 @@ def train_reference(trainer: Any) -> None:
     if not trainer.ranks.is_rank_zero:
         trainer.train()
         return
-    progress, board = Progress(trainer.state), None
-    if find_spec("tensorboard"):
+    progress, first_step, closing = Progress(trainer.state), trainer.state.global_step + 1, ExitStack()
+
+    @cache
+    def board() -> Any:
+        """Opened once the run holds its folder, since opening purges the later steps of whatever run is there."""
         from torch.utils.tensorboard import SummaryWriter
 
-        board = SummaryWriter(str(Path(trainer.args.output_dir, "runs")), purge_step=trainer.state.global_step + 1)
+        return closing.enter_context(SummaryWriter(str(Path(trainer.args.output_dir, "runs")), purge_step=first_step))
 
     def show(metrics: dict[str, float]) -> None:
         progress.step(metrics)
-        for name, value in metrics.items():
-            if board and name != "step":
-                board.add_scalar(f"train/{name}", value, metrics["step"])
+        for name in metrics.keys() - {"step"} if find_spec("tensorboard") else ():
+            board().add_scalar(f"train/{name}", metrics[name], metrics["step"])
 
-    with board or nullcontext():
-        try:
-            trainer.train(show)
-        finally:
-            progress.close()
+    with closing:
+        closing.callback(progress.close)
+        trainer.train(show)
 
 
 def train_and_save(trainer: Any, is_reference: bool) -> int:

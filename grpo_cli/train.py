@@ -13,7 +13,7 @@ from .dry_run import TARGETS, dry_run, graph_report
 from .inputs.options import read_config, read_flags
 from .inputs.reward_funcs import BUILTIN_REWARDS
 from .inputs.run_options import RunOptions, split_options
-from .output import train_and_save
+from .output import complain, format_warning, train_and_save
 
 
 def parser() -> argparse.ArgumentParser:
@@ -71,7 +71,7 @@ def print_dry_run(run: RunOptions, options: dict[str, Any]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    warnings.formatwarning = lambda message, *_, **__: f"grpo-train: warning: {message}\n"
+    warnings.formatwarning = format_warning
     try:
         run, options = read_options(sys.argv[1:] if argv is None else argv)
         if run.dry_run:
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:  # The libraries raise every kind for a bad option.
         kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
-        print(f"grpo-train: {kind}{error}", file=sys.stderr)
+        complain(f"{kind}{error}")
         return 2
     return train_and_save(trainer, is_reference=run.impl == "reference")
 

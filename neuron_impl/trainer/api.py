@@ -81,7 +81,7 @@ class NeuronGRPOTrainer:
 
         self.topology = build.build_topology(config)
         self.backend = open_backend(config.backend, config.use_cpu, self.topology, config.compiler)
-        self.ranks = ranks = Ranks(self.topology, config.ddp_timeout)
+        self.ranks = ranks = Ranks(self.topology, config.ddp_timeout, config.use_cpu)
         precompiling = extracts_graphs_only()
         with ranks.together("the trainer's constructor"):
             # The model and the prompts, on the host
