@@ -39,7 +39,7 @@ SIZES: dict[str, Any] = {
 }
 MOST_WEIGHTS = 5_000_000
 ROWS = [{"prompt": prompt.prompt} for prompt in Recording(prompt_words=(12, 21)).prompts(1, 1)]
-TOP_K = 2
+TOP_K, MAX_GAP = 2, 1e-3
 OPTIONS: dict[str, Any] = {
     **{"num_generations": 2, "per_device_train_batch_size": 4, "max_completion_length": 6, "top_k": TOP_K},
     **{"max_steps": 1, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "shuffle_dataset": False},
@@ -100,20 +100,23 @@ def survey(model_type: str, backend: str) -> tuple[str, str]:
             if logits_V[token] < logits_V.topk(TOP_K).values[-1] - 1e-3:
                 return "WRONG", "it sampled a token outside its top-k"
     completions = [sample.completion_ids for sample in samples]
-    reference.GRPOTrainer(
-        twin,
-        reward,
-        reference.GRPOConfig(use_cpu=True, save_strategy="no", **OPTIONS),
-        ROWS,
-        processing_class=tokenizer,
-        sampler=lambda *_: completions,
-    ).train()
-    update, expected = weights_of(trainer.model) - start, weights_of(twin) - start
+
+    def update_of_reference(model: Any) -> torch.Tensor:
+        config = reference.GRPOConfig(use_cpu=True, save_strategy="no", **OPTIONS)
+        reference.GRPOTrainer(
+            model, reward, config, ROWS, processing_class=tokenizer, sampler=lambda *_: completions
+        ).train()
+        return weights_of(model) - start
+
+    expected = update_of_reference(copy.deepcopy(twin))
     if not expected.any():
         return "not built", "its samples were all alike, so there is no update to compare"
-    gap = ((update - expected).norm() / expected.norm()).item()
-    path = "packed" if trainer.facts.packed else "plain"
-    return (path if gap < 1e-3 else "WRONG"), f"update within {gap:.0e}"
+    gap = (weights_of(trainer.model) - start - expected).norm() / expected.norm()
+    if gap < MAX_GAP:
+        return "packed" if trainer.facts.packed else "plain", f"update within {gap:.0e}"
+    rounding = (update_of_reference(twin.double()) - expected).norm() / expected.norm()
+    outcome = "undecided" if gap < 2 * rounding else "WRONG"
+    return outcome, f"update off by {gap:.0e}, and the reference's by {rounding:.0e} from its own in fp64"
 
 
 def main() -> None:

@@ -68,15 +68,15 @@ def kind_of(layer: torch.nn.Module) -> Hashable:
 
 
 @contextmanager
-def trial_weights(model: Any) -> Iterator[None]:
-    """New parameters in fp32. Trainable zeros become random, as LoRA's B = 0 would hide the gradient of A."""
+def trial_weights(model: Any, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """New parameters. Trainable zeros become random, as LoRA's B = 0 would hide the gradient of A."""
     generator = torch.Generator().manual_seed(0)
     trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
 
     def trial(name: str, tensor: Tensor) -> Tensor:
         if name in trainable and not tensor.any():
-            return INIT_STD * torch.randn(tensor.shape, generator=generator)
-        return tensor.float() if tensor.is_floating_point() else tensor
+            tensor = INIT_STD * torch.randn(tensor.shape, generator=generator)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     with restored([store(module) for module in model.modules() for store in (parameters_of, buffers_of)]):
         move(model, trial, always=True)

@@ -5,7 +5,8 @@ so the check is sharp, and its one graph compiles quickly.
 """
 
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,11 +23,12 @@ from ..parallel.process_group import Ranks
 from ..param_names import Wrappers
 from ..topology import Topology
 from ..types import ModelFacts
-from .probe import class_name_of, vocabulary_of
+from .probe import Upcast, class_name_of, vocabulary_of
 from .probe_batch import PREDICTING, SHAPE, ProbeBatch, decoded_logits, log_probs_from, probe_batch, scored_log_probs
 
 # An accelerator may round the inputs of an fp32 matmul to TF32 or bf16.
 CPU_TOLERANCE, ACCELERATOR_TOLERANCE = 1e-3, 0.1
+ROUNDING_MARGIN = 10
 # Of the largest gradient. One that should be 0, such as that of a bias on the keys, is all rounding.
 LEAST_GRADIENT_SCALE = 0.1
 
@@ -67,10 +69,10 @@ def objective(log_probs_N: Tensor) -> Tensor:
     return (log_probs_N * (torch.arange(len(log_probs_N), device=log_probs_N.device) - 1.5)).sum()
 
 
-def own_outputs(model: Any) -> Outputs:
+def own_outputs(model: Any, dtype: torch.dtype = torch.float32) -> Outputs:
     """Through the outermost forward pass, with PEFT's hooks and the user's."""
     batch = probe_batch(vocabulary_of(model), packed=False)
-    with trial_weights(model), attention_set_to("eager", model.config), torch.enable_grad():
+    with trial_weights(model, dtype), attention_set_to("eager", model.config), torch.enable_grad():
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         inputs = {"input_ids": batch.ids_GL, "attention_mask": torch.ones_like(batch.ids_GL), "use_cache": False}
         logits_GTV = model(**inputs).logits[:, PREDICTING]
@@ -94,8 +96,22 @@ def difference_on_device(model: Any, backend: Backend, packed: bool, checkpointi
 
     gaps = relative_gaps(found, expected)
     tolerance = CPU_TOLERANCE if backend.hardware == "CPU" else ACCELERATOR_TOLERANCE
+    if max(gaps.values()) > tolerance:
+        tolerance = max(tolerance, ROUNDING_MARGIN * rounding_of(model, expected))
     what = next((what for what, gap in gaps.items() if not gap <= tolerance), None)
     return f"{what} off by {gaps[what]:.1%} from the model's own forward pass on the CPU" if what else ""
+
+
+def rounding_of(model: Any, expected: Outputs) -> float:
+    """How far the model's own results are from those in fp64. Very sharp attention can make that a few percent."""
+    with suppress(RuntimeError), Upcast(torch.float64):  # Some operators have no fp64 form.
+        log_probs_N, logits_GTV, gradients = own_outputs(model, torch.float64)
+        return max(relative_gaps((log_probs_N, end_to_end(gradients.values()), logits_GTV), expected).values())
+    return 0.0
+
+
+def end_to_end(gradients: Iterable[Tensor]) -> Tensor:
+    return torch.cat([gradient.flatten() for gradient in gradients])
 
 
 def policy_outputs(policy: Policy, checkpointing: bool, batch: ProbeBatch) -> tuple[Tensor, ...]:
@@ -104,7 +120,7 @@ def policy_outputs(policy: Policy, checkpointing: bool, batch: ProbeBatch) -> tu
         log_probs_N = scored_log_probs(policy, batch)
         gradients = policy.placement.gradient_of(objective(log_probs_N))
     decoded = [decoded_logits(policy, batch)[0]] if policy.packed else []
-    return log_probs_N.detach(), torch.cat([gradient.flatten() for gradient in gradients]), *decoded
+    return log_probs_N.detach(), end_to_end(gradients), *decoded
 
 
 def relative_gaps(found: tuple[Tensor, ...], expected: Outputs) -> dict[str, float]:

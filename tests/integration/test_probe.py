@@ -7,7 +7,7 @@ from types import ModuleType
 
 import pytest
 import torch
-from helpers import neuron_trainer, weights_of
+from helpers import evidence, neuron_trainer, weights_of
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from conformance.checks.dispatch import judge
@@ -128,6 +128,12 @@ def test_an_operator_that_is_wrong_on_the_back_end_alone_is_refused(backend, fau
     neuron_trainer(options | {"verify_model": False}, model=model)
 
 
+def test_a_model_that_amplifies_rounding_is_not_refused_for_it():
+    model = build_model(Model())
+    model.model.layers[0].register_forward_hook(lambda _, __, output: output + (1e4 * output).sin())
+    assert neuron_trainer({"backend": "xla"}, model=model).facts.packed
+
+
 def test_a_kv_cache_that_is_wrong_on_the_device_alone_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "index_copy", lambda cache, *_: cache * 1)  # Only XLA takes that form.
     with pytest.warns(UserWarning, match="unpacked.*logits from the KV cache"):
@@ -175,15 +181,23 @@ def test_a_model_whose_trainable_weights_are_unused_is_refused():
         neuron_trainer(model=model)
 
 
-def train_with_and_without_the_split_kernel():
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+SPLITTING = {
+    "gpt_bigcode": Model("gpt_bigcode"),
+    "deepseek_v3": Model("deepseek_v3").but(num_key_value_heads=4, first_k_dense_replace=2, **LATENT),
+    "minicpm3": Model("minicpm3").but(num_key_value_heads=4, scale_emb=1, **LATENT),
+}
+
+
+def train_with_and_without_the_split_kernel(family):
     def update(backend):
-        model = build_model(Model("gpt_bigcode").but(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0))
-        before, options = weights_of(model), {"backend": backend, "max_steps": 1, "optim": "sgd"}
+        model = build_model(SPLITTING[family])
+        before, options = weights_of(model), {"backend": backend, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0}
         neuron_trainer(options, model=model, sampler=lambda _, seeds: [[10 + each % 40] for each in seeds]).train()
         return weights_of(model) - before
 
     sys.modules["neuron_impl.backends.xla_split"] = ModuleType("without_the_kernel")
-    with pytest.raises(ValueError, match="GPTBigCodeForCausalLM would be trained wrongly"):
+    with pytest.raises(ValueError, match="would be trained wrongly"):
         update("xla")
     del sys.modules["neuron_impl.backends.xla_split"]
     import_module("neuron_impl.backends.xla_split")
@@ -191,6 +205,8 @@ def train_with_and_without_the_split_kernel():
     return ((update("xla") - right).norm() / right.norm()).item()
 
 
-def test_split_is_right_with_functionalization_off_and_would_be_refused_if_not():
-    (gap,) = run_in_processes(train_with_and_without_the_split_kernel, (), [AS_NEURON | {"PJRT_DEVICE": "CPU"}])
+@pytest.mark.parametrize("family", ["gpt_bigcode", evidence("deepseek_v3"), evidence("minicpm3")])
+def test_split_is_right_with_functionalization_off_and_would_be_refused_if_not(family):
+    as_neuron = AS_NEURON | {"PJRT_DEVICE": "CPU"}
+    (gap,) = run_in_processes(train_with_and_without_the_split_kernel, (family,), [as_neuron])
     assert gap < 1e-4
