@@ -4,8 +4,10 @@ Axes: B batch, h query heads, g key heads, Q queries, S keys, d head size.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,8 +55,12 @@ class AttentionRule:
 
 def in_fp32(product: Callable[[Tensor, Tensor], Tensor], query: Tensor, key: Tensor) -> Tensor:
     """As in a fused kernel. A product in the hundreds, which Qwen2 has, would be off by whole units in bf16."""
-    with torch.autocast(query.device.type, enabled=False):
+    with without_autocast(query.device):
         return product(query.float(), key.float())
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def shared_matmul(left_BghQx: Tensor, right_Bgxy: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..kernels.attention import AttentionRule
+from ..kernels.attention import AttentionRule, without_autocast
 from ..types import PackedRow
 
 IMPLEMENTATION = "grpo_static"
@@ -115,7 +115,7 @@ def attention_in_fp32(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """For a model that is not packed: its own eager attention would round the scores to bf16."""
-    with torch.autocast(query.device.type, enabled=False):
+    with without_autocast(query.device):
         output, weights = eager(module, query.float(), key.float(), value.float(), *args, **kwargs)
     return output.to(value.dtype), weights
 
