@@ -1,10 +1,12 @@
 """Loading the model that a checkpoint names, and its tokenizer from the same revision."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from accelerate.utils import patch_environment
 from torch import Tensor
+from torch.nn import Linear
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PretrainedConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -40,21 +42,35 @@ def load_pretrained(name: str, **options: Any) -> Any:
         return auto_class_for(config).from_pretrained(name, **options | {"device_map": None})
 
 
-def weights_unused_by_text(model: Any) -> list[Tensor]:
-    """Those of a vision tower and its projector, where AutoModelForCausalLM would have left them out."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    named = {"model_type": base.config.model_type, "architectures": [type(base).__name__]}
-    if auto_class_for(named) is AutoModelForCausalLM:
-        return []
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def weights_unused_by_text(model: Any) -> set[Tensor]:
+    """In a composite model, those of the vision tower and its projector. They get no gradient."""
+    base = base_of(model)
+    if getattr(base.config, "vision_config", None) is None:
+        return set()
     parts = filter(None, (base.get_decoder(), base.get_input_embeddings(), base.get_output_embeddings()))
-    used = {weight for part in parts for weight in part.parameters()}
-    return [weight for weight in base.parameters() if weight not in used]
+    return set(base.parameters()) - {weight for part in parts for weight in part.parameters()}
 
 
 def freeze_unused_by_text(model: Any) -> None:
-    """They get no gradient, but would take optimizer state and weight decay."""
-    for weight in weights_unused_by_text(model):
-        weight.requires_grad_(False)
+    """So a run trains the weights that it would in AutoModelForCausalLM's class, and their checkpoints fit."""
+    base = base_of(model)
+    if type(base).__name__ != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(base.config.model_type):
+        for weight in weights_unused_by_text(model):
+            weight.requires_grad_(False)
+
+
+def without_routers(peft_config: Any, model: Any) -> Any:
+    """PEFT's "all-linear" takes a router that extends `Linear` for one, and then fails on the tuple that it returns."""
+    excluded = getattr(peft_config, "exclude_modules", None) or ()
+    if getattr(peft_config, "target_modules", None) != "all-linear" or isinstance(excluded, str):
+        return peft_config
+    linear = [(name, type(module).__name__) for name, module in model.named_modules() if isinstance(module, Linear)]
+    routers = [name for name, class_name in linear if class_name.endswith("Router")]
+    return replace(peft_config, exclude_modules=[*excluded, *routers]) if routers else peft_config
 
 
 def load_tokenizer(name: str, model_init_kwargs: Mapping[str, Any] | None, trust_remote_code: bool) -> Any:

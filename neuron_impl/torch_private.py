@@ -75,6 +75,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def gradient_hooks_of(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
 def write_count(tensor: Tensor) -> int:
     return tensor._version
 

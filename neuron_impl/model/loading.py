@@ -24,6 +24,7 @@ from grpo_runtime.pretrained import (
     load_pretrained,
     load_tokenizer,
     repository_options,
+    without_routers,
 )
 
 from ..options import NeuronOptions
@@ -60,7 +61,8 @@ def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: 
         if isinstance(model, PeftModel):
             raise ValueError("The model already has an adapter. Drop peft_config to train it, or merge it first.")
         with Unrounded(active=dtype == torch.float32):
-            model = get_peft_model(model, peft_config, revision=(config.model_init_kwargs or {}).get("revision"))
+            revision = (config.model_init_kwargs or {}).get("revision")
+            model = get_peft_model(model, without_routers(peft_config, model), revision=revision)
     if is_named:
         freeze_unused_by_text(model)
     for adapter in getattr(model, "peft_config", {}).values():

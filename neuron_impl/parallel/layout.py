@@ -13,9 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from grpo_runtime.pretrained import weights_unused_by_text
+
 from ..backends import Backend
 from ..param_names import NameOf
-from ..torch_private import buffers_of, is_functionalized, parameters_of
+from ..torch_private import buffers_of, gradient_hooks_of, is_functionalized, parameters_of
 from .collectives import open_collectives
 from .process_group import Ranks
 
@@ -29,12 +31,14 @@ class Placement:
         self.devices_per_row = self.topology.data_size // ranks.dp_size  # Above 1 under SPMD, which shards a row
         self.collectives = open_collectives(backend, [list(range(ranks.world_size))])
         self.weights: list[Tensor] = []  # The trainable ones
+        self.unused_by_text: set[Tensor] = set()
 
     def place(self, model: Any, casts: Casts, keep_copy: bool = False) -> list[Tensor]:
         """Take `model` from the CPU to its devices. Gives a copy of the shards, if one is to be kept."""
         on_host = [weight.detach() for weight in model.parameters() if weight.requires_grad and keep_copy]
         self.distribute(model, casts)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.unused_by_text = weights_unused_by_text(model)
         return self.initial_copy(on_host) if keep_copy else []
 
     def broadcast_from_rank_zero(self, model: Any) -> None:
@@ -162,5 +166,7 @@ def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor], always:
                         copy = tensor
                     elif store is stores[0]:
                         copy = torch.nn.Parameter(copy, tensor.requires_grad)
+                        for hook in gradient_hooks_of(tensor):
+                            copy.register_hook(hook)
                     done[tensor] = copy
                 store[name] = done[tensor]

@@ -30,7 +30,7 @@ from .probe_batch import PREDICTING, SHAPE, ProbeBatch, decoded_logits, log_prob
 CPU_TOLERANCE, ACCELERATOR_TOLERANCE = 1e-3, 0.1
 ROUNDING_MARGIN = 10
 # Of the largest gradient. One that should be 0, such as that of a bias on the keys, is all rounding.
-LEAST_GRADIENT_SCALE = 0.1
+LEAST_GRADIENT_SCALE = 0.01
 
 
 class Outputs(NamedTuple):
@@ -49,7 +49,7 @@ def verify_on_device(model: Any, facts: ModelFacts, backend: Backend, checkpoint
             fewer_layers.close()
             expected = own_outputs(model)
         if not any(gradient.any() for gradient in expected.gradients.values()):
-            warnings.warn("No trainable weight gets a gradient from the probe's random tokens.", stacklevel=2)
+            warnings.warn("The gradient is not checked: on the probe's random tokens it is 0.", stacklevel=2)
 
         difference = difference_on_device(model, backend, facts.packed, checkpointing, expected)
         if not difference or extracts_graphs_only():

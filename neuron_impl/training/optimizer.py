@@ -34,6 +34,8 @@ class StaticOptimizer(torch.optim.Optimizer):
         super().__init__(self.weights, {"lr": config.learning_rate})
         self.config, self.backend = config, placement.backend
         self.steps_taken = 0
+        # Biases and norms do not decay. Nor does a weight that gets no gradient, as in PyTorch.
+        self.decays = [weight.ndim > 1 and weight not in placement.unused_by_text for weight in self.weights]
         # Made now: state that appeared during the first step would give the second another graph.
         self.moments = [] if config.optim == "sgd" else [self.zero_moments(), self.zero_moments()]
         self.program = self.backend.program(self.updated, donate=[0])
@@ -90,10 +92,12 @@ class StaticOptimizer(torch.optim.Optimizer):
         norm = self.placement.norm(gradients)
         finite, scale = norm < math.inf, (scalars.max_norm / (norm + 1e-6)).clamp(max=1)
         values, new_moments = [], []
-        for shard, summed, *state in zip(self.placement.shards(), gradients, *moments, strict=True):
+        for shard, decays, summed, *state in zip(
+            self.placement.shards(), self.decays, gradients, *moments, strict=True
+        ):
             weight, gradient = self.local_slice(shard), self.local_slice(summed) * scale
             direction, new = adam_direction(gradient, state, scalars) if state else (gradient, ())
-            if shard.ndim > 1:  # Biases and norms do not decay.
+            if decays:
                 direction = direction + scalars.weight_decay * weight
             values.append(torch.where(finite, weight - scalars.learning_rate * direction, weight))
             new_moments.append([torch.where(finite, *pair) for pair in zip(new, state, strict=True)])

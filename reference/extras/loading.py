@@ -7,7 +7,7 @@ from peft import PeftConfig
 from transformers import PreTrainedModel
 
 from grpo_runtime.launch import check_not_distributed
-from grpo_runtime.pretrained import FP16_BASE, freeze_unused_by_text, load_pretrained
+from grpo_runtime.pretrained import FP16_BASE, freeze_unused_by_text, load_pretrained, without_routers
 
 from ..model import build_model
 from .param_names import unwrap
@@ -20,7 +20,7 @@ def prepared_model(given: str | PreTrainedModel, peft_config: PeftConfig | None)
     if peft_config is not None and hasattr(model, "peft_config"):
         raise ValueError("The model already has an adapter. Drop peft_config to train it, or merge it first.")
     was_fp16 = any(weight.dtype == torch.float16 for weight in model.parameters())
-    model = build_model(model, peft_config)
+    model = build_model(model, without_routers(peft_config, model))
     if was_fp16 and hasattr(model, "peft_config"):
         warnings.warn(FP16_BASE, stacklevel=2)
     if isinstance(given, str):

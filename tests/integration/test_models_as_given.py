@@ -63,6 +63,15 @@ def test_activated_lora_is_refused(build):
         build(peft_config=lora(alora_invocation_tokens=[11]))
 
 
+@BOTH
+def test_a_hook_on_a_gradient_outlasts_the_cast_to_fp32(build):
+    model = build_model(Model()).bfloat16()
+    model.lm_head.weight.register_hook(torch.zeros_like)
+    head = model.lm_head.weight.detach().float()
+    assert update_by(build, model).any()
+    assert torch.equal(model.lm_head.weight, head)
+
+
 def test_the_reference_samples_prompt_tuning_as_it_scores_it():
     tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     trainer = reference_trainer({"top_k": 1}, peft_config=tuning)
@@ -150,6 +159,14 @@ def test_lora_on_experts_is_saved_merged_and_resumed(build, tmp_path):
     assert torch.equal(weights_of(resumed.model), weights_of(trainer.model))
 
 
+@BOTH
+def test_lora_on_all_linear_layers_leaves_out_a_router_that_extends_linear(build):
+    model = build_model(Model("phimoe").but(num_local_experts=2, router_aux_loss_coef=0.0))
+    trainer = build({"max_steps": 1}, model=model, peft_config=lora())
+    trainer.train()
+    assert trainer.state.log_history[0]["grad_norm"] > 0
+
+
 # A composite checkpoint
 
 
@@ -202,6 +219,18 @@ def test_an_adapter_folder_in_place_of_a_model_is_not_trained_from_zeros(build, 
     adapted(AutoModelForImageTextToText.from_pretrained(qwen3_5)).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is_trainable"):
         build(model=str(tmp_path))
+
+
+@BOTH
+@pytest.mark.filterwarnings("ignore:This model is trained unpacked")
+def test_a_vision_tower_that_is_not_frozen_does_not_decay(build):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": vocabulary.SMALL, "num_key_value_heads": 2, "head_dim": 8}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=sizes | {"image_size": 32})
+    model = AutoModelForCausalLM.from_config(config)
+    tower = weights_of(model.model.vision_tower)
+    assert update_by(build, model, {"weight_decay": 1.0}).any()
+    assert torch.equal(weights_of(model.model.vision_tower), tower)
 
 
 # Options of from_pretrained
