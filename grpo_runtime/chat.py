@@ -14,6 +14,10 @@ CONTINUED = (
     "turn is the answer, move it to a column. Otherwise confirm this with "
     f"""chat_template_kwargs={{"{CONTINUE}": True}}, or set that to False to do as TRL does."""
 )
+CALL_CLOSED = (
+    "ends on an assistant's turn with tool_calls, which cannot be continued. It is closed, and another is opened. Add "
+    "the tool's result, or if the call is the answer, move it to a column."
+)
 TEMPLATED_TWICE = (
     "has a message that is already in the form of the chat template, which will be applied to it again. Give such "
     "text as the prompt itself, and to grpo-train without --chat."
@@ -23,13 +27,18 @@ EMPTY = "has only empty messages."
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
+def has_bos(text: str, *tokens: str | None) -> bool:
+    """Whether it begins with one of `tokens`, as templated text does. The tokenizer is then not to add a second."""
+    return any(token and text.startswith(token) for token in tokens)
+
+
 def ends_on_assistant(prompt: Any) -> bool:
     return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
 
 
 def template_arguments(chat: list[Any], options: dict[str, Any] | None) -> dict[str, Any]:
     """What `apply_chat_template` takes to make a prompt of `chat`. `options` is `chat_template_kwargs`."""
-    continues = ends_on_assistant(chat) and (options or {}).get(CONTINUE, True)
+    continues = ends_on_assistant(chat) and not chat[-1].get("tool_calls") and (options or {}).get(CONTINUE, True)
     return {"add_generation_prompt": not continues, **(options or {}), CONTINUE: continues}
 
 
@@ -40,11 +49,18 @@ class ChatTemplate:
     warned: set[str] = field(default_factory=set)
 
     def warn_of(self, prompt: Any, where: str) -> None:
-        """Once for each matter, at the first prompt that has it."""
+        """Once for each matter, at the first prompt that has it. A chat that would lose a field is refused."""
         if isinstance(prompt, str):
             return
+        if dropped := self.dropped_fields(prompt):
+            raise ValueError(
+                f"{where} ends on an assistant's turn, and continuing it would drop its {dropped[0]!r}. Leave that "
+                f"out, or change {CONTINUE} in chat_template_kwargs: False closes the turn."
+            )
+        options, calls = self.options or {}, prompt[-1].get("tool_calls")
         found = {
-            CONTINUED: ends_on_assistant(prompt) and CONTINUE not in (self.options or {}),
+            CONTINUED: ends_on_assistant(prompt) and not calls and CONTINUE not in options,
+            CALL_CLOSED: ends_on_assistant(prompt) and calls and options.get(CONTINUE, True),
             TEMPLATED_TWICE: any(self.has_written(each["content"]) for each in prompt if each["role"] != "assistant"),
             LEFT_OUT: any(
                 each["role"] not in USUAL_ROLES and each["content"].strip() not in self.render(prompt)
@@ -57,8 +73,22 @@ class ChatTemplate:
                 self.warned.add(matter)
                 warnings.warn(f"{where} {matter} The prompt ends {self.render(prompt)[-80:]!r}.", stacklevel=1)
 
-    def render(self, chat: list[Any]) -> str:
-        return self.tokenizer.apply_chat_template(chat, tokenize=False, **template_arguments(chat, self.options))
+    def dropped_fields(self, chat: list[Any]) -> list[str]:
+        """Those of the last turn that the template writes after the one that is continued, where the prompt is cut."""
+        if not (continues := template_arguments(chat, self.options)[CONTINUE]):
+            return []
+
+        def shows(name: str, **arguments: Any) -> bool:
+            without = {"content": ""} | {key: value for key, value in chat[-1].items() if key != name}
+            return self.render([*chat[:-1], without], **arguments) != self.render(chat, **arguments)
+
+        continued = continues if isinstance(continues, str) else "content"
+        others = [name for name, value in chat[-1].items() if value and name not in ("role", continued)]
+        return [name for name in others if not shows(name) and shows(name, continue_final_message=False)]
+
+    def render(self, chat: list[Any], **arguments: Any) -> str:
+        arguments = template_arguments(chat, self.options) | arguments
+        return self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments)
 
     def applies_to(self, prompts: Iterable[Any]) -> bool:
         """Whether any is a chat or templated text. A reply then stops at the end of its turn."""

@@ -1,6 +1,7 @@
 """The order of the prompts, their tokens, and the tokens that end a completion."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -27,13 +28,27 @@ def encode_prompt(
         has_bos = tokenizer.bos_token and prompt.startswith(tokenizer.bos_token)  # As templated text has
         ids = tokenizer(prompt, add_special_tokens=not has_bos)["input_ids"]
     else:
-        # An assistant's turn at the end is the start of the reply, unless the options say that it is not.
-        continues = prompt[-1]["role"] == "assistant" and (options or {}).get("continue_final_message", True)
+        # An assistant's turn at the end is the start of the reply, unless it calls a tool or the options say not.
+        is_open = prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+        continues = is_open and (options or {}).get("continue_final_message", True)
         options = {"add_generation_prompt": not continues, **(options or {}), "continue_final_message": continues}
         ids = tokenizer.apply_chat_template(prompt, return_dict=False, **options)  # The template writes any BOS.
+        if continues:
+            check_last_turn(tokenizer, prompt, options)
     if not ids:
         raise ValueError(f"The prompt {prompt!r:.200} has no tokens. Remove its row, or check the tokenizer.")
     return ids
+
+
+def check_last_turn(tokenizer: PreTrainedTokenizerBase, chat: list[Any], options: dict[str, Any]) -> None:
+    """The prompt is cut at the end of the field that is continued, so it loses any that the template writes later."""
+    field, closed = options["continue_final_message"], options | {"continue_final_message": False}
+    render = partial(tokenizer.apply_chat_template, tokenize=False)
+    for name in sorted(chat[-1].keys() - {"role", field if isinstance(field, str) else "content"}):
+        without = [*chat[:-1], {"content": ""} | {key: value for key, value in chat[-1].items() if key != name}]
+        is_written = chat[-1][name] and render(without, **closed) != render(chat, **closed)
+        if is_written and render(without, **options) == render(chat, **options):
+            raise ValueError(f"Continuing the turn {chat[-1]!r:.200} would drop its {name!r}. Leave that out.")
 
 
 def truncated(tokens: list[int], target_length: int, protected_tokens: Collection[int], row: int) -> list[int]:

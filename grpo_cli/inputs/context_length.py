@@ -4,7 +4,7 @@ from unicodedata import normalize
 
 from jinja2 import TemplateError
 
-from grpo_runtime.chat import ChatTemplate
+from grpo_runtime.chat import ChatTemplate, has_bos
 from grpo_runtime.options import Options
 
 from ..errors import BadInput
@@ -44,7 +44,7 @@ def check_context_length(rows: Rows, model: str, config: Options) -> None:
                 raise BadInput(f"{location}: the prompt does not fit the chat template of {model}: {error}") from error
         if fits(most_tokens_in(text)):  # Nearly all do, and are then tokenised only by the trainer.
             continue
-        needs_bos = isinstance(prompt, str) and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        needs_bos = isinstance(prompt, str) and not has_bos(text, tokenizer.bos_token)
         ids = tokenizer(text, add_special_tokens=needs_bos, verbose=False)["input_ids"]
         if not fits(len(ids)):
             raise BadInput(

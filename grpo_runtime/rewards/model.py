@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from ..chat import CONTINUE, template_arguments
+from ..chat import CONTINUE, has_bos, template_arguments
 from ..options import Options
 from .completions import whole_of
 
@@ -48,7 +48,7 @@ class RewardModel:
         """Plain text gets the tokenizer's BOS, or its [CLS] and [SEP]. A chat template writes its own."""
         tokenizer, text = self.tokenizer, prompt + completion
         if isinstance(text, str):
-            has_them = any(token and text.startswith(token) for token in (tokenizer.bos_token, tokenizer.cls_token))
+            has_them = has_bos(text, tokenizer.bos_token, tokenizer.cls_token)
         else:
             if template_arguments(prompt, self.config.chat_template_kwargs)[CONTINUE]:  # They are one turn.
                 text = [*prompt[:-1], prompt[-1] | {"content": whole_of(completion)}]

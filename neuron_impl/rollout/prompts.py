@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from grpo_runtime.chat import ChatTemplate, template_arguments
+from grpo_runtime.chat import ChatTemplate, has_bos, template_arguments
 
 from ..options import NeuronOptions
 from ..packing.buckets import round_up
@@ -54,8 +54,7 @@ class PromptEncoder:
     def encoded(self, prompt: Any, what: str) -> list[int]:
         tokenizer = self.tokenizer
         if isinstance(prompt, str):
-            has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)  # As templated text has
-            return tokenizer(prompt, add_special_tokens=not has_bos)["input_ids"]
+            return tokenizer(prompt, add_special_tokens=not has_bos(prompt, tokenizer.bos_token))["input_ids"]
         if not tokenizer.chat_template:
             raise ValueError(f"{what} is a chat, but the tokenizer has no chat template.")
         arguments = template_arguments(prompt, self.config.chat_template_kwargs)

@@ -9,6 +9,7 @@ from helpers import neuron_trainer, reference_trainer
 
 from conformance.fixtures.models import build_tokenizer
 from grpo_runtime.chat import ChatTemplate
+from reference.prompts import encode_prompt
 
 both = pytest.mark.parametrize("build", [reference_trainer, neuron_trainer])
 QUESTION = [{"role": "user", "content": "w10"}]
@@ -51,6 +52,35 @@ def test_a_last_turn_of_the_assistants_is_continued_and_that_is_said_once(build)
 def test_the_user_can_choose_to_continue_that_turn_or_to_close_it(build, continues, ending):
     found = given_to_model(build, [QUESTION, PREFILLED], continue_final_message=continues)
     assert found == [TEMPLATED, f"{TEMPLATED} {ending}"]
+
+
+@both
+@pytest.mark.parametrize("options", [{}, {"continue_final_message": True}])
+def test_a_last_turn_that_calls_a_tool_is_closed(build, options):
+    call = [*QUESTION, PREFILLED[-1] | {"tool_calls": [{"name": "add", "arguments": {}}]}]
+    with pytest.warns(UserWarning, match="Row 1 of train_dataset .* with tool_calls"):
+        assert given_to_model(build, [QUESTION, call], **options)[1] == f"{TEMPLATED} w11 <end> <assistant>"
+
+
+def test_a_real_template_keeps_that_call_and_continues_a_turn_that_loses_nothing():
+    template = real_template("qwen3")
+    call = PREFILLED[-1] | {"tool_calls": [{"name": "add", "arguments": {}}]}
+    assert '"name": "add"' in template.render([*QUESTION, call])
+    chat = [*QUESTION, PREFILLED[-1] | {"tool_calls": [], "reasoning_content": "w12", "id": 3}]
+    assert not template.dropped_fields(chat)
+    assert template.tokenizer.decode(encode_prompt(template.tokenizer, chat, None)).endswith("w11")
+
+
+@pytest.mark.parametrize(("continued", "dropped"), [("reasoning_content", "content"), (True, "function_call")])
+def test_a_last_turn_that_would_lose_a_field_is_refused(continued, dropped):
+    template = "{% for m in messages %}{{ m.reasoning_content }} {{ m.content }} {{ m.function_call }} {% endfor %}"
+    options = {"continue_final_message": continued, "chat_template": template}
+    chat = [*QUESTION, PREFILLED[-1] | {"reasoning_content": "w12", "function_call": "w13"}]
+    for build in (reference_trainer, neuron_trainer):
+        with pytest.raises(ValueError, match=f"Row 1 of train_dataset .* would drop its '{dropped}'"):
+            build({"chat_template_kwargs": options}, rows=[{"prompt": "w10"}, {"prompt": chat}])
+    with pytest.raises(ValueError, match=f"would drop its '{dropped}'"):
+        encode_prompt(build_tokenizer(), chat, options)
 
 
 @both
