@@ -10,6 +10,7 @@ from .inputs.coercion import coerce_options
 from .inputs.columns import match_reward_columns
 from .inputs.context_length import check_context_length
 from .inputs.dataset import load_prompts
+from .inputs.locations import rows_located
 from .inputs.reward_funcs import load_reward
 from .inputs.run_options import RUN_OPTION_NAMES, RunOptions
 
@@ -28,23 +29,29 @@ def build_trainer(run: RunOptions, options: dict[str, Any]) -> Any:
     check_output_dir(Path(config.output_dir), config.resume_from_checkpoint)
 
     rows = {kind: list(dataset.values()) for kind, dataset in datasets.items()}
+    with rows_located(datasets):
+        trainer = new_trainer(run, rewards, config, rows)
+    if config.resume_from_checkpoint:  # Now, so that a bad one is bad input and not a failed run
+        trainer.load_checkpoint(config.resume_from_checkpoint)
+    return trainer
+
+
+def new_trainer(run: RunOptions, rewards: list[Any], config: Any, rows: dict[str, list[Any]]) -> Any:
     if run.impl == "reference":
         from reference import GRPOTrainer
 
-        trainer: Any = GRPOTrainer(run.model, rewards, config, rows["train"], peft_config=run.lora_config())
-    else:
-        from neuron_impl import NeuronGRPOTrainer
+        return GRPOTrainer(run.model, rewards, config, rows["train"], peft_config=run.lora_config())
 
-        trainer = NeuronGRPOTrainer(
-            run.model, rewards, config, rows["train"], rows.get("eval"), peft_config=run.lora_config()
-        )
-        layout = "packed" if trainer.facts.packed else "plain"
-        devices = f", {trainer.topology}" if trainer.topology.data_size * trainer.topology.tensor_size > 1 else ""
-        trainer.accelerator.print(
-            f"Back end: {trainer.backend.name} on {trainer.backend.hardware}, {layout}{devices}", flush=True
-        )
-    if config.resume_from_checkpoint:  # Now, so that a bad one is bad input and not a failed run
-        trainer.load_checkpoint(config.resume_from_checkpoint)
+    from neuron_impl import NeuronGRPOTrainer
+
+    trainer: Any = NeuronGRPOTrainer(
+        run.model, rewards, config, rows["train"], rows.get("eval"), peft_config=run.lora_config()
+    )
+    layout = "packed" if trainer.facts.packed else "plain"
+    devices = f", {trainer.topology}" if trainer.topology.data_size * trainer.topology.tensor_size > 1 else ""
+    trainer.accelerator.print(
+        f"Back end: {trainer.backend.name} on {trainer.backend.hardware}, {layout}{devices}", flush=True
+    )
     return trainer
 
 

@@ -6,15 +6,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from grpo_runtime.rewards.builtin import answers_in, exact_match, math_answer, right_answers
-
 from ..errors import BadInput
-from .literals import read_literal
+from .answers import read_answers, reads_answers
 
 Rows = dict[str, dict[str, Any]]  # By location, such as "data.csv, line 2", for error messages
 
 MAX_ROW_CHARACTERS = 1_000_000
-FLAT_GROUND_TRUTH = "reward_model.ground_truth"
 GIVEN_BY_THE_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -52,34 +49,8 @@ def match_reward_columns(rows: Rows, rewards: Sequence[Any], source: str) -> Non
                 columns = list(next(iter(rows.values())))
                 raise BadInput(f"The reward {title} takes {name!r}, but {source} has no such column, only {columns}.")
             warn_of_blanks({location: row.get(name) for location, row in rows.items()}, name, title)
-        if reward in (exact_match, math_answer):
-            check_answers(rows, title, source)
-
-
-def check_answers(rows: Rows, title: str, source: str) -> None:
-    """Of a built-in reward, which reads `answer`, or else verl's `reward_model`."""
-    answers = {}
-    for location, row in rows.items():
-        if not answers_in(row.get("answer")):
-            restore_reward_model(row)
-        try:
-            answers[location] = right_answers([row.get("answer")], [row.get("reward_model")])[0] or None
-        except ValueError as error:
-            raise BadInput(f"{location}: {error}.") from error
-    if not any("answer" in row or "reward_model" in row for row in rows.values()):
-        raise BadInput(
-            f"The reward {title} takes 'answer', or verl's {FLAT_GROUND_TRUTH!r}, but {source} has no such column, "
-            f"only {list(next(iter(rows.values())))}."
-        )
-    warn_of_blanks(answers, "answer", title)
-
-
-def restore_reward_model(row: dict[str, Any]) -> None:
-    """A table holds verl's dict as text, or has a column for each of its keys."""
-    if isinstance(text := row.get("reward_model"), str):
-        row["reward_model"] = read_literal(text) or text.strip() or None
-    elif FLAT_GROUND_TRUTH in row:
-        row.setdefault("reward_model", {"ground_truth": row[FLAT_GROUND_TRUTH]})
+        if reads_answers(reward):
+            warn_of_blanks(read_answers(rows, title, source), "answer", title)
 
 
 def warn_of_blanks(values: dict[str, Any], name: str, title: str) -> None:

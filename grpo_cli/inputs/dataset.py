@@ -10,9 +10,9 @@ from ..errors import BadInput
 from .columns import MAX_ROW_CHARACTERS, Rows, find_column, same_name
 from .csv_files import read_csv
 from .json_files import read_json
-from .literals import chat_in
+from .literals import CSV, chat_in, is_table
 
-CSV, JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+JSON = (".jsonl", ".ndjson", ".json")
 FORMATS = (*JSON, *CSV, ".parquet")
 MAX_DEPTH = 200  # The JSON parser takes rows that are too deep for Python to copy.
 
@@ -38,12 +38,13 @@ def load_prompts(source: str, prompt_column: str, chat: bool, subset: str | None
         if not is_prompt(prompt) or not str(prompt).strip():
             raise BadInput(f"{location}: the prompt is {prompt!r:.60}, not text or messages with a role and a content.")
         check_characters(prompt, location)
+        prompt = without_nulls(prompt, but_in="arguments")
         if column != "prompt" and "prompt" in row:
             row["original_prompt"] = row["prompt"]
         elif same_name(column, "prompt"):
             del row[column]
         row["prompt"] = [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
-    if decoded and Path(source).suffix.lower() not in CSV:  # A table has no other way to hold a chat.
+    if decoded and not is_table(source):  # A table has no other way to hold a chat.
         warnings.warn(
             f"{decoded[0]}: the prompt is text that spells out a list of messages, and is read as that chat. That is "
             f"so in {len(decoded)} of {len(rows)} rows. To ask about such text, make it the content of a message.",
@@ -105,8 +106,12 @@ def read_dataset(source: str, prompt_column: str, subset: str | None, split: str
     return rows
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each message and tool call the keys of all the others, as nulls, which a template would print."""
+def without_nulls(value: Any, but_in: str | None = None) -> Any:
+    """Arrow gives each message and tool call the keys of all the others, as nulls, which a template would print.
+
+    They stay in a file that is exported from it. Only in a tool's arguments can a null be meant.
+    """
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+        kept = {key: item for key, item in value.items() if item is not None}
+        return {key: item if key == but_in else without_nulls(item, but_in) for key, item in kept.items()}
+    return [without_nulls(item, but_in) for item in value] if isinstance(value, list) else value

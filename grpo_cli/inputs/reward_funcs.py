@@ -1,7 +1,9 @@
 """Loading what --reward names: a built-in function, a user's FILE.py:FUNCTION, or a reward model."""
 
 import sys
+import warnings
 from collections.abc import Callable
+from contextlib import chdir
 from functools import cache
 from importlib.util import find_spec
 from inspect import isfunction
@@ -45,7 +47,16 @@ def load_function(reference: str) -> Callable[..., Any]:
 @cache
 def load_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # So it can import its neighbours; last, so they shadow nothing.
+    start = Path.cwd()
     try:
-        return import_file(f"_grpo_reward_{path.stem}", path)
+        with chdir(start):  # The other options' paths are relative to it.
+            module, moved_to = import_file(f"_grpo_reward_{path.stem}", path), Path.cwd()
     except Exception as error:
         raise BadInput(f"Importing {path} raised {type(error).__name__}: {error}") from error
+    if moved_to != start:
+        warnings.warn(
+            f"{path} changes the working directory as it is imported. That is undone, so its functions run in {start}. "
+            f"They must open a file in {moved_to} by its full path.",
+            stacklevel=1,
+        )
+    return module

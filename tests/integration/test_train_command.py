@@ -163,3 +163,22 @@ def test_a_chat_that_its_template_refuses_is_named_with_its_line(train, tmp_path
     template = json.dumps({"chat_template": "{{ raise_exception('No user turns.') }}"})
     assert train("--chat", "--chat_template_kwargs", template) == 2
     assert "data.jsonl, line 1: the prompt does not fit the chat template" in capsys.readouterr().err
+
+
+def test_a_reward_file_that_changes_directory_does_not_move_the_run(train, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/moves.py").write_text(f"import os\nos.chdir('sub')\n{REWARDS}")
+    with pytest.warns(UserWarning, match="moves.py changes the working directory"):
+        assert train("--impl", "reference", "--reward", "sub/moves.py:varied", "rewards.py:varied") == 0
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("impl", ["reference", "neuron"])
+def test_what_a_trainer_says_of_a_row_has_its_file_and_line(train, impl, tmp_path, capsys):
+    chat = [{"role": "user", "content": "w10"}, {"role": "assistant", "content": "w11"}]
+    (tmp_path / "data.jsonl").write_text(f"\n{json.dumps({'question': chat, 'answer': '1'})}\n{LINES}")
+    with pytest.warns(UserWarning, match="data.jsonl, line 2: the row ends on an assistant's turn"):
+        assert train("--impl", impl) == 0
+    (tmp_path / "data.jsonl").write_text(f"\n{json.dumps({'question': 'w10', 'answer': '1', 'image': 'a'})}\n{LINES}")
+    assert train("--impl", impl, "--output_dir", "other") == 2
+    assert "data.jsonl, line 2: the row has an 'image' column" in capsys.readouterr().err

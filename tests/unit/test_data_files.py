@@ -1,5 +1,7 @@
 import csv
 import json
+import warnings
+from functools import partial, wraps
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -52,6 +54,7 @@ def test_a_table_is_read_as_it_was_typed(text, encoding, tmp_path):
         ("prompt,answer,\nWhat is 1,000+1?,1001\n", "line 2: there are 3 cells for the 2 columns"),
         ("Prompt,Notes\nprompt,answer\n", "both line 1 and line 2 could be the header"),
         ("prompt\n[{'role': 'user'\n", "line 2: the prompt begins as a list of messages"),
+        ("prompt\n[{'role': user}] Hi\n", "line 2: the prompt begins as a list of messages"),
         ("prompt\n[{'role': 'user'}]\n", "line 2: the prompt begins as a list of messages"),
         pytest.param("prompt\n" + "x" * 1_000_001, "line 2: field larger than field limit", id="long"),
     ],
@@ -115,6 +118,7 @@ def saved_in_every_format(rows, folder):
 
 
 TEXTS = ["a\r\nb", "a\nb\n", "  indented", '"Hi", he said', "007", "NA", "\u2028😀\t", '[{"role": "user"}] Valid?']
+TEXTS += ["[{'name': 'Ann]', 'role': 'admin'}] Who is the admin? [1]"]
 CHAT = [{"role": "system", "content": "} {"}, {"role": "user", "content": 'It\'s\n"{a} {b}" \\'}]
 
 
@@ -184,8 +188,12 @@ def test_such_bytes_in_parquet_are_named_with_their_row(tmp_path):
 
 @pytest.mark.parametrize(
     "cell",
-    [{"reward_model": {"style": "rule", "ground_truth": "007"}}, {"reward_model.ground_truth": "007"}],
-    ids=["nested", "flat"],
+    [
+        {"reward_model": {"style": "rule", "ground_truth": "007"}},
+        {"reward_model.ground_truth": "007"},
+        {"reward_model": {"ground_truth": {"target": ["Bond", "007"]}}},
+    ],
+    ids=["nested", "flat", "several"],
 )
 def test_verls_answer_reaches_a_built_in_reward_from_every_format(cell, tmp_path):
     for source in saved_in_every_format([{"prompt": CHAT, **cell}], tmp_path):
@@ -202,3 +210,46 @@ def test_a_missing_answer_is_named_before_the_run():
     rows = {"line 1": {"Answer": 0}, "line 2": {"reward_model": {"ground_truth": ""}}}
     with pytest.warns(UserWarning, match=r"line 2: there is no 'answer'.* 1 of 2 rows"):
         match_reward_columns(rows, [exact_match], "a.jsonl")
+
+
+@pytest.mark.parametrize("column", ["answer", "reward_model.ground_truth"])
+@pytest.mark.parametrize("answers", [["Paris", "7"], ["7"], [1, 7]])
+def test_a_list_of_answers_is_rewarded_or_a_table_says_why_not(column, answers, tmp_path, recwarn):
+    for source in saved_in_every_format([{"prompt": "a", column: answers}], tmp_path):
+        (row,) = load_rows(source, "prompt", chat=False)
+        recwarn.clear()
+        warnings.simplefilter("always")
+        match_reward_columns({"row 1": row}, [exact_match], source)
+        is_said = any("text of one answer" in str(each.message) for each in recwarn)
+        rewards = exact_match(["7"], **{name: [value] for name, value in row.items()})
+        assert (rewards, is_said) == (([0], True) if source.endswith("sv") else ([1], False)), source
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_answers_in_brackets_are_plain_text():
+    rows = {text: {"answer": text} for text in ("[0, 1)", "[a, b]", "{1, 2}", "[" + "1" * 5000)}
+    match_reward_columns(rows, [exact_match], "a.csv")
+
+
+def test_an_array_that_numpy_has_shortened_is_refused(tmp_path):
+    Dataset.from_list([{"prompt": "a", "reward_model": {"ground_truth": ["7"] * 2000}}]).to_csv(tmp_path / "a.csv")
+    (row,) = load_rows(str(tmp_path / "a.csv"), "prompt", chat=False)
+    with pytest.raises(ValueError, match="no ground_truth"):
+        match_reward_columns({"line 2": row}, [exact_match], "a.csv")
+
+
+def test_a_null_in_a_message_is_dropped_in_every_format_but_not_one_that_a_tool_is_given(tmp_path):
+    for source in saved_in_every_format([{"prompt": [CHAT[1] | {"name": None}]}], tmp_path):
+        assert load_rows(source, "prompt", chat=False) == [{"prompt": CHAT[1:]}], source
+    row = {"prompt": [{"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"a": None}}]}]}
+    assert load(tmp_path, json.dumps(row), "a.jsonl") == [row]
+
+
+@pytest.mark.parametrize("wrap", [partial, lambda reward: wraps(reward)(lambda **columns: reward(**columns))])
+def test_a_built_in_reward_is_checked_under_a_wrapper(wrap):
+    rows = {"line 2": {"reward_model.ground_truth": "7"}}
+    match_reward_columns(rows, [wrap(exact_match)], "a.csv")
+    assert rows["line 2"]["reward_model"] == {"ground_truth": "7"}
+    with pytest.raises(ValueError, match="no such column"):
+        match_reward_columns({"line 2": {}}, [wrap(exact_match)], "a.csv")
+    match_reward_columns({"line 2": {}}, [wrap(partial(exact_match, answer=["7"]))], "a.csv")
