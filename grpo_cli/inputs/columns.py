@@ -12,7 +12,15 @@ from .answers import read_answers, reads_answers
 Rows = dict[str, dict[str, Any]]  # By location, such as "data.csv, line 2", for error messages
 
 MAX_ROW_CHARACTERS = 1_000_000
-GIVEN_BY_THE_TRAINER = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+GIVEN_BY_THE_TRAINER = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+    "assistant_turns",
+)
 
 
 def same_name(one: str, other: str) -> bool:

@@ -4,16 +4,27 @@ Those that compare take the right answer from the column `answer`, or else from 
 """
 
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
-from .completions import final_text, has_think_tag, whole_of
-from .completions import text_of as text_of
+from .turns import END_THINK, THINK, TURNS_KEYWORD, AssistantTurn, has_think_tag, turns_of
+from .turns import text_of as text_of
 
 THINKS_THEN_ANSWERS = re.compile(r"\s*<think>(?:(?!</?think>).)*</think>(?:(?!</?think>).)*", re.DOTALL)
 TAGGED_ANSWER = re.compile(r".*<answer>(.*?)</answer>", re.DOTALL)  # The last one
+ANSWER_OPENERS = re.compile(r"(<answer>|\\boxed\{|\\[(\[]|\s)*\Z")
 REASONING_FIELDS = ("reasoning_content", "thinking")
+ANSWER_IN_PREFILL = (
+    "A prefill already holds the right answer, so only what the model adds to it is graded. If that turn is the "
+    "answer, move it out of the prompt."
+)
+UNOPENED = (
+    f"think_format gives 0 to a reply with {END_THINK} and no {THINK}. If the prompt opens the tag, pass on the "
+    f"keyword `{TURNS_KEYWORD}`, as think_format(completions, **kwargs) does."
+)
 
 
 def answers_in(right: Any) -> list[str]:
@@ -46,27 +57,54 @@ def right_answers(answer: list[Any] | None, reward_model: list[Any] | None) -> l
     return [answers_in(own) or answers_in(ground_truth_in(verls)) for own, verls in pairs]
 
 
+def answer_to_grade(turn: AssistantTurn, is_right: Callable[[str], Any]) -> tuple[str, str]:
+    """Its two parts. Of a prefill that is right by itself, only the opening of an answer at its end is kept."""
+    prefill, generated = turn.answer_parts()
+    if prefill.strip() and is_right(prefill):
+        warnings.warn(ANSWER_IN_PREFILL, stacklevel=1)
+        prefill = prefill.removeprefix(ANSWER_OPENERS.sub("", prefill))
+    return prefill, generated
+
+
 def exact_match(
-    completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None, **_: Any
+    completions: list[Any],
+    answer: list[Any] | None = None,
+    reward_model: list[Any] | None = None,
+    assistant_turns: Any = None,
+    **_: Any,
 ) -> list[float | None]:
-    """1 if the completion, or what follows its reasoning, is the answer once stripped. None where there is none."""
-    pairs = zip(completions, right_answers(answer, reward_model), strict=True)
-    return [
-        float(any(text.strip() in right for text in (whole_of(reply), final_text(reply)))) if right else None
-        for reply, right in pairs
-    ]
+    """1 if the completion, or what follows its reasoning, is the answer once stripped. None where there is none.
+
+    It may be so with its prefill, as "4" and "2" make 42, or without, as after "Answer:".
+    """
+
+    def matches(turn: AssistantTurn, right: list[str]) -> bool:
+        prefill, generated = answer_to_grade(turn, lambda text: text.strip() in right)
+        texts = [prefill + generated, "" if turn.prefill else turn.generated]
+        if not re.fullmatch(r"[\w-]\w", prefill[-1:] + generated[:1]):  # Or it is only the end of a word or number.
+            texts.append(generated)
+        return any(text.strip() in right for text in texts)
+
+    pairs = zip(turns_of(completions, assistant_turns), right_answers(answer, reward_model), strict=True)
+    return [float(matches(turn, right)) if right else None for turn, right in pairs]
 
 
-def think_format(completions: list[Any], **_: Any) -> list[float]:
+def think_format(completions: list[Any], assistant_turns: Any = None, **_: Any) -> list[float]:
     """1 for one <think>...</think> at the start, and something after it. The prompt may have opened the tag."""
 
-    def thinks_first(completion: Any) -> bool:
-        if has_think_tag(whole := whole_of(completion)) or isinstance(completion, str):
-            return bool(THINKS_THEN_ANSWERS.fullmatch(whole))
+    def thinks_first(completion: Any, text: str) -> bool:
+        if has_think_tag(text) or isinstance(completion, str):
+            return bool(THINKS_THEN_ANSWERS.fullmatch(text))
         # A response template has read the model's own markers.
         return any(completion[-1].get(field) for field in REASONING_FIELDS)
 
-    return [float(thinks_first(reply) and bool(final_text(reply).strip())) for reply in completions]
+    turns = turns_of(completions, assistant_turns)
+    if assistant_turns is None and any(END_THINK in turn.text and THINK not in turn.text for turn in turns):
+        warnings.warn(UNOPENED, stacklevel=1)
+    return [
+        float(thinks_first(completion, turn.text) and bool(turn.answer_parts()[1].strip()))
+        for completion, turn in zip(completions, turns, strict=True)
+    ]
 
 
 def length_penalty(limit: int, margin: int | None = None) -> Callable[..., list[float]]:
@@ -80,7 +118,11 @@ def length_penalty(limit: int, margin: int | None = None) -> Callable[..., list[
 
 
 def math_answer(
-    completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None, **_: Any
+    completions: list[Any],
+    answer: list[Any] | None = None,
+    reward_model: list[Any] | None = None,
+    assistant_turns: Any = None,
+    **_: Any,
 ) -> list[float | None]:
     """1 if math-verify finds the final answers equal, as 1/2 and 0.5 are. None where it cannot read the right one.
 
@@ -97,10 +139,10 @@ def math_answer(
         expected = parse(right if "$" in right or "\\boxed" in right else f"${right}$")
         return verify(expected, found) if expected else None
 
-    rewards: list[float | None] = []
-    for reply, right in zip(completions, right_answers(answer, reward_model), strict=True):
-        text = final_text(reply)
+    def grade(right: list[str], text: str) -> float | None:
         text = tagged[1] if (tagged := TAGGED_ANSWER.match(text)) else text
         verdicts = {is_right(each, text) for each in right} - {None}
-        rewards.append(float(any(verdicts)) if verdicts else None)
-    return rewards
+        return float(any(verdicts)) if verdicts else None
+
+    pairs = zip(turns_of(completions, assistant_turns), right_answers(answer, reward_model), strict=True)
+    return [grade(right, "".join(answer_to_grade(turn, partial(grade, right)))) for turn, right in pairs]

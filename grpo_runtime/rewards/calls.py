@@ -9,7 +9,7 @@ from threading import Thread
 from typing import Any
 
 from .isolation import isolated
-from .state import state_owner
+from .state import pickling_error, state_owner
 
 
 @dataclass
@@ -20,6 +20,8 @@ class Call:
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
     state: Any = None  # Of a reward object in another process: to start from, and then as the call has left it
+    carries_state: bool = False
+    state_error: str | None = None  # Why the state could not come back
 
     def start(self, func: Callable[..., Any]) -> "Call":
         with isolated():
@@ -60,13 +62,24 @@ class Loop:
                     future.result()
 
 
+def takes_keyword(func: Callable[..., Any], name: str) -> bool:
+    try:
+        inspect.signature(func).bind_partial(**{name: None})
+    except (TypeError, ValueError):  # The latter if it is compiled code that shows no signature
+        return False
+    return True
+
+
 def call_and_wait(func: Callable[..., Any], loop: Loop, call: Call) -> Call:
     """For another process, which gets back only what can be pickled."""
-    if (owner := state_owner(func)) is not None:
-        owner.load_state_dict(call.state)
+    if call.carries_state:
+        state_owner(func).load_state_dict(call.state)
     loop.finish([call.start(func)])
     if call.error:
         raise call.error
-    call.state = None if owner is None else owner.state_dict()
+    if call.carries_state:
+        state = state_owner(func).state_dict()
+        call.state_error = pickling_error(state)
+        call.state = None if call.state_error else state
     call.arguments = dict.fromkeys(call.arguments)
     return call

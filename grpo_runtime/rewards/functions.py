@@ -12,14 +12,20 @@ import torch
 from torch import Tensor
 
 from ..options import Options
-from .calls import Call, Loop, call_and_wait
+from .calls import Call, Loop, call_and_wait, takes_keyword
 from .isolation import copy_data
 from .model import RewardModel
-from .state import pack, state_owner, unpack
+from .state import pack, pickling_error, state_owner, unpack
+from .turns import TURNS_KEYWORD, AssistantTurn, adds_to_completions
 from .worker import Worker, WorkerError
 
 RewardFunc = Callable[..., Any]
 MOST_FAILURES_IN_A_ROW = 10  # Even where a failure counts as None
+STATE_ADVICE = "Have state_dict return numbers, strings, tensors, arrays and built-in containers of them."
+COLUMN_HIDES_TURNS = (
+    f"The dataset's column {TURNS_KEYWORD!r} takes the place of the keyword of that name, so the built-in rewards and "
+    "reward models see no prefill, and no think tag that decoding took out. Rename the column."
+)
 
 
 class RewardError(RuntimeError):
@@ -52,6 +58,10 @@ class RewardFunctions:
         self.owners = {name: owner for name, owner in owners if owner is not None}
         # These change in their workers, so each state goes there with a call and comes back with the result.
         self.worker_states = {name: self.owners[name].state_dict() for name in self.owners if name in self.workers}
+        for name, state in list(self.worker_states.items()):
+            if error := pickling_error(state):
+                self.leave_state_in_worker(name, error)
+        self.takes_turns = [takes_keyword(func, TURNS_KEYWORD) for func in self.funcs]
         self.failures = dict.fromkeys(self.names, 0)
         self.scored: list[dict[str, Any]] = []  # The latest completions, for the log
 
@@ -61,19 +71,24 @@ class RewardFunctions:
         texts: Sequence[str],
         completion_ids: Sequence[Sequence[int]],
         trainer_state: Any,
-        completions: Sequence[Any] | None = None,
+        decoded: Sequence[tuple[Any, AssistantTurn]] | None = None,
     ) -> tuple[Tensor, dict[str, float]]:
         """Score one completion per row. Gives rewards_BF, with NaN for None, and what the functions logged.
 
-        `completions` are as the functions get them. By default each is its text, or a message of it for a chat.
+        `decoded` is from `CompletionDecoder`. By default a completion is its text, or a message of it for a chat.
         """
-        completions = completions or [
+        completions = [
             text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
             for row, text in zip(rows, texts, strict=True)
         ]
+        turns = [AssistantTurn("", text, text) for text in texts]
+        if decoded:
+            completions, turns = map(list, zip(*decoded, strict=True))
         columns = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
+        if TURNS_KEYWORD in columns and adds_to_completions(turns):
+            warnings.warn(COLUMN_HIDES_TURNS, stacklevel=1)
 
-        def new_call() -> Call:
+        def new_call(takes_turns: bool) -> Call:
             """Each function gets its own copy of each cell for each completion, so an edit reaches nothing else."""
             arguments = {column: [copy_data(row.get(column)) for row in rows] for column in columns} | {
                 "prompts": [copy_data(row["prompt"]) for row in rows],
@@ -81,9 +96,11 @@ class RewardFunctions:
                 "completion_ids": [list(ids) for ids in completion_ids],
                 "trainer_state": trainer_state,
             }
+            if takes_turns:
+                arguments.setdefault(TURNS_KEYWORD, list(turns))
             return Call(arguments)
 
-        calls = {name: new_call() for name in self.names}
+        calls = dict(zip(self.names, map(new_call, self.takes_turns), strict=True))
         self.make(calls)
         results = [self.rewards_of(name, call, texts) for name, call in calls.items()]
         rewards_BF = torch.tensor(results, dtype=torch.float64).T
@@ -103,7 +120,7 @@ class RewardFunctions:
     def make(self, calls: dict[str, Call]) -> None:
         """Those in processes of their own, and those that are async, run side by side."""
         for name, worker in self.workers.items():
-            calls[name].state = self.worker_states.get(name)
+            calls[name].state, calls[name].carries_state = self.worker_states.get(name), name in self.worker_states
             worker.submit(calls[name])
         here = [
             calls[name].start(func)
@@ -116,7 +133,9 @@ class RewardFunctions:
                 calls[name] = worker.result()
             except WorkerError as error:
                 calls[name].error = error
-            if name in self.worker_states and not calls[name].error:
+            if state_error := calls[name].state_error:
+                self.leave_state_in_worker(name, state_error)
+            elif name in self.worker_states and not calls[name].error:
                 self.worker_states[name] = calls[name].state
 
     def rewards_of(self, name: str, call: Call, texts: Sequence[str]) -> list[float]:
@@ -142,15 +161,23 @@ class RewardFunctions:
 
     # The state of the reward objects
 
+    def leave_state_in_worker(self, name: str, error: str) -> None:
+        del self.owners[name], self.worker_states[name]
+        warnings.warn(
+            f"The state of the reward {name!r} is not saved, or put back after an evaluation or a failed step: under "
+            f"reward_timeout it has to be pickled, which raised {error}. {STATE_ADVICE}",
+            stacklevel=1,
+        )
+
     def states(self) -> dict[str, Any]:
         here = {name: owner.state_dict() for name, owner in self.owners.items() if name not in self.workers}
         return here | self.worker_states
 
     def set_states(self, states: Mapping[str, Any]) -> None:
         for name, state in states.items():
-            if name in self.workers:
+            if name in self.worker_states:
                 self.worker_states[name] = state
-            else:
+            elif name in self.owners:
                 self.owners[name].load_state_dict(state)
 
     def rewinder(self) -> Callable[[], None]:
@@ -164,8 +191,7 @@ class RewardFunctions:
             try:
                 packed[name] = pack(state)
             except TypeError as error:
-                advice = "Have state_dict return numbers, strings, tensors, arrays and built-in containers of them."
-                warnings.warn(f"The state of the reward {name!r} is not saved: {error}. {advice}", stacklevel=1)
+                warnings.warn(f"The state of the reward {name!r} is not saved: {error}. {STATE_ADVICE}", stacklevel=1)
         return packed
 
     def load_state_dict(self, packed: Mapping[str, Any]) -> None:

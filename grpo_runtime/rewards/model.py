@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ..chat import CONTINUE, has_bos, template_arguments
 from ..options import Options
-from .completions import whole_of
+from .turns import AssistantTurn, turns_of
 
 
 class RewardModel:
@@ -38,20 +38,27 @@ class RewardModel:
         self.model, self.config = model.eval(), config
 
     @torch.no_grad()
-    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    def __call__(
+        self, prompts: list[Any], completions: list[Any], assistant_turns: Any = None, **_: Any
+    ) -> list[float]:
         if self.model.device.type == "cpu" and torch.cuda.is_available() and not self.config.use_cpu:
             self.model.cuda()  # Only now has the trainer chosen this process's GPU.
-        inputs = (self.encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True))
+        turns = turns_of(completions, assistant_turns)
+        inputs = (self.encode(*each) for each in zip(prompts, completions, turns, strict=True))
         return torch.stack([self.model(**each.to(self.model.device)).logits[0, 0] for each in inputs]).tolist()
 
-    def encode(self, prompt: Any, completion: Any) -> Any:
+    def encode(self, prompt: Any, completion: Any, turn: AssistantTurn) -> Any:
         """Plain text gets the tokenizer's BOS, or its [CLS] and [SEP]. A chat template writes its own."""
         tokenizer, text = self.tokenizer, prompt + completion
         if isinstance(text, str):
             has_them = has_bos(text, tokenizer.bos_token, tokenizer.cls_token)
         else:
-            if template_arguments(prompt, self.config.chat_template_kwargs)[CONTINUE]:  # They are one turn.
-                text = [*prompt[:-1], prompt[-1] | {"content": whole_of(completion)}]
+            continued = template_arguments(prompt, self.config.chat_template_kwargs)[CONTINUE]
+            if continued in (True, "content"):  # They are one turn.
+                text = [*prompt[:-1], prompt[-1] | {"content": turn.text}]
+            elif continued:  # In its reasoning, which a parsed message has in that field, and any other in its text
+                message = completion[-1] if continued in completion[-1] else completion[-1] | {"content": turn.text}
+                text = [*prompt[:-1], message]
             options = (self.config.chat_template_kwargs or {}) | {CONTINUE: False, "add_generation_prompt": False}
             text, has_them = tokenizer.apply_chat_template(text, tokenize=False, **options), True
         return tokenizer(text, add_special_tokens=not has_them, return_tensors="pt")

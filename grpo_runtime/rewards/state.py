@@ -1,6 +1,7 @@
 """The state of a reward object that has `state_dict` and `load_state_dict`, and its form in a checkpoint."""
 
 import inspect
+import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
 from functools import partial
 from typing import Any
@@ -23,6 +24,15 @@ def state_owner(func: Any) -> Any:
     return None if inner is None else state_owner(inner)
 
 
+def pickling_error(state: Any) -> str | None:
+    """Why it cannot pass between processes, if it cannot."""
+    try:
+        pickle.loads(pickle.dumps(state))
+    except Exception as error:  # An object's own __reduce__ may raise anything.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
 def pack(value: Any) -> Any:
     """As lists and tensors. Each list starts with the name of its type, so that a tuple or a set comes back as one."""
     kind = type(value)
@@ -39,7 +49,7 @@ def pack(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return ["numpy", value.ravel().tolist(), value.dtype.str, shape]
-    if isinstance(value, str):  # A completion may be of a subclass.
+    if isinstance(value, str):  # Of a subclass
         return str(value)
     raise TypeError(f"it holds a {kind.__name__}")
 

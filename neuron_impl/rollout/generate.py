@@ -161,11 +161,11 @@ class RolloutGenerator:
     def score(self, shard: list[Trajectory], columns: list[Example], progress: TrainerState) -> ShardScores:
         ids = [trajectory.completion_ids for trajectory in shard]
         texts = self.encoder.decode(ids)
-        completions = [
+        decoded = [
             self.decode_completion(row["prompt"], each.prompt_ids, each.completion_ids, text)
             for row, each, text in zip(columns, shard, texts, strict=True)
         ]
-        return self.rewards(columns, texts, ids, progress, completions)
+        return self.rewards(columns, texts, ids, progress, decoded)
 
     def assemble(self, trajectories: list[Trajectory], rewards_BF: Tensor, logged: dict[str, float]) -> Rollout:
         finished = [trajectory.completion_ids[-1] in self.stop_ids for trajectory in trajectories]

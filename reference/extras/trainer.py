@@ -198,11 +198,11 @@ class GRPOTrainer(Trainer, EarlierNames):
     def reward(self, trajectories: list[Trajectory], texts: list[str]) -> list[list[float]]:
         local, texts = self.ranks.shard(trajectories), self.ranks.shard(texts)
         rows, completion_ids = [each.row for each in local], [each.completion_ids for each in local]
-        completions = [
+        decoded = [
             self.decode_completion(each.row["prompt"], each.prompt_ids, each.completion_ids, text)
             for each, text in zip(local, texts, strict=True)
         ]
-        scored = self.rewards(rows, texts, completion_ids, self.state, completions)
+        scored = self.rewards(rows, texts, completion_ids, self.state, decoded)
         self.checkpoints.stop_if_job_signalled()
         rewards_BF, self.logged_by_rewards = concat_rewards(self.ranks.all_gather_dp(scored))
         return rewards_BF.tolist()

@@ -17,6 +17,8 @@ import torch
 from helpers import ROWS, SMALL, neuron_trainer, reference_trainer, varied, weights_of
 
 from conformance.fixtures.models import build_model, build_tokenizer
+from grpo_runtime.rewards.functions import RewardFunctions
+from reference import GRPOConfig
 from reference.config import Config
 from reference.trainer import Trainer
 from scenarios.kinds import Model
@@ -185,3 +187,33 @@ def test_a_state_that_cannot_be_saved_or_found_is_warned_of_and_costs_no_checkpo
     with pytest.warns(UserWarning, match="no state for the reward 'Holder'"):
         resumed.load_checkpoint(True)
     assert resumed.state.global_step == 2
+
+
+class Tally:
+    """Counts its calls. From call number `spoils_at` on, its state cannot be pickled."""
+
+    def __init__(self, spoils_at):
+        self.calls, self.spoils_at = 0, spoils_at
+
+    def __call__(self, completions, **_):
+        self.calls += 1
+        return [self.calls] * len(completions)
+
+    def state_dict(self):
+        return {"calls": self.calls, "hook": (lambda: 0) if self.calls >= self.spoils_at else None}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize("spoils_at", [0, 2])
+def test_a_state_that_cannot_be_pickled_stays_in_its_worker_with_a_warning(spoils_at):
+    def three_calls():
+        rewards = RewardFunctions(Tally(spoils_at), GRPOConfig(reward_timeout=60).runtime)
+        rewind = rewards.rewinder()
+        found = [rewards([{"prompt": "a"}], ["b"], [[0]], None)[0].item() for _ in range(3)]
+        rewind()
+        return found, rewards.state_dict()
+
+    with pytest.warns(UserWarning, match="state of the reward 'Tally' is not saved"):
+        assert three_calls() == ([1, 2, 3], {})
