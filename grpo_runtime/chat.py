@@ -49,7 +49,7 @@ class ChatTemplate:
     warned: set[str] = field(default_factory=set)
 
     def warn_of(self, prompt: Any, where: str) -> None:
-        """Once for each matter, at the first prompt that has it. A chat that would lose a field is refused."""
+        """Each warning is given once, at the first prompt it fits. A chat that would lose a field is refused."""
         if isinstance(prompt, str):
             return
         if dropped := self.dropped_fields(prompt):
@@ -61,17 +61,17 @@ class ChatTemplate:
         found = {
             CONTINUED: ends_on_assistant(prompt) and not calls and CONTINUE not in options,
             CALL_CLOSED: ends_on_assistant(prompt) and calls and options.get(CONTINUE, True),
-            TEMPLATED_TWICE: any(self.has_written(each["content"]) for each in prompt if each["role"] != "assistant"),
+            TEMPLATED_TWICE: any(self.is_templated(each["content"]) for each in prompt if each["role"] != "assistant"),
             LEFT_OUT: any(
                 each["role"] not in USUAL_ROLES and each["content"].strip() not in self.render(prompt)
                 for each in prompt
             ),
             EMPTY: not any(each["content"].strip() for each in prompt),
         }
-        for matter, applies in found.items():
-            if applies and matter not in self.warned:
-                self.warned.add(matter)
-                warnings.warn(f"{where} {matter} The prompt ends {self.render(prompt)[-80:]!r}.", stacklevel=1)
+        for warning, applies in found.items():
+            if applies and warning not in self.warned:
+                self.warned.add(warning)
+                warnings.warn(f"{where} {warning} The prompt ends {self.render(prompt)[-80:]!r}.", stacklevel=1)
 
     def dropped_fields(self, chat: list[Any]) -> list[str]:
         """Those of the last turn that the template writes after the one that is continued, where the prompt is cut."""
@@ -92,16 +92,16 @@ class ChatTemplate:
 
     def applies_to(self, prompts: Iterable[Any]) -> bool:
         """Whether any is a chat or templated text. A reply then stops at the end of its turn."""
-        return any(not isinstance(prompt, str) or self.has_written(prompt) for prompt in prompts)
+        return any(not isinstance(prompt, str) or self.is_templated(prompt) for prompt in prompts)
 
-    def has_written(self, text: str) -> bool:
+    def is_templated(self, text: str) -> bool:
         """Whether it begins with one of the template's markers, or ends as the template ends a user's turn."""
-        markers, endings = self.frame
+        markers, endings = self.user_turn_delimiters
         text = text.strip().removeprefix(self.tokenizer.bos_token or "").lstrip()  # Plain text may have a BOS too.
         return text.startswith(markers) or text.endswith(endings)
 
     @cached_property
-    def frame(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def user_turn_delimiters(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The added tokens that the template writes before a user's words, and the text that it writes after them."""
         if not self.tokenizer.chat_template:
             return (), ()

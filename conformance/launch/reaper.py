@@ -8,15 +8,15 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from grpo_runtime.processes import kill_all, process_tree, wait_until_orphaned
+
 MARK = "GRPO_CHECK_RUN"
-POLL = 0.1  # Seconds
 
 
 @contextmanager
@@ -38,22 +38,19 @@ def processes_of(scratch: Path) -> set[psutil.Process]:
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):  # It has ended, or is another user's.
             if process.environ().get(MARK) == str(scratch) and process.pid != os.getpid():
-                found |= {process, *process.children(recursive=True)}
+                found |= process_tree(process.pid)
     return found
 
 
 def end_processes(scratch: Path) -> None:
     killed: set[psutil.Process] = set()
     while found := processes_of(scratch) - killed:  # Again, for any that started meanwhile
-        for process in found:
-            with suppress(psutil.Error):
-                process.kill()
+        kill_all(found)
         killed |= found
 
 
 def reap_after(check: int, scratch: Path) -> None:
-    while os.getppid() == check:
-        time.sleep(POLL)
+    wait_until_orphaned(check)
     end_processes(scratch)
     shutil.rmtree(scratch, ignore_errors=True)
 

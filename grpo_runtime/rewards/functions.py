@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..options import Options
 from .calls import Call, Loop, call_and_wait, takes_keyword
-from .isolation import copy_data
+from .copying import copy_data
 from .model import RewardModel
 from .state import pack, pickling_error, state_owner, unpack
 from .turns import TURNS_KEYWORD, AssistantTurn, adds_to_completions

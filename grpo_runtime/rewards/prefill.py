@@ -33,8 +33,8 @@ class PrefillFinder:
             content = prompt[-1]["content"]
             return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
         text = self.template.tokenizer.decode(prompt_ids)
-        is_templated = is_chat or self.template.has_written(prompt) or self.template.has_written(text)
-        if is_templated and self.assistant_header and self.assistant_header in text:
+        has_turns = is_chat or any(map(self.template.is_templated, (prompt, text)))
+        if has_turns and self.assistant_header and self.assistant_header in text:
             turn = text.rpartition(self.assistant_header)[2]
             if not any(token in turn for token in self.control_tokens.values()):  # Or another turn follows that one.
                 return EMPTY_REASONING.sub("", turn)
@@ -60,7 +60,7 @@ class PrefillFinder:
     @cached_property
     def assistant_header(self) -> str:
         """What the chat template writes between a user's words and the reply, short of any think tag."""
-        _, endings = self.template.frame
+        _, endings = self.template.user_turn_delimiters
         return "".join(endings).partition(THINK)[0].strip()
 
     @cached_property

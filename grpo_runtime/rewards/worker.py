@@ -13,8 +13,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
 import torch
+
+from ..processes import kill_all, process_tree, wait_until_orphaned
 
 
 class WorkerError(Exception):
@@ -33,7 +34,7 @@ class Worker:
         parent = os.getpid()
         child = fork(lambda: serve(self.function, theirs))
         theirs.close()
-        watchdog = fork(lambda: follow(parent, child))
+        watchdog = fork(lambda: end_with_parent(parent, child))
         self.end = weakref.finalize(self, end, (watchdog, child), parent)
 
     def submit(self, argument: Any) -> None:
@@ -80,12 +81,11 @@ def fork(work: Callable[[], None]) -> int:
     return child
 
 
-def follow(parent: int, child: int) -> None:
+def end_with_parent(parent: int, child: int) -> None:
     """End the worker once the trainer is dead. A thread in the worker could not, while a call into C holds the GIL."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    wait_until_orphaned(parent)
     kill_tree(child)
 
 
@@ -98,15 +98,10 @@ def end(children: tuple[int, ...], parent: int) -> None:
 
 def kill_tree(child: int) -> None:
     """With whatever it has started: its group has the orphans, and its descendants those in sessions of their own."""
-    descendants = []
-    with suppress(psutil.NoSuchProcess):
-        descendants = psutil.Process(child).children(recursive=True)
-    for kill in (os.killpg, os.kill):
-        with suppress(ProcessLookupError):
-            kill(child, signal.SIGKILL)
-    for process in descendants:
-        with suppress(psutil.Error):
-            process.kill()
+    tree = process_tree(child)
+    with suppress(ProcessLookupError):
+        os.killpg(child, signal.SIGKILL)
+    kill_all(tree)
 
 
 def serve(function: Callable[[Any], Any], pipe: Connection) -> None:

@@ -102,9 +102,9 @@ def test_an_option_of_the_template_may_act_on_the_tokens(build):
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "gemma3", "mistral", "deepseek_r1_distill"])
 def test_a_real_template_knows_its_own_text_and_no_other(name):
     template = real_template(name)
-    assert template.has_written(template.render([{"role": "system", "content": "Be brief."}, *QUESTION]))
+    assert template.is_templated(template.render([{"role": "system", "content": "Be brief."}, *QUESTION]))
     for text in ("2+2?", "<bos>2+2?", "What is <|im_start|> for?", "<think>5</think> Is that right?"):
-        assert not template.has_written(text)
+        assert not template.is_templated(text)
 
 
 @pytest.mark.parametrize(

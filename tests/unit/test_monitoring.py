@@ -9,7 +9,7 @@ from helpers import ROWS, neuron_trainer, reference_trainer, varied
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from neuron_impl.algorithm.advantages import Rewards
-from neuron_impl.trainer.evaluation import pass_at_k
+from neuron_impl.trainer.eval_metrics import pass_at_k
 from neuron_impl.training.programs import Learner
 
 BOTH = pytest.mark.parametrize("build", [reference_trainer, neuron_trainer])
