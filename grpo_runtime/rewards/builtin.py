@@ -53,6 +53,8 @@ def right_answers(answer: list[Any] | None, reward_model: list[Any] | None) -> l
         if reward_model is None:
             raise ValueError("The dataset needs the column 'answer', or verl's 'reward_model' with a ground_truth")
         answer = [None] * len(reward_model)
+    elif reward_model is not None:  # Beside `answer`, a column of that name need not be verl's.
+        reward_model = [each if isinstance(each, Mapping) and "ground_truth" in each else None for each in reward_model]
     pairs = zip(answer, reward_model or [None] * len(answer), strict=True)
     return [answers_in(own) or answers_in(ground_truth_in(verls)) for own, verls in pairs]
 

@@ -202,6 +202,15 @@ def test_verls_answer_reaches_a_built_in_reward_from_every_format(cell, tmp_path
         assert exact_match(["007", "7"], **{name: [value] * 2 for name, value in row.items()}) == [1, 0]
 
 
+@pytest.mark.parametrize("cell", ["skywork", "7", {"name": "skywork"}])
+def test_beside_an_answer_a_column_named_reward_model_need_not_be_verls(cell):
+    rows = {"line 1": {"answer": "7", "reward_model": cell}, "line 2": {"answer": None, "reward_model": cell}}
+    with pytest.warns(UserWarning, match="line 2: there is no 'answer'"):
+        match_reward_columns(rows, [exact_match], "a.jsonl")
+    assert rows["line 2"]["reward_model"] == cell
+    assert exact_match(["7"] * 2, answer=["7", None], reward_model=[cell] * 2) == [1, None]
+
+
 def test_a_missing_answer_is_named_before_the_run():
     with pytest.raises(ValueError, match=r"takes 'answer', or verl's 'reward_model\.ground_truth'.*'solution'"):
         match_reward_columns({"line 1": {"solution": "1"}}, [exact_match], "a.jsonl")
