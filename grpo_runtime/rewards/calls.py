@@ -62,12 +62,14 @@ class Loop:
                     future.result()
 
 
-def takes_keyword(func: Callable[..., Any], name: str) -> bool:
+def takes_keyword(func: Callable[..., Any], name: str, by_name: bool) -> bool:
+    """With `by_name`, `**kwargs` does not count."""
     try:
-        inspect.signature(func).bind_partial(**{name: None})
+        signature = inspect.signature(func)
+        signature.bind_partial(**{name: None})
     except (TypeError, ValueError):  # The latter if it is compiled code that shows no signature
         return False
-    return True
+    return name in signature.parameters or not by_name
 
 
 def call_and_wait(func: Callable[..., Any], loop: Loop, call: Call) -> Call:

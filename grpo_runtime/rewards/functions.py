@@ -61,7 +61,6 @@ class RewardFunctions:
         for name, state in list(self.worker_states.items()):
             if error := pickling_error(state):
                 self.leave_state_in_worker(name, error)
-        self.takes_turns = [takes_keyword(func, TURNS_KEYWORD) for func in self.funcs]
         self.failures = dict.fromkeys(self.names, 0)
         self.scored: list[dict[str, Any]] = []  # The latest completions, for the log
 
@@ -85,10 +84,11 @@ class RewardFunctions:
         if decoded:
             completions, turns = map(list, zip(*decoded, strict=True))
         columns = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
-        if TURNS_KEYWORD in columns and adds_to_completions(turns):
+        turns_add = adds_to_completions(turns)
+        if TURNS_KEYWORD in columns and turns_add:
             warnings.warn(COLUMN_HIDES_TURNS, stacklevel=1)
 
-        def new_call(takes_turns: bool) -> Call:
+        def new_call(func: RewardFunc) -> Call:
             """Each function gets its own copy of each cell for each completion, so an edit reaches nothing else."""
             arguments = {column: [copy_data(row.get(column)) for row in rows] for column in columns} | {
                 "prompts": [copy_data(row["prompt"]) for row in rows],
@@ -96,11 +96,11 @@ class RewardFunctions:
                 "completion_ids": [list(ids) for ids in completion_ids],
                 "trainer_state": trainer_state,
             }
-            if takes_turns:
+            if takes_keyword(func, TURNS_KEYWORD, by_name=not turns_add):
                 arguments.setdefault(TURNS_KEYWORD, list(turns))
             return Call(arguments)
 
-        calls = dict(zip(self.names, map(new_call, self.takes_turns), strict=True))
+        calls = dict(zip(self.names, map(new_call, self.funcs), strict=True))
         self.make(calls)
         results = [self.rewards_of(name, call, texts) for name, call in calls.items()]
         rewards_BF = torch.tensor(results, dtype=torch.float64).T

@@ -127,7 +127,7 @@ def test_under_spmd_the_graph_that_decodes_gathers_no_weights(tmp_path):
         )
         for text in (path.read_text() for path in sorted(tmp_path.glob("*after_optimizations.txt")))
     ]
-    once, prefill, each_token = gathered
+    _probe, once, prefill, each_token = gathered
     assert weight_bytes <= once < 1.1 * weight_bytes
     assert max(prefill, each_token) < 0.1 * weight_bytes
 

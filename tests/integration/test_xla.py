@@ -114,7 +114,7 @@ def test_no_graph_of_a_run_holds_a_sort(monkeypatch):
     monkeypatch.setattr(_XLAC, "_xla_warm_up_cache", noted)
     options = {"top_k": 5, "top_p": 0.9, "min_p": 0.1, "beta": 0.1, "top_entropy_quantile": 0.3, "entropy_coef": 0.1}
     neuron_trainer(options | {"backend": "xla", "importance_sampling_level": "sequence", "max_steps": 1}).train()
-    assert len(graphs) == 5
+    assert len(graphs) == 6  # With the probe's
     assert not [graph for graph in graphs if " sort(" in graph or "TopK" in graph]
     assert " sort(" in _XLAC._get_xla_tensors_hlo([torch.ones(9, device="xla").topk(2).values])
 

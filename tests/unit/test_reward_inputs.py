@@ -105,6 +105,14 @@ def test_a_reward_gets_plain_strings_and_need_not_take_the_turns(impl):
     assert scored(impl, byte_tokenizer(), strict, ["4", "5"], "Assistant: <think>") == [[1, 0]]
 
 
+@BOTH
+def test_with_no_prefill_a_reward_gets_trls_keywords_alone(impl):
+    def strict(prompts, completions, completion_ids, answer, trainer_state, log_metric, log_extra):
+        return [float(text == "4") for text in completions]
+
+    assert scored(impl, byte_tokenizer(), lambda **kwargs: strict(**kwargs), ["4", "5"], "2 + 2 =") == [[1, 0]]
+
+
 def test_a_column_keeps_the_name_of_the_turns():
     def column(assistant_turns, **_):
         return assistant_turns
