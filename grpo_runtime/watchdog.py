@@ -93,6 +93,8 @@ class Watchdog:
 
     def keep_talking(self) -> None:
         try:
+            for first in self.other_hosts:  # A read would wait for a host that froze before its first beat.
+                self.store.compare_set(f"beat/{first}", "", json.dumps([first, None, []]))
             while not self.ended.wait(PULSE):
                 self.talk()
                 self.unanswered = 0

@@ -135,8 +135,10 @@ def rank_1_fails(how, seconds=None):
 
     if seconds:
         heartbeat.GRACE = heartbeat.GRACE_AFTER_ERROR = watchdog.SILENCE = seconds
-    if how == "falls silent":
+    if how in ("falls silent", "is never heard"):
         watchdog.process_space = lambda: f"host {rank()}"
+    if how == "is never heard" and os.environ["RANK"] == "1":
+        watchdog.Watchdog.beat = lambda *_: None
     try:
         neuron_trainer({"fsdp": True}, callbacks=[Fail()]).train()
     except MemoryError:

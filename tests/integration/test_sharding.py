@@ -166,6 +166,7 @@ def test_a_reward_that_raises_on_one_rank_raises_on_all_and_loses_nothing(tmp_pa
     [
         ("raises and lingers", 2, r"(?s)Rank 0 is stopping. Rank 1 failed.*out of memory on purpose"),
         ("falls silent", 2, "Rank 0 is stopping. Rank 1 has died"),
+        ("is never heard", 2, "Rank 0 is stopping. Rank 1 has died"),
         ("is killed", None, None),
     ],
 )
