@@ -10,6 +10,8 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
+from grpo_runtime.pretrained import base_of
+
 from ..parallel.layout import Placement
 from ..param_names import Wrappers, outermost_adapted, unwrapped_names
 
@@ -29,7 +31,7 @@ class WeightExport:
 
     @property
     def causal_lm(self) -> Any:
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return base_of(self.model)
 
     def beyond_an_adapter(self) -> str | None:
         layers = dict(outermost_adapted(self.model))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_runtime.pretrained import base_of
+
 from ..kernels.token_log_probs import log_probs_and_entropy
 from ..parallel.layout import Placement
 from ..param_names import Wrappers
@@ -38,7 +40,7 @@ class Policy(torch.nn.Module):
         self.recompute = Recompute(self.precision)
         if packed:
             with self.wrappers.left_out():
-                causal_lm = model.get_base_model() if hasattr(model, "get_base_model") else model
+                causal_lm = base_of(model)
                 self.decoder, self.head = causal_lm.get_decoder(), Head(causal_lm)
 
     def precision(self) -> AbstractContextManager[Any]:

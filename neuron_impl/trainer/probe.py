@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from grpo_runtime.pretrained import base_of
+
 from ..backends.eager import EagerBackend
 from ..model.policy import Policy
 from ..model.reduced import narrow_windows
@@ -94,7 +96,7 @@ def vocabulary_of(model: Any) -> int:
 
 
 def class_name_of(model: Any) -> str:
-    return type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
+    return type(base_of(model)).__name__
 
 
 def differ(found: Tensor, expected: Tensor, tolerance: float, scale: float | None = None) -> bool:

@@ -11,6 +11,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from grpo_runtime.pretrained import base_of
+
 from ..logprobs import completion_logits, token_log_probs
 from .parallel import full_tensor, shard_like, weights_set_to
 from .param_names import NameOf, unwrapped, unwrapped_names
@@ -23,7 +25,7 @@ class PolicyWeights:
 
     def __init__(self, model: PreTrainedModel, name_of: NameOf, bf16: bool) -> None:
         self.model, self.name_of, self.bf16 = model, name_of, bf16
-        self.causal_lm = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.causal_lm = base_of(model)
         self.is_fp32 = not bf16 and all(weight.element_size() >= 4 for weight in model.parameters())
 
     def adapted_layers(self) -> dict[str, Any]:
