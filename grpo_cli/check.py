@@ -28,6 +28,8 @@ from conformance.trainium import machine
 from grpo_runtime.terminal import printable
 from scenarios import CATALOGUE
 
+from .new_adapter import new_adapter
+
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
 MOST_WORKERS, BYTES_PER_WORKER = 8, 2 << 30
 TIME_LIMIT, TIME_LIMITS = 300, {"trainium": 7200, "compile": 1800}
@@ -46,6 +48,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--vllm", metavar="URL", help="a real server for sync/, in place of the fake one")
     parser.add_argument("--compiler", metavar="NAME", help="for the subject compile; default: inductor")
     parser.add_argument("--full", action="store_true", help="add the slow and exhaustive scenarios")
+    parser.add_argument("--bf16", action="store_true", help="train in bf16 in every scenario")
     parser.add_argument(
         "--known",
         metavar="FILE",
@@ -64,6 +67,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", metavar="FILE", type=Path, help="write the report as JSON")
     parser.add_argument("--junit", metavar="FILE", type=Path, help="write the report as JUnit XML")
     parser.add_argument("--list", action="store_true", help="list the scenarios, and run none")
+    parser.add_argument("--new-adapter", metavar="FILE", type=Path, help="write an adapter to start from, and run none")
     return parser
 
 
@@ -84,11 +88,13 @@ def seconds(text: str) -> float:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    if not arguments.list and not arguments.subject:
-        parser().error("give a subject, or --list")
+    if not (arguments.subject or arguments.list or arguments.new_adapter):
+        parser().error("give a subject, --list or --new-adapter")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A subject's message may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if arguments.new_adapter:
+            return new_adapter(arguments.new_adapter)
         return list_scenarios(arguments.k) if arguments.list else check(arguments)
     except CannotRun as error:
         print(printable(f"grpo-check: {error}"), file=sys.stderr)
@@ -112,6 +118,7 @@ def settings_for(arguments: argparse.Namespace) -> Settings:
         time_limit=TIME_LIMITS.get(arguments.subject, TIME_LIMIT) if arguments.timeout is None else arguments.timeout,
         compiler=arguments.compiler or Settings.compiler,
         vllm_url=checked_url(arguments.vllm) if arguments.vllm else None,
+        bf16=arguments.bf16,
         proves_soundness=bool(arguments.k),  # A scenario that is being written is run this way, before any test.
     )
     if arguments.subject == "compile":
@@ -187,6 +194,7 @@ def run_and_print(
     if settings.vllm_url:
         report.versions["vllm"] = version_at(settings.vllm_url)
     flags = [f"--{name}={value}" for name in ("compiler", "vllm") if (value := getattr(arguments, name))]
+    flags += ["--bf16"] * arguments.bf16
     results: dict[str, Result] = {}
     with printing() as show:
 

@@ -18,7 +18,8 @@ from conformance.api.loading import wrapped
 from conformance.api.results import Crash, Mismatch, ScenarioError
 from conformance.checks.dispatch import judge
 from conformance.compare.stages import Comparison, comparison_for
-from conformance.fixtures.runs import Observation, observe, pristine_model
+from conformance.fixtures.observation import Observation
+from conformance.fixtures.runs import observe, pristine_model
 from conformance.oracle import load as oracle
 from conformance.subjects.reference import ReferenceSubject
 from scenarios import CATALOGUE

@@ -7,7 +7,13 @@ from typing import Any
 from scenarios.kinds import Run
 
 EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving", "vllm", "correction")
-FEATURES = ("grpo", "rloo", *EXTRAS)
+# Generated cases have these inputs only for a subject that lists them.
+INPUTS = (
+    *("text", "parsing", "models", "experts", "router_loss", "peft", "activated_lora", "loading", "reward_kinds"),
+    *("reward_model", "epochs", "evaluation"),
+)
+FEATURES = ("grpo", "rloo", *EXTRAS, *INPUTS)
+FUNCTIONS = ("advantages", "token_advantages", "selection", "objective")
 
 
 @dataclass(frozen=True)
@@ -15,8 +21,11 @@ class Declaration:
     conventions: Mapping[str, Any] = field(default_factory=dict)  # Fields of the reference's `Conventions`
     micro_batches: str = "in order"  # Or "observed": the oracle takes the order of the reported samples.
     logged_loss: str = "objective"  # Or "other", which is not compared
+    precision: str = "any"  # Or "bf16", for a trainer that cannot train in fp32
     options: Mapping[str, Any] = field(default_factory=dict)  # For every scenario that does not set them itself
     advantages: Callable[..., Any] | None = None
+    token_advantages: Callable[..., Any] | None = None
+    selection: Callable[..., Any] | None = None
     objective: Callable[..., Any] | None = None
     supports: Collection[str] = ("grpo",)
     has_custom_loss_type: bool = False  # `options` names a loss that the reference lacks, and `objective` is that.
@@ -30,7 +39,7 @@ class Declaration:
     def for_run(self, run: Run) -> "Declaration":
         """Options and functions are of the subject's main algorithm, and a custom loss is used only under its name."""
         if run.algorithm == "rloo" and "grpo" in self.supports:
-            return replace(self, options={}, advantages=None, objective=None)
+            return replace(self, options={}, **dict.fromkeys(FUNCTIONS))
         return replace(self, objective=None) if self.has_custom_loss_type and "loss_type" in run.pinned else self
 
     def applied_to(self, run: Run) -> Run:

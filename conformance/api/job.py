@@ -23,7 +23,7 @@ class TrainedSample:
 
     prompt_ids: Sequence[int]
     completion_ids: Sequence[int]
-    advantage: float | None = None
+    advantage: float | Sequence[float] | None = None  # Or one for each token
     log_probs: Sequence[float] | None = None
 
 
@@ -45,7 +45,7 @@ class Job:
     adapter_path: str | None  # A LoRA adapter to go on training, if any
     output_dir: str
     rows: Any  # A list of dicts, or for "streaming" a datasets.IterableDataset
-    reward_funcs: list[Callable[..., list[float | None]]]
+    reward_funcs: list[Any]  # Functions. With "reward_model", one may be the folder of a sequence classifier.
     options: dict[str, Any]  # Under the names of trl.GRPOConfig
     tuning: dict[str, Any]  # Under the names of NeuronGRPOConfig. They change no result: apply those that you have.
     # If set, use it in place of generation. It takes a prompt's ids for each completion, and gives raw tokens.
@@ -66,12 +66,23 @@ class Job:
     has_sampler_log_probs: bool = False
     # Call it once the trainer is built, or what that read from the device counts towards step 1.
     after_setup: Callable[[], None] = lambda: None
+    # With "evaluation": evaluate on these as `options` says, and call `report_evaluation` each time.
+    eval_rows: list[dict[str, Any]] | None = None
+    evaluations: list[tuple[int, dict[str, float]]] = field(default_factory=list)  # The steps before each, and its log
+    # With "loading": the trainer does these itself. It calls `report_start` once it has added the adapter.
+    by_name: bool = False  # Give it `model_path` alone, in place of the model and the tokenizer.
+    peft_config: Any = None
+    start: dict[str, Tensor] = field(default_factory=dict)
+    # What `load_model` does
+    default_attention: bool = False  # Or else eager
+    merges_adapter: bool = False
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""
         from .loading import load_model, wrapped
 
-        return wrapped(load_model(self.model_path, self.adapter_path), self.wrappers)
+        model = load_model(self.model_path, self.adapter_path, self.default_attention, self.merges_adapter)
+        return wrapped(model, self.wrappers)
 
     def load_tokenizer(self) -> Any:
         from transformers import PreTrainedTokenizerFast
@@ -94,7 +105,7 @@ class Job:
 
         self.after_step()
         weights = dict(model.named_parameters()) if hasattr(model, "named_parameters") else model
-        numbers = {name: float(value) for name, value in log.items() if hasattr(value, "__float__")}
+        numbers = numbers_in(log)
         samples = list(samples or [])
         if not all(isinstance(sample, TrainedSample) for sample in samples):
             raise TypeError("Each of the samples given to job.report must be a conformance.TrainedSample.")
@@ -109,6 +120,21 @@ class Job:
         else:
             step = Step({}, numbers, None, None)
         self.steps.append(step)
+
+    def report_start(self, model: Any) -> None:
+        """Before step 1, as a new adapter's weights are random."""
+        from .tensors import copies
+
+        if not self.steps:
+            self.start.update(copies(dict(model.named_parameters()) if hasattr(model, "named_parameters") else model))
+
+    def report_evaluation(self, log: Mapping[str, Any]) -> None:
+        """`log` holds `eval_reward`, and any other metric under TRL's name."""
+        self.evaluations.append((len(self.steps), numbers_in(log)))
+
+
+def numbers_in(log: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in log.items() if hasattr(value, "__float__")}
 
 
 def count_values(tensors: Iterable[Tensor]) -> int:

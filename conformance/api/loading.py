@@ -11,12 +11,15 @@ from ..private.torch import with_checkpoint_wrapper, with_compile_wrapper
 WRAPPERS = {"checkpoint": with_checkpoint_wrapper, "compile": with_compile_wrapper}
 
 
-def load_model(model_path: str, adapter_path: str | None) -> Any:
+def load_model(
+    model_path: str, adapter_path: str | None, default_attention: bool = False, merges_adapter: bool = False
+) -> Any:
     # The other kinds of attention leave out some models' soft caps.
-    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32, attn_implementation="eager")
+    attention = {} if default_attention else {"attn_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(model_path, dtype=torch.float32, **attention)
     if adapter_path:
         model = PeftModel.from_pretrained(model, adapter_path, is_trainable=True, torch_device="cpu")
-    return model
+    return model.merge_and_unload().requires_grad_() if merges_adapter else model
 
 
 def wrapped(model: Any, wrappers: tuple[str, ...]) -> Any:

@@ -28,6 +28,7 @@ class Result:
     details: dict[str, Any] = field(default_factory=dict)
     cause: str = ""  # The likely one, where the difference has a pattern
     rerun: str = ""  # The command that runs this scenario alone, unless it passed
+    not_checked: dict[str, str] = field(default_factory=dict)  # By stage, why this run could not have failed there
 
     def __post_init__(self) -> None:
         self.message, self.cause, self.details = storable((self.message, self.cause, self.details))
@@ -49,6 +50,7 @@ class Finding:
     details: dict[str, Any] = field(default_factory=dict)
     cause: str = ""
     is_diagnostic: bool = False  # It only locates a fault in the update, and is not one by itself.
+    not_checked: dict[str, str] = field(default_factory=dict)  # By stage, why this run could not have failed there
 
     @property
     def excess(self) -> float:

@@ -19,6 +19,7 @@ class Settings:
     compiler: str = "inductor"  # The torch.compile back end of the subject `compile`
     neuron_cores: int = 0  # How many the machine has, if the run is on Trainium
     vllm_url: str | None = None  # A real server, in place of the fake one
+    bf16: bool = False  # Run each scenario in bf16.
     proves_soundness: bool = False  # Run each scenario's controls, even where the project's tests have run them.
 
     @classmethod

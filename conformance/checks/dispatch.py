@@ -17,6 +17,7 @@ from ..subjects.functions import FunctionsSubject
 from ..subjects.loaded import LoadedSubject
 from .graphs import check_graphs
 from .parity import check_parity
+from .precision import in_precision
 from .sampling import check_distribution
 from .trainium import check_ahead_of_time, check_compilable
 from .weight_sync import check_refusal, check_sync
@@ -39,7 +40,7 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
         launcher = Launcher(LoadedSubject.of(part_under_test(scenario, subject), subject_name))
         require_support(scenario, launcher.subject)
         check = next(CHECKS[kind] for kind in type(scenario).__mro__ if kind in CHECKS)
-        result = result_of_finding(scenario, check(scenario, launcher))
+        result = result_of_finding(scenario, check(in_precision(scenario, launcher.subject.declaration), launcher))
     except Exception as error:
         result = result_of_error(scenario, error, subject_name)
     if launcher and (known := launcher.subject.inherited_failures.get(scenario.id)) and known.covers(result):
@@ -73,7 +74,7 @@ def result_of_finding(scenario: Scenario, finding: Finding) -> Result:
     error = finding.error if finding.error is None or math.isfinite(finding.error) else None
     status = "fail" if finding.fails else "pass"
     result = Result(scenario.id, status, finding.stage, error, finding.bound, finding.message)
-    result.details, result.cause = finding.details, finding.cause
+    result.details, result.cause, result.not_checked = finding.details, finding.cause, finding.not_checked
     return result
 
 

@@ -13,9 +13,10 @@ from ..api.job import Unsupported
 from ..api.results import Finding
 from ..compare.controls import check_sound
 from ..compare.diagnosis import diagnose
+from ..compare.inputs import input_findings
 from ..compare.patterns import NOT_FINITE
 from ..compare.stages import Comparison, comparison_for, update_error
-from ..fixtures.runs import Observation
+from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
 from .offloading import SavedTensors, compiled_memory
 from .saved import saved_weights
@@ -55,6 +56,8 @@ def check_observation(
     logs_by_micro_batch = bool(scenario.metrics and declaration.conventions.get("metrics_by_micro_batch"))
     if is_order_unknown and depends_on_order(run.options, logs_by_micro_batch):
         raise Unsupported("This depends on the order of the micro-batches, and no samples were reported.")
+    if failure := next((finding for finding in input_findings(run, found) if finding.fails), None):
+        return failure
     comparison = comparison_for(scenario, declaration, found)
     findings = comparison.findings(found)
     if failure := next((finding for finding in findings if finding.fails), None):

@@ -16,7 +16,8 @@ from torch import Tensor
 from scenarios.kinds import Distribution, Run
 
 from ..api.results import Finding, Mismatch, ScenarioError
-from ..fixtures.runs import Observation, Sequences, make_job
+from ..fixtures.observation import Observation, Sequences
+from ..fixtures.runs import make_job
 from ..launch.distributed import Launcher
 from ..oracle import load as oracle
 

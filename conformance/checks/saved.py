@@ -12,7 +12,7 @@ from scenarios.kinds import Run
 from ..api.results import Finding
 from ..api.tensors import copies
 from ..fixtures.models import saved_model
-from ..fixtures.runs import Observation
+from ..fixtures.observation import Observation
 
 
 def saved_weights(run: Run, found: Observation) -> Finding:

@@ -12,7 +12,8 @@ from scenarios.kinds import AheadOfTime, Compilable, Run
 from ..api.capabilities import Capabilities
 from ..api.job import Job, Subject, Unsupported
 from ..api.results import Finding, Mismatch
-from ..fixtures.runs import Sequences, make_job, train
+from ..fixtures.observation import Sequences
+from ..fixtures.runs import make_job, train
 from ..fixtures.vllm.proxy import served_if_needed
 from ..launch.distributed import NO_COMPILE_CACHE, Launcher
 from ..private.xla import read_only_zeros

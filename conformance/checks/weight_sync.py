@@ -13,7 +13,8 @@ from scenarios.kinds import Refusal, Run, Sync
 from ..api.job import Subject
 from ..api.results import Crash, Finding, Mismatch, ScenarioError
 from ..fixtures.folders import new_folder
-from ..fixtures.runs import Observation, make_job, pristine_model, train
+from ..fixtures.observation import Observation
+from ..fixtures.runs import make_job, pristine_model, train
 from ..fixtures.vllm.fake_server import FakeVllm, processed_log_probs
 from ..fixtures.vllm.faults import FaultInjector
 from ..fixtures.vllm.proxy import served

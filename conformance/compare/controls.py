@@ -11,7 +11,7 @@ from ..api.declaration import Declaration
 from ..api.job import Unsupported
 from ..api.results import ScenarioError
 from ..api.settings import Settings
-from ..fixtures.runs import Observation
+from ..fixtures.observation import Observation
 from ..oracle.run import by_oracle
 from .stages import Comparison
 

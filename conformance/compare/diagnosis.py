@@ -9,7 +9,7 @@ from scenarios.kinds import Parity
 from ..api.declaration import Declaration
 from ..api.job import Unsupported
 from ..api.results import Finding, ScenarioError
-from ..fixtures.runs import Observation
+from ..fixtures.observation import Observation
 from ..oracle.run import by_oracle
 from .controls import by_control
 from .stages import Comparison, comparison_for, update_error

@@ -18,7 +18,7 @@ from scenarios.kinds import Parity
 from ..api.declaration import Declaration
 from ..api.job import TrainedSample
 from ..api.results import Finding, Stage
-from ..fixtures.runs import Observation, Sequences
+from ..fixtures.observation import Observation, Sequences
 from ..fixtures.tokens import completion_pattern, prompt_pattern, shown
 from ..oracle.run import by_oracle
 from .patterns import padding_pattern, tensor_pattern, unscored_pattern

@@ -16,7 +16,8 @@ from ..api.job import Job
 from ..api.results import Mismatch, ScenarioError
 from ..api.settings import Environment
 from ..fixtures.folders import new_folder
-from ..fixtures.runs import Observation, observe
+from ..fixtures.observation import Observation
+from ..fixtures.runs import observe
 from ..private.torch import is_functionalized
 from ..subjects import load_subject
 from ..subjects.loaded import LoadedSubject

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..api.job import TrainedSample
-from ..fixtures.runs import Observation
+from ..fixtures.observation import Observation
 
 
 def replayed_rows(trainer: Any, observed: list[TrainedSample]) -> list[list[int]]:

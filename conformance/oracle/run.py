@@ -6,13 +6,15 @@ from typing import Any
 
 from scenarios.kinds import Run
 
-from ..api.declaration import Declaration
+from ..api.declaration import FUNCTIONS, Declaration
 from ..api.job import Job
 from ..api.results import Crash, Mismatch, ScenarioError
-from ..fixtures.runs import Observation, observe, pristine_model
+from ..fixtures.observation import Observation
+from ..fixtures.runs import observe, pristine_model
 from . import load
+from .inputs import InputsTrainer
 from .recording import recording
-from .trainer import OracleTrainer, Variant
+from .trainer import Variant
 
 # A step that takes a weight this far from its start has failed already, and could make the oracle overflow.
 DIVERGED = 30
@@ -35,7 +37,7 @@ class Oracle:
     variant: Variant
 
     def train(self, job: Job) -> None:
-        trainer = recording(OracleTrainer)(self.model(job), self.config(job), job, self.variant)
+        trainer = recording(InputsTrainer)(self.model(job), self.config(job), job, self.variant)
         trainer.job, following = job, self.variant.following
         to_follow = list(following.steps) if following else []
 
@@ -53,6 +55,8 @@ class Oracle:
 
     def model(self, job: Job) -> Any:
         model, shift = deepcopy(pristine_model(job)), self.variant.logit_shift
+        if job.peft_config and self.variant.following:  # A new adapter is random.
+            model.load_state_dict(self.variant.following.start, strict=False)
         if shift:
             model.register_forward_pre_hook(lambda _, a, kwargs: (a, kwargs | {"logits_to_keep": 0}), with_kwargs=True)
             model.get_output_embeddings().register_forward_hook(lambda *call: call[-1].roll(-shift, 1))
@@ -62,7 +66,7 @@ class Oracle:
         config_class = getattr(load.module("config"), "RLOOConfig" if job.algorithm == "rloo" else "Config")
         known = {option.name for option in fields(config_class)}
         options = {name: value for name, value in job.options.items() if name in known}
-        if self.variant.declaration.advantages or self.variant.declaration.objective:
+        if any(getattr(self.variant.declaration, name) for name in FUNCTIONS):
             config_class = type(config_class.__name__, (config_class,), {"__getattr__": default_of_a_run})
         config = config_class(use_cpu=True, **options, **self.variant.declaration.conventions)
         # A subject's declared functions may read options that only it has.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..api.declaration import Declaration
 from ..api.job import Job
-from ..fixtures.runs import Observation
+from ..fixtures.observation import Observation
 from . import load
 from .replay import replayed_batches, replayed_rows
 

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from grpo_runtime.terminal import printable
 from scenarios import CATALOGUE
 
+from ..api.declaration import FUNCTIONS
 from ..api.results import Change, Result
 from ..api.text import storable
 from ..api.versions import installed_versions
@@ -48,7 +49,7 @@ class Report:
         else:
             status, verdict = 0, "conforms in the scenarios that it supports" if counts["unsupported"] else "conforms"
             verdict += ", but for its known failures" if counts["known"] else ""
-        if functions := [name for name in ("advantages", "objective") if name in self.declared]:
+        if functions := [name for name in FUNCTIONS if name in self.declared]:
             verdict += f" (held to its own {' and '.join(functions)})"
         if self.level == "functions":
             verdict += " (a partial check, of its functions and not of a trainer)"

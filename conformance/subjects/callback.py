@@ -20,6 +20,10 @@ class Reporter(TrainerCallback):
         self.job, self.take_samples, self.seen = job, take_samples, seen
         self.gradients: Any = None
 
+    def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
+        if self.job.peft_config:
+            self.job.report_start({name: self.seen(weight, weight) for name, weight in model.named_parameters()})
+
     def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
         if self.job.inspecting:
             self.gradients = copies({name: self.seen(weight, weight.grad) for name, weight in model.named_parameters()})
@@ -33,6 +37,8 @@ class Reporter(TrainerCallback):
             samples = self.take_samples() if self.job.inspecting else None
             weights = {name: self.seen(weight, weight) for name, weight in model.named_parameters()}
             self.job.report(weights, self.exact(logs), self.gradients, samples, moments_of(optimizer))
+        elif "eval_reward" in logs:
+            self.job.report_evaluation(logs)
 
     def exact(self, logs: dict[str, Any]) -> dict[str, Any]:
         return logs

@@ -9,7 +9,7 @@ from pydantic import Field
 from grpo_runtime.options import CONVENTION_RULES, RULES
 from grpo_runtime.validation import accepts, expected
 
-from ..api.declaration import FEATURES, Declaration
+from ..api.declaration import FEATURES, FUNCTIONS, Declaration
 from ..api.results import CannotRun
 from ..oracle import load as oracle
 
@@ -26,9 +26,9 @@ ENTRY_RULES: dict[str, Any] = {
     **CONVENTION_RULES,
     "micro_batches": Literal["in order", "observed"],
     "logged_loss": Literal["objective", "other"],
+    "precision": Literal["any", "bf16"],
     "options": dict[str, Any],
-    "advantages": Function,
-    "objective": Function,
+    **dict.fromkeys(FUNCTIONS, Function),
     "supports": Annotated[
         list[Feature] | set[Feature], Field(description=f"a list of some of {', '.join(map(repr, FEATURES))}")
     ],

@@ -29,6 +29,9 @@ class TrlReporter(Reporter):
         if torch.is_grad_enabled() and self.batches:
             self.batches[-1].log_probs.append(result)
 
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self.batches = []
+
     def take(self) -> list[TrainedSample]:
         taken, self.batches = self.batches, []
         try:
