@@ -188,6 +188,8 @@ class Conventions(Protocol):
     kl_estimator: Literal["k3", "k2", "k1", "abs"]
     kl_log_ratio_clamp: Positive | None
     kl_clamp: Positive | None
+    kl_clamp_after_ratio: bool
+    decay_all_weights: bool
     metrics_by_micro_batch: bool
 
 

@@ -17,6 +17,8 @@ class Conventions:
     kl_estimator: Literal["k3", "k2", "k1", "abs"] = "k3"
     kl_log_ratio_clamp: float | None = None
     kl_clamp: float | None = None
+    kl_clamp_after_ratio: bool = False  # `kl_clamp` limits the estimate times its ratio, and not the estimate.
+    decay_all_weights: bool = False  # Biases and norms too, as in `AdamW(model.parameters())`
     metrics_by_micro_batch: bool = False  # Log the mean of each micro-batch's mean as TRL does, and not of all tokens.
 
 

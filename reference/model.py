@@ -29,6 +29,8 @@ def build_optimizer(weights: list[torch.nn.Parameter], config: BaseConfig) -> to
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},  # Biases and norms
     ]
+    if config.decay_all_weights:
+        groups[1]["weight_decay"] = config.weight_decay
     # One tensor at a time, since those of a sharded model are not all on one mesh.
     if config.optim == "sgd":
         return torch.optim.SGD(groups, config.learning_rate, foreach=False)

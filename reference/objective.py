@@ -32,11 +32,12 @@ def rloo_loss(batch: LossInputs, config: RLOOConfig) -> Tensor:
 
 def kl_term(batch: LossInputs, config: Config) -> Tensor:
     gap_BT = torch.where(batch.mask_BT, batch.ref_log_probs_BT - batch.log_probs_BT, 0)
-    kl_BT = clamped(KL_ESTIMATORS[config.kl_estimator](clamped(gap_BT, config.kl_log_ratio_clamp)), config.kl_clamp)
+    after, before = (config.kl_clamp, None) if config.kl_clamp_after_ratio else (None, config.kl_clamp)
+    kl_BT = clamped(KL_ESTIMATORS[config.kl_estimator](clamped(gap_BT, config.kl_log_ratio_clamp)), before)
     if config.use_bias_correction_kl:
         # Each token came from the old policy, so this ratio is never a completion's (DeepSeek-V3.2, arXiv:2512.02556).
         kl_BT = kl_BT * batch.log_ratio_BT.exp()
-    return kl_BT
+    return clamped(kl_BT, after)
 
 
 def clamped(values: Tensor, limit: float | None) -> Tensor:
