@@ -5,6 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scenarios.kinds import Run
+from scenarios.runs import BASE
+
+from .job import Unsupported
+from .options import SubjectOptions
 
 EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving", "vllm", "correction")
 # Generated cases have these inputs only for a subject that lists them.
@@ -23,18 +27,21 @@ class Declaration:
     logged_loss: str = "objective"  # Or "other", which is not compared
     precision: str = "any"  # Or "bf16", for a trainer that cannot train in fp32
     options: Mapping[str, Any] = field(default_factory=dict)  # For every scenario that does not set them itself
+    takes: Collection[str] | None = None  # The options that it can set, if not all
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # Those that it has at one value
     advantages: Callable[..., Any] | None = None
     token_advantages: Callable[..., Any] | None = None
     selection: Callable[..., Any] | None = None
     objective: Callable[..., Any] | None = None
     supports: Collection[str] = ("grpo",)
     has_custom_loss_type: bool = False  # `options` names a loss that the reference lacks, and `objective` is that.
+    when_absent: Mapping[str, Any] = field(default_factory=dict, compare=False)  # For options not taken
 
     def but(self, **entries: Any) -> "Declaration":
         """A copy with these entries. Any that is not a field is a convention."""
         conventions = {name: entries.pop(name) for name in list(entries) if name not in self.__dataclass_fields__}
-        options = {**self.options, **entries.pop("options", {})}
-        return replace(self, conventions={**self.conventions, **conventions}, options=options, **entries)
+        entries |= {name: {**getattr(self, name), **entries.get(name, {})} for name in ("options", "fixed")}
+        return replace(self, conventions={**self.conventions, **conventions}, **entries)
 
     def for_run(self, run: Run) -> "Declaration":
         """Options and functions are of the subject's main algorithm, and a custom loss is used only under its name."""
@@ -42,19 +49,39 @@ class Declaration:
             return replace(self, options={}, **dict.fromkeys(FUNCTIONS))
         return replace(self, objective=None) if self.has_custom_loss_type and "loss_type" in run.pinned else self
 
+    @property
+    def own_options(self) -> SubjectOptions:
+        return SubjectOptions(self.takes, self.fixed, self.when_absent)
+
     def applied_to(self, run: Run) -> Run:
-        return run.preferring(self.for_run(run).options)
+        """The run as the subject will make it, with the options that it lacks at the values that it acts by."""
+        preferred = {name: value for name, value in self.for_run(run).options.items() if name not in run.pinned}
+        return self.own_options.fitted(replace(run, options={**run.options, **preferred}))
+
+    def lacking(self, run: Run) -> list[str]:
+        """The options that the run is about, and that the subject is known not to take at the run's value."""
+        return self.own_options.lacking(run)
+
+    def require_options(self, run: Run) -> None:
+        if refusal := self.own_options.refusal(run):
+            raise Unsupported(refusal)
+
+    def given(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """What a job holds of a run's options."""
+        names = options if self.takes is None else {*self.takes, *self.options}
+        return {name: value for name, value in options.items() if name in names}
 
     @property
     def is_plain(self) -> bool:
         """Whether the oracle is then the unmodified reference, for which the catalogue is written."""
-        return replace(self, supports=(), logged_loss="objective") == Declaration(supports=())
+        rest = replace(self, supports=(), logged_loss="objective", takes=None)
+        return rest == Declaration(supports=()) and self.own_options.fitted(BASE) == BASE
 
     def described(self) -> dict[str, Any]:
         """The differences from a plain subject, fit for JSON."""
         entries = {name: value for name, value in vars(self).items() if value != getattr(Declaration(), name)}
-        entries.pop("supports", None)
-        entries.pop("has_custom_loss_type", None)
+        for name in ("supports", "takes", "has_custom_loss_type", "when_absent"):  # The statuses show what these do.
+            entries.pop(name, None)
         entries |= entries.pop("conventions", {})
         return {name: as_json(value) for name, value in entries.items()}
 
@@ -70,6 +97,7 @@ def as_json(value: Any) -> Any:
 def merged(defaults: dict[str, Any], trainer_class: object) -> Any:
     """What the suite knows of a kind of trainer, and over that what the trainer's class declares."""
     declared = getattr(trainer_class, "conformance", {})
-    if not isinstance(declared, dict) or not isinstance(declared.get("options", {}), dict):
+    nested = ("options", "fixed")
+    if not isinstance(declared, dict) or not all(isinstance(declared.get(name, {}), dict) for name in nested):
         return declared  # For validation to refuse
-    return defaults | declared | {"options": defaults.get("options", {}) | declared.get("options", {})}
+    return defaults | declared | {name: defaults.get(name, {}) | declared.get(name, {}) for name in nested}

@@ -1,15 +1,20 @@
 """A job's options in the terms of whichever release of TRL is installed."""
 
+from collections.abc import Iterable
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
 
 from ...api.job import Job, Unsupported
 from ...oracle import load as oracle
+from ..declarations import values_when_absent
 from .releases import has_feature, lacks_loss_type
 
-# What a release does if it lacks the option
-WHEN_ABSENT = {"use_bias_correction_kl": False, "importance_sampling_level": "token"}
+
+def options_of(config_classes: Iterable[Any]) -> dict[str, Any]:
+    """The entries of a declaration that follow from the fields of a trainer's configs."""
+    takes = {option.name for config_class in config_classes for option in fields(config_class) if option.init}
+    return {"takes": takes, "fixed": {} if "shuffle_dataset" in takes else {"shuffle_dataset": True}}
 
 
 def preferred_options(config_class: Any) -> dict[str, Any]:
@@ -21,9 +26,9 @@ def preferred_options(config_class: Any) -> dict[str, Any]:
 
 
 def translated(job: Job, config_class: Any) -> dict[str, Any]:
-    known, configs = {option.name for option in fields(config_class)}, oracle.module("extras.config")
-    options = dict(job.options)
-    if lacking := [name for name in options if name not in known and options[name] != WHEN_ABSENT.get(name, ...)]:
+    own, configs = options_of([config_class]), oracle.module("extras.config")
+    options, known, when_absent = dict(job.options), own["takes"], values_when_absent() | own["fixed"]
+    if lacking := [name for name in options if name not in known and options[name] != when_absent.get(name, ...)]:
         hint = "".join(f" Did you mean {near}?" for near in get_close_matches(lacking[0], known, 1, cutoff=0.85))
         raise Unsupported(f"{config_class.__name__} has no option {', '.join(lacking)}.{hint}")
     loss_type, scale = options.get("loss_type", ""), options.get("scale_rewards")
