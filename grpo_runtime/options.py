@@ -185,6 +185,8 @@ class Conventions(Protocol):
     std_correction: Annotated[int, Field(ge=0, le=1, description="1 to divide by n - 1, or 0 to divide by n")]
     truncated_in_baseline: bool
     empty_in_mean: bool
+    dropped_in_baseline: bool
+    dropped_in_loss: Literal["removed", "masked", "zeroed"]
     kl_estimator: Literal["k3", "k2", "k1", "abs"]
     kl_log_ratio_clamp: Positive | None
     kl_clamp: Positive | None

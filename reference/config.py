@@ -14,6 +14,8 @@ class Conventions:
     std_correction: int = 1  # A variance is over n minus this.
     truncated_in_baseline: bool = True  # A completion that is masked for being cut off still counts in its group.
     empty_in_mean: bool = True  # A completion with no tokens left still counts in a mean over completions.
+    dropped_in_baseline: bool = False  # A completion that `selection` drops still counts in its group.
+    dropped_in_loss: Literal["removed", "masked", "zeroed"] = "removed"  # See `Trainer.selection`.
     kl_estimator: Literal["k3", "k2", "k1", "abs"] = "k3"
     kl_log_ratio_clamp: float | None = None
     kl_clamp: float | None = None
