@@ -1,5 +1,6 @@
 """From rewards to advantages. NaN marks a reward that does not apply, and is left out of every statistic."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,18 @@ class Groups:
     @property
     def rewards_PG(self) -> Tensor:
         return total_reward(self.rewards_PGF, self.weights_F)
+
+
+@dataclass
+class TokenGroups(Groups):
+    """With its tokens, on the CPU. Outside the mask, a log-prob or an entropy may be anything."""
+
+    tokens_PGT: Tensor  # Padded with -1
+    mask_PGT: Tensor  # Before any selection, as the lengths are
+    old_log_probs_PGT: Tensor
+    ref_log_probs_PGT: Tensor  # The old ones, if beta is 0
+    old_entropy_PGT: Callable[[], Tensor]  # The first call costs a forward pass.
+    kept_PG: Tensor  # What was selected
 
 
 def total_reward(rewards_xF: Tensor, weights_F: Tensor) -> Tensor:

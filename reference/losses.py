@@ -28,10 +28,13 @@ class LossInputs:
     logged: dict[str, Tensor] = field(default_factory=dict)  # Filled by `metrics.py`
     sampler_log_probs_BT: Tensor | None = None  # From a sampler that gives its own, with its filters taken out
     correction: Tensor | None = None  # The weight of each token, or a column of them, for the sampler's mismatch
+    token_advantages_BT: Tensor | None = None
+    kept_fraction: float = 1.0  # Of the rollout's completions, if a selection has removed the others
 
     @property
     def advantages_B1(self) -> Tensor:
-        return self.advantages_B[:, None]
+        """Or those of the tokens, if there are any: a loss broadcasts either."""
+        return self.advantages_B[:, None] if self.token_advantages_BT is None else self.token_advantages_BT
 
     @property
     def log_ratio_BT(self) -> Tensor:
@@ -62,7 +65,9 @@ def loss_type(name: str, average: Average) -> Callable[[Term], Term]:
     return register
 
 
-def completions_in(batch: LossInputs, config: Config) -> int:
+def completions_in(batch: LossInputs, config: Config) -> float:
+    if batch.kept_fraction < 1 and config.empty_in_mean:
+        return len(batch.mask_BT) * batch.kept_fraction  # An even share, so that the cut does not change the update
     return len(batch.mask_BT) if config.empty_in_mean else max(int(batch.mask_BT.any(dim=1).sum()), 1)
 
 

@@ -1,6 +1,6 @@
 """What sampling produces, and what is trained on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -41,12 +41,13 @@ class Batch:
     old_log_probs_BT: Tensor
     ref_log_probs_BT: Tensor
     sampler_log_probs_BT: Tensor | None = None
+    token_advantages_BT: Tensor | None = None
+    kept_fraction: float = 1.0
 
     def take(self, rows: list[int]) -> "Batch":
         width = max(len(self.completion_ids[row]) for row in rows)
         prompt_ids, completion_ids = ([ids[row] for row in rows] for ids in (self.prompt_ids, self.completion_ids))
-        mask_BT, old_BT, ref_BT = (
-            x[rows, :width] for x in (self.mask_BT, self.old_log_probs_BT, self.ref_log_probs_BT)
-        )
-        sampler_BT = None if self.sampler_log_probs_BT is None else self.sampler_log_probs_BT[rows, :width]
-        return Batch(prompt_ids, completion_ids, self.advantages_B[rows], mask_BT, old_BT, ref_BT, sampler_BT)
+        by_token = {each.name: getattr(self, each.name) for each in fields(self) if each.name.endswith("_BT")}
+        cut = {name: values[rows, :width] for name, values in by_token.items() if values is not None}
+        cut |= {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "advantages_B": self.advantages_B[rows]}
+        return replace(self, **cut)

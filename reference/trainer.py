@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, TrainerState, set_seed
 
-from .advantages import Groups, grpo_advantages, is_flat, rloo_advantages, total_reward
+from .advantages import Groups, TokenGroups, grpo_advantages, is_flat, rloo_advantages, total_reward
 from .config import Config, RLOOConfig
 from .logprobs import Tokens, Weights, completion_logits, precision_of, token_log_probs
 from .losses import LOSS_TYPES, LossInputs
@@ -123,12 +123,29 @@ class Trainer:
         ref_BT = self.fixed_log_probs(prompt_ids, completion_ids, self.ref_weights) if args.beta else old_BT
         sampler_BT = self.sampler_log_probs(trajectories, old_BT)
 
-        # 3. Compare each completion with its group.
+        # 3. Compare each completion with its group. A variant may first drop some, and then give each token its own.
+        def by_group(values_BT: Tensor) -> Tensor:
+            return values_BT.cpu().unflatten(0, (len(groups), -1))
+
         lengths_PG = mask_BT.sum(dim=1).view(len(groups), -1)
         kl_PG = torch.where(mask_BT, (old_BT - ref_BT).cpu(), 0).sum(dim=1).view_as(lengths_PG)
+        tokens_BT = pad_sequence(list(map(torch.tensor, completion_ids)), batch_first=True, padding_value=-1)
+        by_token = [by_group(each) for each in (tokens_BT, mask_BT, old_BT, ref_BT)]
+        entropy = cache(lambda: by_group(self.fixed_log_probs(prompt_ids, completion_ids, entropies=True)))
+        seen = TokenGroups(rewards_PGF, self.reward_weights_F, lengths_PG, kl_PG, *by_token, entropy, lengths_PG >= 0)
+        seen.kept_PG = self.selection(seen)
+        if not args.dropped_in_baseline:
+            rewards_PGF[~seen.kept_PG] = torch.nan
         advantages_B = self.advantages(Groups(rewards_PGF, self.reward_weights_F, lengths_PG, kl_PG)).flatten()
-        mask_BT = mask_BT.to(old_BT.device)
-        return Batch(prompt_ids, completion_ids, advantages_B.to(old_BT), mask_BT, old_BT, ref_BT, sampler_BT)
+        kept_B = seen.kept_PG.flatten()
+        advantages_B, kept_BT = torch.where(kept_B, advantages_B.cpu(), 0), mask_BT & kept_B[:, None]
+        mask_BT = (mask_BT if args.dropped_in_loss == "zeroed" else kept_BT).to(old_BT.device)
+        batch = Batch(prompt_ids, completion_ids, advantages_B.to(old_BT), mask_BT, old_BT, ref_BT, sampler_BT)
+        if (advantages_PGT := self.token_advantages(seen, advantages_B.view_as(lengths_PG))) is not None:
+            batch.token_advantages_BT = torch.where(kept_BT, advantages_PGT.reshape(kept_BT.shape), 0).to(old_BT)
+        if args.dropped_in_loss == "removed":
+            batch.kept_fraction = max(int(kept_B.sum()), 1) / len(kept_B)
+        return batch
 
     def step(self) -> dict[str, float]:
         """One update of the weights."""
@@ -154,6 +171,8 @@ class Trainer:
                 mask_BT=batch.mask_BT,
                 mean_tokens=max(int(loop.rollout.mask_BT.sum()), 1) / args.micro_batches_per_rollout,
                 entropy_coef=loop.applied_entropy_coef,
+                token_advantages_BT=batch.token_advantages_BT,
+                kept_fraction=batch.kept_fraction,
             )
             inputs.correction = sampler_correction(inputs, args) if isinstance(args, Config) else None
             loss = self.loss(inputs)
@@ -266,12 +285,22 @@ class Trainer:
         self.log_rollout({"dynamic_sampling/tries": tries, "dynamic_sampling/flat_groups_left": len(flat)})
         return groups
 
+    def selection(self, groups: TokenGroups) -> Tensor:
+        """Which completions to train on. By `dropped_in_loss`, the others are "removed" from every normaliser,
+        "masked" as a truncated one is, or "zeroed" in their advantage alone.
+        """
+        return groups.kept_PG
+
     def advantages(self, groups: Groups) -> Tensor:
         if isinstance(self.args, Config):
             return grpo_advantages(groups, self.args)
         if self.args.beta:
             self.log_rollout({"kl": (groups.kl_PG.sum() / groups.lengths_PG.sum().clamp(min=1)).item()})
         return rloo_advantages(groups, self.args)
+
+    def token_advantages(self, groups: TokenGroups, advantages_PG: Tensor) -> Tensor | None:
+        """One for each token, to take the place of its completion's in the loss."""
+        return None
 
     def micro_batch_rows(self) -> list[list[int]]:
         rows_B = torch.arange(self.args.completions_per_rollout)
@@ -288,12 +317,17 @@ class Trainer:
         return log_probs_BT, entropy_BT
 
     def fixed_log_probs(
-        self, prompt_ids: Tokens, completion_ids: Tokens, weights: Weights = None, filtered: bool = False
+        self,
+        prompt_ids: Tokens,
+        completion_ids: Tokens,
+        weights: Weights = None,
+        filtered: bool = False,
+        entropies: bool = False,
     ) -> Tensor:
-        """Those of a whole rollout, a micro-batch at a time."""
+        """Those of a whole rollout, or its entropies, a micro-batch at a time."""
         size = self.args.micro_batch_size
         parts = [slice(start, start + size) for start in range(0, len(prompt_ids), size)]
-        found = [self.log_probs(prompt_ids[part], completion_ids[part], weights, filtered)[0] for part in parts]
+        found = [self.log_probs(prompt_ids[part], completion_ids[part], weights, filtered)[entropies] for part in parts]
         return pad_sequence([row_T for part_BT in found for row_T in part_BT], batch_first=True)
 
     def sampler_log_probs(self, trajectories: list[Trajectory], old_BT: Tensor) -> Tensor | None:
@@ -308,7 +342,11 @@ class Trainer:
         return sampler_BT
 
     def loss(self, batch: LossInputs) -> Tensor:
-        return grpo_loss(batch, self.args) if isinstance(self.args, Config) else rloo_loss(batch, self.args)
+        if isinstance(self.args, Config):
+            return grpo_loss(batch, self.args)
+        if batch.token_advantages_BT is not None:
+            raise ValueError("RLOO takes a whole completion as the action, so it can have no token_advantages.")
+        return rloo_loss(batch, self.args) / batch.kept_fraction
 
     def clip_gradients(self) -> float:
         return torch.nn.utils.clip_grad_norm_(self.weights.values(), self.args.max_grad_norm or math.inf).item()

@@ -26,6 +26,8 @@ def recording(trainer_class: type) -> Any:
         def loss(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor:
             for row, (prompt, tokens) in enumerate(self.scored if self.job.inspecting else ()):
                 mask_T, advantage = batch.mask_BT[row], batch.advantages_B[row].item()
+                if (by_token_BT := getattr(batch, "token_advantages_BT", None)) is not None:  # An older fork has none.
+                    advantage = by_token_BT[row][mask_T].tolist()
                 counted, log_probs = list(compress(tokens, mask_T.tolist())), batch.log_probs_BT[row][mask_T].tolist()
                 self.samples += (TrainedSample(prompt, counted, advantage, log_probs),)
             return super().loss(batch, *args, **kwargs)

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,15 +13,19 @@ from ..api.declaration import Declaration
 from ..api.job import Job
 from ..fixtures.observation import Observation
 from . import load
-from .replay import replayed_batches, replayed_rows
+from .declared import call_selection, call_token_advantages, checked, refuse_near_ties
+from .replay import replayed_batches
+from .shuffles import places_in, replayed_rows
 
 if TYPE_CHECKING:
-    from reference.advantages import Groups
+    from reference.advantages import Groups, TokenGroups
     from reference.config import Config, RLOOConfig
     from reference.losses import LossInputs
     from reference.trainer import Trainer
 else:
     Trainer = load.module("trainer").Trainer
+
+AnyGroups = TypeVar("AnyGroups", bound="Groups")
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class OracleTrainer(Trainer):
     def __init__(self, model: Any, config: "Config | RLOOConfig", job: Job, variant: Variant) -> None:
         self.variant, self.declared = variant, variant.declaration
         steps = variant.following.steps if variant.following else []
-        self.observed = [sample for step in steps for sample in step.samples or []]
+        self.observed = [each for step in steps for each in places_in(step, config, bool(self.declared.selection))]
         super().__init__(
             model,
             job.reward_funcs,
@@ -56,15 +61,38 @@ class OracleTrainer(Trainer):
 
     def micro_batch_rows(self) -> list[list[int]]:
         if self.declared.micro_batches == "observed" and self.variant.following:
-            return replayed_rows(self, self.observed)
+            assert self.loop.rollout
+            return replayed_rows(self.loop.rollout, self.args, self.observed)
         return super().micro_batch_rows()
 
+    def in_precision(self, groups: AnyGroups) -> AnyGroups:
+        """Most trainers keep their rewards in fp32, and the bounds must allow for that."""
+        if self.variant.fp64:
+            return groups
+        return replace(groups, rewards_PGF=groups.rewards_PGF.float(), weights_F=groups.weights_F.float())
+
+    def selection(self, groups: "TokenGroups") -> Tensor:
+        if not self.declared.selection:
+            return super().selection(groups)
+        return self.steadily("selection", partial(call_selection, self.declared.selection, self.args), groups)
+
     def advantages(self, groups: "Groups") -> Tensor:
-        if not self.variant.fp64:  # Most trainers keep their rewards in fp32, and the bounds must allow for that.
-            groups = replace(groups, rewards_PGF=groups.rewards_PGF.float(), weights_F=groups.weights_F.float())
+        groups = self.in_precision(groups)
         if self.declared.advantages:
-            return self.call_declared("advantages", self.declared.advantages, groups, groups.lengths_PG.shape)
+            return checked("advantages", self.declared.advantages(groups, self.args), groups.lengths_PG.shape)
         return super().advantages(groups)
+
+    def token_advantages(self, groups: "TokenGroups", advantages_PG: Tensor) -> Tensor | None:
+        if not self.declared.token_advantages:
+            return super().token_advantages(groups, advantages_PG)
+        call = partial(call_token_advantages, self.declared.token_advantages, self.args, advantages_PG)
+        return self.steadily("token_advantages", call, groups)
+
+    def steadily(self, name: str, call: Callable[["TokenGroups"], Tensor], groups: "TokenGroups") -> Tensor:
+        result = call(self.in_precision(groups))
+        if self.variant.following and not self.variant.fp64:  # This run stands for the subject's rounding.
+            refuse_near_ties(name, call, groups, result, self.args.bf16)
+        return result
 
     def loss(self, batch: "LossInputs") -> Tensor:
         if nudge := self.variant.nudge:
@@ -73,7 +101,7 @@ class OracleTrainer(Trainer):
             batch.entropy_BT = batch.entropy_BT + nudge * noise_BT
             batch.old_log_probs_BT = batch.old_log_probs_BT + nudge
         if self.declared.objective:
-            return self.call_declared("objective", self.declared.objective, batch, ())
+            return checked("objective", self.declared.objective(batch, self.args), ())
         return super().loss(batch)
 
     def micro_batch_metrics(self, batch: "LossInputs", loss: Tensor) -> dict[str, Tensor]:
@@ -86,10 +114,3 @@ class OracleTrainer(Trainer):
             if log_objective := getattr(sys.modules.get(f"{package}.metrics"), "log_objective", None):
                 log_objective(batch, loss, self.args)
         return batch.logged
-
-    def call_declared(self, name: str, function: Callable[..., Any], inputs: object, shape: tuple[int, ...]) -> Tensor:
-        result = function(inputs, self.args)
-        if not isinstance(result, Tensor) or result.shape != shape:
-            found = f"one of shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
-            raise ValueError(f"The subject's `{name}` must return a tensor of shape {list(shape)}, not {found}.")
-        return result

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -43,11 +43,17 @@ def weights_of(trainer: GRPOTrainer) -> dict[str, dict[str, Tensor]]:
     return {kind: {trainer.own_name(name) or name: each[name] for name in each} for kind, each in kinds.items()}
 
 
+def fields_of(rollout: Batch) -> dict[str, Any]:
+    """Those of a variant only if it uses them, so that every reader of format 1 opens a stock run."""
+    unused = {"token_advantages_BT": rollout.token_advantages_BT is None, "kept_fraction": rollout.kept_fraction == 1}
+    return {name: value for name, value in vars(rollout).items() if not unused.get(name)}
+
+
 def save_run(trainer: GRPOTrainer, folder: Path) -> None:
     state = {name: getattr(trainer.loop, name) for name in LOOP} | weights_of(trainer)
     state |= {name: getattr(trainer.state, name) for name in PROGRESS}
     state["moments"] = trainer.optimizer.state_dict()["state"]
-    state["rollout"] = vars(trainer.loop.rollout) if trainer.loop.unused else None
+    state["rollout"] = fields_of(trainer.loop.rollout) if trainer.loop.rollout and trainer.loop.unused else None
     state = map_tensors(full_tensor, state)
     state |= {"identity": trainer.identity, "skips": asdict(trainer.skips)}
     state["random"] = trainer.ranks.all_gather_dp(random_state())
