@@ -53,7 +53,7 @@ def configured(base, **conventions):
 # The examples
 
 
-@pytest.mark.parametrize("scenario", [*SCENARIOS, "masks/tool-tokens", "resume/reused-rollout"])
+@pytest.mark.parametrize("scenario", [*SCENARIOS, "masks/tool-tokens", "resume/reused-rollout", "invariance/row-order"])
 @pytest.mark.parametrize("trainer", [EntropyShaped, Shortest])
 def test_an_example_passes(trainer, scenario):
     assert result_of(scenario, trainer).status == "pass"
@@ -224,7 +224,7 @@ class ShortestRLOO(reference.RLOOTrainer):
         (GroupEntropy, "objective/clip"),
         (Discounted, "objective/kl"),
         (MostVariance, "objective/grpo"),
-        (NoFlatGroups, "rewards/flat-group"),
+        (NoFlatGroups, "rewards/outlier"),
         (Both, "objective/clip"),
         (CurrentEntropies, "objective/clip"),
         (ShortestRLOO, "objective/rloo"),
