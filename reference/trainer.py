@@ -123,28 +123,32 @@ class Trainer:
         ref_BT = self.fixed_log_probs(prompt_ids, completion_ids, self.ref_weights) if args.beta else old_BT
         sampler_BT = self.sampler_log_probs(trajectories, old_BT)
 
-        # 3. Compare each completion with its group. A variant may first drop some, and then give each token its own.
+        # A variant may drop some completions. The stock trainer keeps all.
         def by_group(values_BT: Tensor) -> Tensor:
             return values_BT.cpu().unflatten(0, (len(groups), -1))
 
+        tokens_BT = pad_sequence(list(map(torch.tensor, completion_ids)), batch_first=True, padding_value=-1)
         lengths_PG = mask_BT.sum(dim=1).view(len(groups), -1)
         kl_PG = torch.where(mask_BT, (old_BT - ref_BT).cpu(), 0).sum(dim=1).view_as(lengths_PG)
-        tokens_BT = pad_sequence(list(map(torch.tensor, completion_ids)), batch_first=True, padding_value=-1)
-        by_token = [by_group(each) for each in (tokens_BT, mask_BT, old_BT, ref_BT)]
-        entropy = cache(lambda: by_group(self.fixed_log_probs(prompt_ids, completion_ids, entropies=True)))
-        seen = TokenGroups(rewards_PGF, self.reward_weights_F, lengths_PG, kl_PG, *by_token, entropy, lengths_PG >= 0)
+        seen = TokenGroups(
+            *(rewards_PGF, self.reward_weights_F, lengths_PG, kl_PG),
+            *(by_group(tokens_BT), by_group(mask_BT), by_group(old_BT), by_group(ref_BT)),
+            old_entropy_PGT=cache(lambda: by_group(self.fixed_log_probs(prompt_ids, completion_ids, entropies=True))),
+            kept_PG=torch.ones_like(lengths_PG, dtype=torch.bool),
+        )
         seen.kept_PG = self.selection(seen)
+        kept_B, kept_BT = seen.kept_PG.flatten(), mask_BT & seen.kept_PG.reshape(-1, 1)
+        mask_BT = (mask_BT if args.dropped_in_loss == "zeroed" else kept_BT).to(old_BT.device)
         if not args.dropped_in_baseline:
             rewards_PGF[~seen.kept_PG] = torch.nan
+
+        # 3. Compare each completion with its group. A variant may then give each token an advantage of its own.
         advantages_B = self.advantages(Groups(rewards_PGF, self.reward_weights_F, lengths_PG, kl_PG)).flatten()
-        kept_B = seen.kept_PG.flatten()
-        advantages_B, kept_BT = torch.where(kept_B, advantages_B.cpu(), 0), mask_BT & kept_B[:, None]
-        mask_BT = (mask_BT if args.dropped_in_loss == "zeroed" else kept_BT).to(old_BT.device)
+        advantages_B = torch.where(kept_B, advantages_B.cpu(), 0)
         batch = Batch(prompt_ids, completion_ids, advantages_B.to(old_BT), mask_BT, old_BT, ref_BT, sampler_BT)
+        batch.kept_fraction = max(int(kept_B.sum()), 1) / len(kept_B) if args.dropped_in_loss == "removed" else 1.0
         if (advantages_PGT := self.token_advantages(seen, advantages_B.view_as(lengths_PG))) is not None:
             batch.token_advantages_BT = torch.where(kept_BT, advantages_PGT.reshape(kept_BT.shape), 0).to(old_BT)
-        if args.dropped_in_loss == "removed":
-            batch.kept_fraction = max(int(kept_B.sum()), 1) / len(kept_B)
         return batch
 
     def step(self) -> dict[str, float]:
