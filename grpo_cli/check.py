@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from conformance.api.known_failures import Known, known_path, read_known, with_known
+from conformance.api.lookup import scenario_named
 from conformance.api.results import NOT_RUN, CannotRun, Result
 from conformance.api.settings import Settings
 from conformance.fixtures.vllm.remote import checked_url, version_at
@@ -22,11 +23,20 @@ from conformance.oracle import load as oracle
 from conformance.reporting.baseline import changes_since, read_baseline
 from conformance.reporting.html import html
 from conformance.reporting.report import Report
-from conformance.reporting.terminal import ID_WIDTH, change_row, heading, rerun_command, table_row
+from conformance.reporting.required import required_names
+from conformance.reporting.terminal import (
+    ID_WIDTH,
+    change_row,
+    coverage_summary,
+    heading,
+    rerun_command,
+    table_row,
+    unmet_row,
+)
 from conformance.subjects import BUILT_IN
 from conformance.trainium import machine
 from grpo_runtime.terminal import printable
-from scenarios import CATALOGUE
+from scenarios import TOPICS
 
 from .new_adapter import new_adapter
 
@@ -39,7 +49,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="grpo-check",
         description="Check a GRPO trainer against the reference.",
-        epilog="Exit status: 0 the subject conforms, 1 it does not, 2 the check could not run.",
+        epilog="Exit status: 0 the subject conforms, 1 it does not or --require is not met, 2 the check could not run.",
         allow_abbrev=False,
     )
     parser.add_argument("subject", nargs="?", help=f"{', '.join(BUILT_IN)}, file.py:Name or package.module:Name")
@@ -55,6 +65,14 @@ def parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         help="YAML that maps scenarios known to fail to reasons, or 'trl' for TRL's own; may be repeated",
+    )
+    parser.add_argument(
+        "--require",
+        metavar="TOPIC",
+        nargs="+",
+        action="extend",
+        default=[],
+        help=f"fail if one of these is left unchecked: {', '.join(TOPICS)}, or a kind of fault as TOPIC/KIND",
     )
     parser.add_argument("--baseline", metavar="FILE", type=Path, help="an earlier --json report to compare with")
     parser.add_argument(
@@ -88,11 +106,13 @@ def seconds(text: str) -> float:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    arguments.subject = arguments.subject or take_subject(arguments.require)
     if not (arguments.subject or arguments.list or arguments.new_adapter):
         parser().error("give a subject, --list or --new-adapter")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A subject's message may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        arguments.require = required_names(arguments.require)
         if arguments.new_adapter:
             return new_adapter(arguments.new_adapter)
         return list_scenarios(arguments.k) if arguments.list else check(arguments)
@@ -104,8 +124,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
 
+def take_subject(required: list[str]) -> str | None:
+    """argparse gives --require a subject that is written after the topics. `trainium` can be either."""
+    subjects = [word for word in required if word in BUILT_IN or ":" in word]
+    if not subjects or len(required) == 1:
+        return None
+    subject = next((word for word in subjects if word not in TOPICS), subjects[-1])
+    required.remove(subject)
+    return subject
+
+
 def list_scenarios(expression: str | None) -> int:
-    for scenario in map(CATALOGUE.__getitem__, runner.select(expression, full=True)):
+    for scenario in map(scenario_named, runner.select(expression, full=True)):
         print(f"{scenario.id:{ID_WIDTH}}  {scenario.claim}{' (--full)' if scenario.full_only else ''}")
     return 0
 
@@ -154,7 +184,7 @@ def check(arguments: argparse.Namespace) -> int:
         hardware = f" (instance {devices.instance}, {len(devices.cores)} cores, driver {devices.driver})"
     known_paths = list(map(known_path, arguments.known))
     known = {scenario: reason for path in known_paths for scenario, reason in read_known(path).items()}
-    baseline = read_baseline(arguments.baseline, arguments.subject) if arguments.baseline else None
+    baseline = read_baseline(arguments.baseline, arguments.subject, arguments.bf16) if arguments.baseline else None
     selected = runner.select(arguments.k, arguments.full)
     outputs = {form: path.resolve() for form in FORMS if (path := getattr(arguments, form))}
     paths = [*outputs.values(), *(path.resolve() for path in (*known_paths, arguments.baseline) if path)]
@@ -171,6 +201,11 @@ def check(arguments: argparse.Namespace) -> int:
             report.changes = list(changes)
             show("\nSince the baseline:")
             show("\n".join(map(change_row, report.changes)) or "Nothing has moved.")
+        show(f"\n{coverage_summary(report.coverage())}")
+        for name, kinds in report.unmet().items():
+            show(f"\n{unmet_row(name, kinds)}")
+        for note in report.advice():
+            show(printable(f"\n{note}"))
         status, verdict = report.verdict()
         show(printable(f"\n{verdict}"))
         for form, path in outputs.items():
@@ -191,6 +226,8 @@ def run_and_print(
 ) -> Report:
     """Each result is printed once those before it in the catalogue are."""
     report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
+    report.expression, report.full, report.bf16 = arguments.k, arguments.full, arguments.bf16
+    report.required = arguments.require
     if settings.vllm_url:
         report.versions["vllm"] = version_at(settings.vllm_url)
     flags = [f"--{name}={value}" for name in ("compiler", "vllm") if (value := getattr(arguments, name))]

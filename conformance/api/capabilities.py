@@ -13,6 +13,7 @@ class Capabilities:
     gathers_in_graphs: bool = False  # Its all-gathers are compiled, so they cannot be counted. Follows `spmd` if unset.
     holds_cores: bool = False  # A process that has trained keeps its accelerator until it exits.
     world_sizes: Collection[int] | None = None  # The only ones that it can run at, if there is a limit
+    applies_tuning: Collection[str] = ()  # The names in `job.tuning` that it acts on
 
     @classmethod
     def of(cls, subject: object) -> "Capabilities":

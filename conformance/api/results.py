@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from traceback import TracebackException
 from typing import Any, Literal, get_args
 
+from .job import Unsupported
 from .text import LONGEST_MESSAGE, shortened, storable
 
 Stage = Literal[
@@ -29,9 +30,11 @@ class Result:
     cause: str = ""  # The likely one, where the difference has a pattern
     rerun: str = ""  # The command that runs this scenario alone, unless it passed
     not_checked: dict[str, str] = field(default_factory=dict)  # By stage, why this run could not have failed there
+    remedy: str = ""  # What would get it checked, if it is unsupported or has passed in part
 
     def __post_init__(self) -> None:
         self.message, self.cause, self.details = storable((self.message, self.cause, self.details))
+        self.not_checked, self.remedy = storable((self.not_checked, self.remedy))
 
     @property
     def has_run(self) -> bool:
@@ -72,6 +75,24 @@ class Change:
     stage: str | None
     text: str
     fails: bool = False
+
+
+class NotChecked(Unsupported):
+    """The suite cannot judge this subject here. `remedy` is an order, such as "run on XLA"."""
+
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__(message)
+        self.remedy = remedy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.remedy)
+
+
+class TooCoarse(NotChecked):
+    """The scenario's point is lost in the rounding of bf16, whatever the subject is."""
+
+    def __init__(self, message: str, remedy: str = "check in fp32") -> None:
+        super().__init__(message, remedy)
 
 
 class Mismatch(Exception):

@@ -25,6 +25,7 @@ class Counts(TypedDict):
 
     compiles: list[int]  # In each step
     reads: list[int]
+    reads_counted: bool  # Or else they are all 0.
     setup_reads: int
     fallbacks: list[str]
     padding: float | None
@@ -43,6 +44,7 @@ def xla_counters() -> Totals:
 def count(subject_name: str, run: Run) -> Counts:
     subject = load_subject(subject_name)
     job, _ = make_job(declaration_of(subject).applied_to(run), inspecting=False)
+    job.options = declaration_of(subject).given(job.options)
     counters = xla_counters if Capabilities.of(subject).on_xla else dynamo_counters
     totals = [Totals(compiles=0, reads=0, fallbacks=[])]
     job.after_step = lambda: totals.append(counters())
@@ -52,6 +54,7 @@ def count(subject_name: str, run: Run) -> Counts:
     return Counts(
         compiles=[after["compiles"] - before["compiles"] for before, after in pairwise(totals)],
         reads=[after["reads"] - before["reads"] for before, after in pairwise(totals)],
+        reads_counted=counters is xla_counters,
         setup_reads=totals[0]["reads"],
         fallbacks=totals[-1]["fallbacks"],
         padding=max((step.log["padding_ratio"] for step in job.steps if "padding_ratio" in step.log), default=None),

@@ -10,14 +10,16 @@ from typing import Any
 from scenarios.kinds import AheadOfTime, Compilable, Distribution, Graphs, Parity, Refusal, Scenario, Sync
 
 from ..api.job import Subject, Unsupported
-from ..api.results import Crash, Finding, Mismatch, Result, ScenarioError
+from ..api.results import Crash, Finding, Mismatch, NotChecked, Result, ScenarioError, TooCoarse
 from ..launch.distributed import Launcher
 from ..subjects import NOT_APPLICABLE
 from ..subjects.functions import FunctionsSubject
 from ..subjects.loaded import LoadedSubject
+from .evidence import Witness, weigh
 from .graphs import check_graphs
 from .parity import check_parity
 from .precision import in_precision
+from .remedies import remedy_of
 from .sampling import check_distribution
 from .trainium import check_ahead_of_time, check_compilable
 from .weight_sync import check_refusal, check_sync
@@ -36,13 +38,21 @@ CHECKS: dict[type, Callable[[Any, Launcher], Finding]] = {
 def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Result:
     """`subject_name` is what another process can load the subject by."""
     started, launcher = time.perf_counter(), None
+    may_decline = any(fnmatch(scenario.id, pattern) for pattern in NOT_APPLICABLE.get(subject_name, ["*"]))
     try:
-        launcher = Launcher(LoadedSubject.of(part_under_test(scenario, subject), subject_name))
+        launcher = Witness(LoadedSubject.of(part_under_test(scenario, subject), subject_name))
         require_support(scenario, launcher.subject)
         check = next(CHECKS[kind] for kind in type(scenario).__mro__ if kind in CHECKS)
-        result = result_of_finding(scenario, check(in_precision(scenario, launcher.subject.declaration), launcher))
+        as_run = in_precision(scenario, launcher.subject.declaration)
+        with launcher.watching(as_run):
+            result = result_of_finding(scenario, check(as_run, launcher))
+        if result.status == "pass":
+            result = weigh(result, as_run, launcher)
     except Exception as error:
-        result = result_of_error(scenario, error, subject_name)
+        result = result_of_error(scenario, error)
+        may_decline |= isinstance(error, TooCoarse) and not scenario.run.options["bf16"]
+    if result.status == "unsupported" and not may_decline:
+        result.status = "fail"
     if launcher and (known := launcher.subject.inherited_failures.get(scenario.id)) and known.covers(result):
         result.cause = f"{result.cause} This release of TRL is known to fail here (--known trl): {known.reason}".strip()
     if launcher and launcher.compile_seconds:
@@ -55,18 +65,22 @@ def part_under_test(scenario: Scenario, subject: Subject) -> Subject:
     if not isinstance(subject, FunctionsSubject):
         return subject
     if scenario.function not in subject.names:
-        raise Unsupported(f"This needs {f'`{scenario.function}`' if scenario.function else 'the whole trainer'}.")
+        needed = f"`{scenario.function}`" if scenario.function else "the whole trainer"
+        raise NotChecked(f"This needs {needed}.", f"give {needed}")
     return subject.only(scenario.function)
 
 
 def require_support(scenario: Scenario, subject: LoadedSubject) -> None:
     run, capabilities = scenario.run, subject.capabilities
     if lacking := sorted(run.needs - set(subject.declaration.supports)):
-        raise Unsupported(f"The subject does not support {' or '.join(map(repr, lacking))}.")
+        names = list(map(repr, lacking))
+        message = f"The subject does not support {' or '.join(names)}. If it does, list that in `supports`."
+        raise NotChecked(message, f"declare support for {' and '.join(names)}")
     if run.as_neuron and not capabilities.on_xla:
-        raise Unsupported("Only a subject on XLA can be run as Neuron runs it.")
+        raise NotChecked("Only a subject on XLA can be run as Neuron runs it.", "run on XLA")
     if capabilities.world_sizes is not None and run.devices not in capabilities.world_sizes:
-        raise Unsupported(f"AWS documents no run on {run.devices} cores of one trn1 host.")
+        raise NotChecked(f"AWS documents no run on {run.devices} cores of one trn1 host.", "run on XLA's CPU device")
+    subject.declaration.require_options(run)
 
 
 def result_of_finding(scenario: Scenario, finding: Finding) -> Result:
@@ -78,14 +92,13 @@ def result_of_finding(scenario: Scenario, finding: Finding) -> Result:
     return result
 
 
-def result_of_error(scenario: Scenario, error: Exception, subject_name: str) -> Result:
+def result_of_error(scenario: Scenario, error: Exception) -> Result:
     message = str(error)
     match error:
         case Mismatch():
             return Result(scenario.id, "fail", error.stage, message=message, cause=error.cause)
         case Unsupported():
-            may_decline = any(fnmatch(scenario.id, pattern) for pattern in NOT_APPLICABLE.get(subject_name, ["*"]))
-            return Result(scenario.id, "unsupported" if may_decline else "fail", message=message)
+            return Result(scenario.id, "unsupported", message=message, remedy=remedy_of(error))
         case Crash():
             details = {"traceback": error.traceback, "ended_by": error.ended_by}
             return Result(scenario.id, "error", "run", message=message, details=details)

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from scenarios.kinds import Graphs, Run
 
-from ..api.job import Unsupported
-from ..api.results import Crash, Finding, Mismatch, ScenarioError
+from ..api.results import Crash, Finding, Mismatch, NotChecked, ScenarioError
 from ..fixtures.vllm.proxy import served_if_needed
 from ..launch.distributed import NO_COMPILE_CACHE, Launcher
 from .counting import Counts, count
@@ -17,12 +16,13 @@ MOST_SETUP_READS = 1  # For a trainer to check its model on the device
 def check_graphs(scenario: Graphs, launcher: Launcher) -> Finding:
     capabilities = launcher.subject.capabilities
     if not capabilities.is_compiled:
-        raise Unsupported("Graphs are counted on XLA devices and under torch.compile only.")
+        raise NotChecked("Graphs are counted on XLA devices and under torch.compile only.", "run on XLA")
     with served_if_needed(scenario.run) as (run, _):
         counts = counts_of_busiest_rank(launcher, run)
     failure = first_excess(scenario, counts)
     finding = failure or Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")
     finding.message, finding.details = f"{finding.message} {describe(counts)}".strip(), dict(counts)
+    finding.not_checked = not_counted(counts)
     if scenario.contrast and not failure and capabilities.on_xla_cpu:
         try:
             contrast = counts_of_busiest_rank(Launcher(replace(launcher.subject, name=CONTRAST)), scenario.contrast)
@@ -57,8 +57,16 @@ def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
     return next((finding for finding in findings if finding.fails), None)
 
 
+def not_counted(counts: Counts) -> dict[str, str]:
+    # A compiled graph runs without its Python, so no hook can count the tokens that it is given.
+    padding = "The subject logs no padding_ratio." if counts["padding"] is None else "The figure is the subject's own."
+    reads = {} if counts["reads_counted"] else {"reads": "Nothing sees a read under torch.compile on a CPU."}
+    return reads | {"padding": padding}
+
+
 def describe(counts: Counts) -> str:
     compiles, reads = (" ".join(map(str, each)) for each in (counts["compiles"], counts["reads"]))
+    reads = reads if counts["reads_counted"] else "not counted"
     padding = "not reported" if counts["padding"] is None else f"at most {counts['padding']:.0%}"
     fallbacks = ", ".join(counts["fallbacks"]) or "none"
     return f"Compiles by step {compiles}; reads {reads}; fallbacks {fallbacks}; padding {padding}."

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.profiler import profile
+from torch.utils.checkpoint import checkpoint
 
 from scenarios.kinds import Offload, Run
 
@@ -23,6 +24,7 @@ from ..fixtures.runs import make_job, train
 from ..launch.distributed import NO_COMPILE_CACHE, Launcher
 from ..private.torch import allocation_changes, is_parameter_or_view
 from ..subjects import load_subject
+from ..subjects.declarations import declaration_of
 
 
 @dataclass
@@ -71,6 +73,32 @@ class SavedTensors:
         return Finding("memory", fraction, scenario.most_left, text)
 
 
+@dataclass
+class Copies:
+    """Counts the saved tensors that come back from a subject's hooks in another storage."""
+
+    count: int = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        build = saved_tensors_hooks.__init__
+
+        def watched(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+            def pack(tensor: Tensor) -> tuple[Any, StorageWeakRef]:
+                return pack_hook(tensor), StorageWeakRef(tensor.untyped_storage())
+
+            def unpack(packed: tuple[Any, StorageWeakRef]) -> Tensor:
+                tensor = unpack_hook(packed[0])
+                self.count += packed[1] != StorageWeakRef(tensor.untyped_storage())
+                return tensor
+
+            recomputes = type(hooks).__module__ == checkpoint.__module__  # Which is no offloading
+            build(hooks, *((pack_hook, unpack_hook) if recomputes else (pack, unpack)))
+
+        with patch.object(saved_tensors_hooks, "__init__", watched):
+            yield
+
+
 def compiled_memory(scenario: Offload, run: Run, launcher: Launcher) -> Finding:
     """A compiler decides for itself what is kept, so what counts is the memory that its work takes."""
     on_xla = launcher.subject.capabilities.on_xla
@@ -84,6 +112,7 @@ def compiled_memory(scenario: Offload, run: Run, launcher: Launcher) -> Finding:
 def allocated_bytes(run: Run, launcher: Launcher) -> int:
     """The most that the second step holds beyond what it began with. The first one compiles."""
     job, _ = make_job(run.but(max_steps=2), inspecting=False)
+    job.options = launcher.subject.declaration.given(job.options)
     profiler = profile(profile_memory=True)
     switches = iter((profiler.start, profiler.stop))
     job.after_step = lambda: next(switches)()
@@ -104,4 +133,6 @@ def temporary_bytes(buffer_assignment: Path) -> int:
 
 
 def train_only(subject_name: str, run: Run) -> None:
-    train(load_subject(subject_name), make_job(run, inspecting=False)[0])
+    subject, job = load_subject(subject_name), make_job(run, inspecting=False)[0]
+    job.options = declaration_of(subject).given(job.options)
+    train(subject, job)

@@ -10,8 +10,8 @@ from typing import TypeVar
 from scenarios.kinds import AheadOfTime, Compilable, Run
 
 from ..api.capabilities import Capabilities
-from ..api.job import Job, Subject, Unsupported
-from ..api.results import Finding, Mismatch
+from ..api.job import Job, Subject
+from ..api.results import Finding, Mismatch, NotChecked
 from ..fixtures.observation import Sequences
 from ..fixtures.runs import make_job, train
 from ..fixtures.vllm.proxy import served_if_needed
@@ -39,9 +39,11 @@ def check_compilable(scenario: Compilable, launcher: Launcher) -> Finding:
         "violations": list(map(asdict, watch.violations)),
     }
     largest = max(watch.graphs, key=lambda graph: size_of(graph).total_bytes)
-    how = "compiled by neuronx-cc" if has_compiler() else "checked against the rules, with no neuronx-cc installed"
+    how = "compiled by neuronx-cc" if has_compiler() else "checked against the rules"
     summary = f"{watch.compiles} graphs {how}. The largest is {described(largest, watch.target)}."
-    return Finding("rules", len(watch.violations), 0, "\n".join(map(str, watch.violations[:5])) or summary, details)
+    message = "\n".join(map(str, watch.violations[:5])) or summary
+    not_checked = {} if has_compiler() else {"compiler": "No neuronx-cc is installed to compile the graphs."}
+    return Finding("rules", len(watch.violations), 0, message, details, not_checked=not_checked)
 
 
 def check_ahead_of_time(scenario: AheadOfTime, launcher: Launcher) -> Finding:
@@ -56,13 +58,15 @@ def check_ahead_of_time(scenario: AheadOfTime, launcher: Launcher) -> Finding:
 
 def in_new_process(function: Callable[[str, Run], T], run: Run, launcher: Launcher) -> T:
     if not launcher.subject.capabilities.on_xla_cpu:
-        raise Unsupported("Graphs are read from XLA's CPU device only.")
+        raise NotChecked("Graphs are read from XLA's CPU device only.", "run on XLA")
     return launcher.on_ranks(function, run, extra=NO_COMPILE_CACHE)[0]
 
 
 def job_for(subject_name: str, run: Run) -> tuple[Subject, Job, list[list[Sequences]]]:
     subject = load_subject(subject_name)
-    return subject, *make_job(declaration_of(subject).applied_to(run), inspecting=False)
+    job, rewarded = make_job(declaration_of(subject).applied_to(run), inspecting=False)
+    job.options = declaration_of(subject).given(job.options)
+    return subject, job, rewarded
 
 
 def watched(subject_name: str, run: Run) -> Watch:

@@ -21,6 +21,7 @@ from ..fixtures.vllm.proxy import served
 from ..fixtures.vllm.traffic import Traffic
 from ..launch.distributed import Launcher
 from ..subjects import load_subject
+from ..subjects.declarations import declaration_of
 from .parity import check_observation
 from .sampling import check_endings, logits_at_tokens
 
@@ -55,6 +56,7 @@ def check_sync(scenario: Sync, launcher: Launcher) -> Finding:
     scenario = replace(scenario, same_as=replayed(scenario.run), controls=controls)
     finding = check_observation(scenario, declaration, found, [agreement])
     finding.details["sync_error"] = agreement.error
+    finding.details["reloads"] = injector.traffic.reloads
     return finding
 
 
@@ -133,9 +135,11 @@ def check_traffic(scenario: Sync, injector: FaultInjector) -> None:
 
 def attempt(subject: Subject | str, run: Run, output_dir: str) -> tuple[int, Crash | None]:
     """The steps that were taken, and the error that ended the run."""
+    subject = load_subject(subject) if isinstance(subject, str) else subject
     job = replace(make_job(run)[0], output_dir=output_dir)
+    job.options = declaration_of(subject).given(job.options)
     try:
-        train(load_subject(subject) if isinstance(subject, str) else subject, job)
+        train(subject, job)
     except Crash as crash:
         return len(job.steps), crash
     return len(job.steps), None

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scenarios import CATALOGUE
-
+from ..api.lookup import is_scenario
 from ..api.results import CannotRun, Change, Result
 
 STATUSES = ("pass", "fail", "known", "unsupported", "error")
@@ -21,9 +20,10 @@ class Baseline:
     results: dict[str, Result]
     versions: dict[str, Any] = field(default_factory=dict)
     device: str = ""
+    has_coverage: bool = True  # A released report does not say which of its passes could not have failed.
 
 
-def read_baseline(path: Path, subject: str) -> Baseline:
+def read_baseline(path: Path, subject: str, bf16: bool = False) -> Baseline:
     def refusal(reason: str) -> CannotRun:
         return CannotRun(f"The baseline {path} {reason}. Give a report that --json wrote for {subject}.")
 
@@ -37,6 +37,8 @@ def read_baseline(path: Path, subject: str) -> Baseline:
         raise refusal(f"has the schema {saved.get('schema')!r}, and this release reads 1")
     if not same_subject(str(saved.get("subject")), subject):
         raise refusal(f"is of the subject {saved.get('subject')!r}")
+    if bool(saved.get("bf16")) != bf16:
+        raise refusal(f"was made {'without' if bf16 else 'with'} --bf16, so its errors are of another size")
     results = {}
     for index, entry in enumerate(saved["results"]):
         if not is_result(entry) or entry["scenario"] in results:
@@ -45,7 +47,7 @@ def read_baseline(path: Path, subject: str) -> Baseline:
     if not_run := sum(not result.has_run for result in results.values()):
         raise refusal(f"is partial: its check was stopped before {not_run} of {len(results)} scenarios had run")
     declared, versions = (each if isinstance(each := saved.get(key), dict) else {} for key in ("declared", "versions"))
-    return Baseline(declared, results, versions, str(saved.get("device", "")))
+    return Baseline(declared, results, versions, str(saved.get("device", "")), "coverage" in saved)
 
 
 def same_subject(one: str, other: str) -> bool:
@@ -65,6 +67,7 @@ def is_result(entry: Any) -> bool:
         isinstance(entry.get("scenario"), str)
         and entry.get("status") in STATUSES
         and isinstance(details.get("stages", []), list)
+        and isinstance(entry.get("not_checked", {}), dict)
         and all(isinstance(number, int | float | None) for number in numbers)
     )
 
@@ -83,20 +86,22 @@ def changes_since(
         yield Change("check", None, f"stopped early, so {not_run} of {len(results)} scenarios were not compared")
     for result in (result for result in results if result.has_run):
         if before := baseline.results.get(result.scenario):
-            yield from change_in(before, result)
+            yield from change_in(before, result, baseline.has_coverage)
         else:
             yield Change(result.scenario, result.stage, f"new, and {result.status}")
     for scenario, before in baseline.results.items():
-        if scenario not in CATALOGUE:
+        if not is_scenario(scenario):
             yield Change(scenario, None, "no longer in the catalogue")
         elif scenario not in now and before.status != "unsupported":
             yield Change(scenario, None, f"lost coverage: {before.status} -> not run. Keep -k and --full alike.", True)
 
 
-def change_in(before: Result, now: Result) -> Iterator[Change]:
+def change_in(before: Result, now: Result, has_coverage: bool) -> Iterator[Change]:
     moved = f"{before.status} -> {now.status}"
     failures = ("fail", "known")
-    if now.status == "unsupported" and before.status != "unsupported":
+    if (before.status, now.status) == ("pass", "unsupported") and now.not_checked and not has_coverage:
+        yield Change(now.scenario, None, f"{moved}, as that pass could not have failed")
+    elif now.status == "unsupported" and before.status != "unsupported":
         yield Change(now.scenario, None, f"lost coverage: {moved}", True)
     elif before.status in failures and now.status in failures:
         if difference := difference_between(before, now):
@@ -107,6 +112,8 @@ def change_in(before: Result, now: Result) -> Iterator[Change]:
         stage = before.stage if now.status == "pass" else now.stage
         size = f", with an error of {now.error:.2g}" if now.status in failures and now.error is not None else ""
         yield Change(now.scenario, stage, moved + size, now.status in ("fail", "error"))
+    elif has_coverage and now.status == "pass" and (parts := sorted(now.not_checked.keys() - before.not_checked)):
+        yield Change(now.scenario, None, f"lost coverage: no longer checked: {', '.join(parts)}", True)
     elif lost := [stage for stage in before.details.get("stages", []) if stage not in now.details.get("stages", [])]:
         # The others only sharpen a diagnosis, as the update would show their faults too.
         is_coverage = "loss" in lost or "metrics" in lost

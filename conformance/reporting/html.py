@@ -8,15 +8,18 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from grpo_runtime.terminal import printable
-from scenarios import CATALOGUE
 
+from ..api.lookup import scenario_named, topic_of
 from ..api.results import Result
-from .report import Report
-from .terminal import number
+from .coverage import CHECKED, IN_PART, NOT_CHECKED
+from .report import Report, coverage_sentence
+from .terminal import by_topic, not_checked_notes, number
 
 # The axis of error over bound, in powers of ten
 LOWEST, HIGHEST = -3, 7
 MARKS = {"pass": "✓", "fail": "✗", "error": "!", "known": "k", "unsupported": "·"}
+# The class and the mark of a kind of fault
+COVERAGE_MARKS = {CHECKED: ("checked", "●"), IN_PART: ("part", "◐"), NOT_CHECKED: ("unsupported", "○")}
 
 
 def html(report: Report) -> str:
@@ -24,17 +27,22 @@ def html(report: Report) -> str:
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     topics: dict[str, list[Result]] = defaultdict(list)
     for result in report.results:
-        topics[result.scenario.partition("/")[0]].append(result)
-    status, verdict = report.verdict()
+        topics[topic_of(result.scenario)].append(result)
+    status, verdict = report.outcome()
     judged = [result for result in report.results if result.has_run]
     page = template.render(
         report=report,
         verdict=verdict,
+        coverage_sentence=coverage_sentence(report.coverage()),
         conforms=status == 0,
         topics=topics,
         problems=[each for kind in ("fail", "error", "known") for each in judged if each.status == kind],
         graph_runs=graph_runs(report.results),
-        claims={name: scenario.claim for name, scenario in CATALOGUE.items()},
+        claims={result.scenario: scenario_named(result.scenario).claim for result in report.results},
+        coverage=by_topic(report.coverage()),
+        coverage_marks=COVERAGE_MARKS,
+        unmet=report.unmet(),
+        not_checked_notes=not_checked_notes,
         ticks={power: percent_of_axis(10.0**power) for power in range(LOWEST + 1, HIGHEST, 2)},
         marks=MARKS,
         number=number,

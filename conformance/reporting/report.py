@@ -7,15 +7,18 @@ from typing import Any
 from xml.etree import ElementTree
 
 from grpo_runtime.terminal import printable
-from scenarios import CATALOGUE
 
 from ..api.declaration import FUNCTIONS
+from ..api.lookup import scenario_named
 from ..api.results import Change, Result
 from ..api.text import storable
 from ..api.versions import installed_versions
-from .terminal import change_row, table_row
+from .coverage import CHECKED, IN_PART, NOT_CHECKED, OF_THE_COMMAND, Coverage, coverage_of, items_of
+from .required import unchecked
+from .terminal import change_row, coverage_summary, not_checked_notes, table_row, unmet_row
 
 SCHEMA = 1
+MOST_NAMED = 3  # Of the kinds of fault that the verdict says were not checked
 JUNIT_TAGS = {"fail": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}
 
 
@@ -30,11 +33,27 @@ class Report:
     declared: dict[str, Any] = field(default_factory=dict)
     changes: list[Change] | None = None  # Since the baseline, if there is one
     stopped_by: str | None = None  # Why the report is partial, if it is
+    expression: str | None = None  # Of -k
+    full: bool = False
+    bf16: bool = False
+    required: list[str] = field(default_factory=list)  # Topics, and ids of kinds of fault
+
+    def coverage(self) -> list[Coverage]:
+        return coverage_of(items_of(self.results, bool(self.expression), self.full))
+
+    def unmet(self) -> dict[str, list[Coverage]]:
+        """Each requirement that is not met, with the kinds that it lacks."""
+        coverage = self.coverage()
+        return {name: kinds for name in self.required if (kinds := unchecked(name, coverage))}
 
     def verdict(self) -> tuple[int, str]:
-        """The exit status, and why."""
+        """The exit status, why, and how far that goes."""
+        status, text = self.outcome()
+        return status, f"{text} {coverage_sentence(self.coverage())}"
+
+    def outcome(self) -> tuple[int, str]:
         counts = Counter(result.status for result in self.results)
-        core = {result.status for result in self.results if CATALOGUE[result.scenario].core}
+        core = {result.status for result in self.results if scenario_named(result.scenario).core}
         crashed = any(result.status == "error" and result.stage == "run" for result in self.results)
         if counts["fail"] or (crashed and counts["pass"]):
             status, verdict = 1, "does not conform"
@@ -42,6 +61,8 @@ class Report:
             status, verdict = 1, "falls short of its baseline"
         elif counts["error"]:
             status, verdict = 2, "could not be fully checked"
+        elif unmet := self.unmet():
+            status, verdict = 1, f"was not checked for all that is required ({', '.join(unmet)})"
         elif not counts["pass"] and not counts["known"]:
             status, verdict = 2, "was not checked, as it supports no scenario that was chosen"
         elif core == {"unsupported"}:
@@ -60,6 +81,15 @@ class Report:
             text += f"and the errors include {not_run} of {len(self.results)} scenarios that did not run."
         return status, text
 
+    def advice(self) -> list[str]:
+        """What is worth saying once, and not of each scenario."""
+        notes = []
+        if self.results and all(result.status == "unsupported" for result in self.results):
+            core = [result for result in self.results if scenario_named(result.scenario).core]
+            ((reason, _),) = Counter(result.message for result in core or self.results).most_common(1)
+            notes.append(f"Nothing could run. {reason}")
+        return notes
+
     def facts(self) -> dict[str, str]:
         facts = {
             "Subject": f"{self.subject} on {self.device} ({self.paths.get('subject', 'not loaded')})",
@@ -70,7 +100,9 @@ class Report:
         return {name: text for name, text in facts.items() if text}
 
     def json(self) -> str:
-        return json.dumps(storable({"schema": SCHEMA, **asdict(self)}), indent=2, allow_nan=False) + "\n"
+        unmet = {name: [each.id for each in kinds] for name, kinds in self.unmet().items()}
+        fields = {"schema": SCHEMA, **asdict(self), "unmet": unmet, "coverage": list(map(asdict, self.coverage()))}
+        return json.dumps(storable(fields), indent=2, allow_nan=False) + "\n"
 
     def junit(self) -> str:
         root = ElementTree.Element("testsuites")
@@ -83,6 +115,15 @@ class Report:
                     case, tag, type=result.stage or result.status, message=printable(result.message)
                 )
                 outcome.text = table_row(result)
+            elif notes := not_checked_notes(result):
+                ElementTree.SubElement(case, "system-out").text = printable("\n".join(notes))
+        unmet = self.unmet()
+        for name in self.required:
+            case = ElementTree.SubElement(suite, "testcase", classname="require", name=name)
+            if name in unmet:
+                message = f"Not checked: {', '.join(each.kind for each in unmet[name])}."
+                failure = ElementTree.SubElement(case, "failure", type="require", message=message)
+                failure.text = unmet_row(name, unmet[name])
         for change in (change for change in self.changes or [] if change.fails):
             case = ElementTree.SubElement(suite, "testcase", classname="baseline", name=printable(change.scenario))
             failure = ElementTree.SubElement(case, "failure", type="baseline", message=printable(change.text))
@@ -90,4 +131,17 @@ class Report:
         suite.set("tests", str(len(suite)))
         for total, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
             suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
+        ElementTree.SubElement(suite, "system-out").text = coverage_summary(self.coverage())
         return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def coverage_sentence(coverage: list[Coverage]) -> str:
+    counts = Counter(each.status for each in coverage)
+    text = f"Kinds of fault: {counts[CHECKED]} checked, {counts[IN_PART]} in part, {counts[NOT_CHECKED]} not checked"
+    # A gap in a topic that has passes is the easiest to take for checked, so those come first.
+    begun = {each.topic for each in coverage if each.status != NOT_CHECKED}
+    gaps = [each for each in coverage if each.status == NOT_CHECKED and each.remedies[0] not in OF_THE_COMMAND]
+    gaps.sort(key=lambda each: (not each.is_basic, each.topic not in begun))
+    if names := ", ".join(each.kind for each in gaps[:MOST_NAMED]):
+        text += f" ({names}{', ...' * (counts[NOT_CHECKED] > len(gaps[:MOST_NAMED]))})"
+    return f"{text}."

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..api.declaration import FUNCTIONS
 from ..api.importing import import_file
 from ..api.job import Subject
 from ..api.results import CannotRun, Crash
@@ -25,16 +26,17 @@ QUICK_CODE = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
+ABOUT_TUNING = ("invariance/small-rows", "invariance/no-checkpointing", "sampling/small-waves")
 # The built-in subjects may leave out these scenarios, and no others.
 NOT_APPLICABLE = {
-    "reference": ["graphs/*", "trainium/*", "sharding/zero1", "sync/overlap*"],
+    "reference": ["graphs/*", "trainium/*", "sharding/zero1", "sync/overlap*", *ABOUT_TUNING],
     "eager": ["graphs/*", "trainium/*"],
     "compile": ["trainium/*"],
     "xla": [],
-    # There the compiler itself sees every graph. The others take 3 or 4 cores.
+    # There the compiler itself sees every graph. It tells no working memory, and the others take 3 or 4 cores.
     "trainium": [
         *("trainium/rules*", "trainium/ahead-of-time*", "sharding/fsdp-*", "sharding/2d-lora", "sharding/zero1"),
-        *("sharding/resume", "graphs/sharded"),
+        *("sharding/resume", "graphs/sharded", "offload/bytes"),
     ],
 }
 
@@ -132,7 +134,7 @@ def user_subject(name: str) -> Subject:
         from .reference import ReferenceSubject
 
         return ReferenceSubject(found)
-    is_partial = not hasattr(found, "train") and (hasattr(found, "advantages") or hasattr(found, "objective"))
+    is_partial = not hasattr(found, "train") and any(hasattr(found, each) for each in FUNCTIONS)
     try:
         inspect.signature(found).bind()
         if not is_partial:
@@ -141,7 +143,7 @@ def user_subject(name: str) -> Subject:
         raise CannotRun(
             f"{class_name} is not a subclass of trl.GRPOTrainer, a fork of the reference, or an adapter. "
             "An adapter is built with no arguments and has a method train(self, job), "
-            "or else advantages(self, groups, options), objective(self, batch, options) or both."
+            f"or else some of the methods {', '.join(FUNCTIONS)}."
         ) from error
     if is_partial:
         from .functions import FunctionsSubject

@@ -40,7 +40,7 @@ LOSSES = of_function(
         "objective/one-step",
         "One on-policy step follows the policy gradient, at its right size.",
         BASE,
-        {"half the step": BASE.but(learning_rate=0.125)},
+        {"half the step": BASE.but(learning_rate=0.125), "another reward": BASE.but(rewards=("brevity",))},
         core=True,
     ),
     *(
@@ -275,7 +275,10 @@ UPDATES = [
             f"objective/accumulated-{name.replace('_', '-')}",
             f"With {name}, a step of two rollouts, each in two micro-batches, has the size of a step of one.",
             ACCUMULATED.but(loss_type=name),
-            {"twice the step": ACCUMULATED.but(loss_type=name, learning_rate=0.5)},
+            {
+                "twice the step": ACCUMULATED.but(loss_type=name, learning_rate=0.5),
+                "the first rollout alone": ACCUMULATED.but(loss_type=name, gradient_accumulation_steps=2),
+            },
         )
         for name in ("grpo", "dr_grpo", "cispo", "sapo", "vespo", "luspo")
     ),

@@ -55,6 +55,17 @@ def test_what_moved(before, now, status, stage, text, tmp_path):
     assert text in found_text
 
 
+def test_a_released_pass_that_could_not_have_failed_is_no_lost_coverage(tmp_path):
+    vacuous = Result(KL, "unsupported", not_checked={"tuning": "Ignored."})
+    in_part = Result(KL, "pass", details=PASS.details, not_checked={"reads": "Unseen."})
+    assert [moved(tmp_path, [PASS], [now])[0] for now in (vacuous, in_part)] == [1, 1]
+    assert moved(tmp_path, [in_part], [in_part]) == (0, [])
+
+    (path := tmp_path / "released.json").write_text(json.dumps({"schema": 1, "subject": "trl", "results": RESULTS}))
+    for now, fails in ((vacuous, [False]), (in_part, []), (Result(KL, "unsupported"), [True])):
+        assert [change.fails for change in changes_since(read_baseline(path, "trl"), [now], {}, {})] == fails
+
+
 def test_rounding_moves_nothing(tmp_path):
     assert moved(tmp_path, [known()], [known(error=0.5001)]) == (0, [])
     assert moved(tmp_path, [PASS], [Result(KL, "pass", "loss", 3e-6, 2e-5, details=PASS.details)]) == (0, [])
@@ -80,6 +91,7 @@ RESULTS = [{"scenario": KL, "status": "pass"}]
         ({"schema": 2, "subject": "trl", "results": RESULTS}, "schema 2"),
         ({"schema": 1, "subject": "xla", "results": RESULTS}, "of the subject 'xla'"),
         ({"schema": 1, "subject": "trl", "results": RESULTS * 2}, "at index 1"),
+        ({"schema": 1, "subject": "trl", "results": RESULTS, "bf16": True}, "made with --bf16"),
         ({"schema": 1, "subject": "trl", "results": [RESULTS[0] | {"error": "big"}]}, "at index 0"),
     ],
 )

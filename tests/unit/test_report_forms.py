@@ -80,8 +80,8 @@ def test_any_long_text_of_a_result_keeps_its_ends_and_says_what_is_left_out():
     result = Result("objective/kl", "fail", "loss", message=text, details={"traceback": text}, cause=text)
     assert (result.message[:6], result.message[-5:]) == ("firstx", "xlast")
     assert f"[{len(text) - result.message.count('x') - 9:,} characters left out]" in result.message
-    report = Report("s", "cpu", {}, results=[result])
-    assert max(map(len, (html(report), report.json(), report.junit()))) < 50_000
+    long, short = (Report("s", "cpu", {}, results=[each]) for each in (result, Result("objective/kl", "fail")))
+    assert max(len(form(long)) - len(form(short)) for form in (html, Report.json, Report.junit)) < 40_000
 
 
 def test_an_exception_that_cannot_be_printed_is_still_the_subjects_crash():

@@ -1,0 +1,31 @@
+"""What shows that a scenario reached its case, where no control can.
+
+A control is another run of the oracle. It cannot show that a subject did shuffle, offload or shard, as those must
+change no result. Each name here is of a function in `conformance.checks.evidence`, which looks at the subject's run.
+"""
+
+from fnmatch import fnmatchcase
+
+# Without these, a pass shows nothing.
+OF_THE_POINT = {
+    "shuffled": "rewards/shuffled resume/shuffled",
+    "saved_to_resume": "resume/* sharding/resume sync/*resume trainium/zero1-resume",
+    "offloaded": "offload/full offload/rloo offload/checkpointed",
+    "memory_measured": "offload/bytes",
+    "wrapped": "offload/*names sync/wrappers*",
+    "split": "sharding/sampling sync/fsdp-* trainium/tensor-parallel",
+    "lost_in_bf16": "objective/bf16-small-step",
+    "has_dropout": "logprobs/*dropout*",
+    "merged": "sync/merged sync/fsdp-merged",
+    "stopped_otherwise": "sync/stop-tokens",
+    "shared_a_block": "sync/prefix-cache",
+}
+# Without these, a pass shows less.
+OF_A_PART = {
+    "moments_reported": "sharding/* trainium/zero1-resume",
+    "loss_compared": "metrics/*",
+}
+
+
+def evidence_for(scenario_id: str, table: dict[str, str]) -> list[str]:
+    return [name for name, ids in table.items() if any(fnmatchcase(scenario_id, each) for each in ids.split())]
