@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.optim import Optimizer
 
 
 class Unsupported(Exception):
@@ -35,6 +36,7 @@ class Step:
     samples: list[TrainedSample] | None
     # The fraction of the weights' bytes, and of the optimizer state's, that is on one device
     shard_fractions: dict[str, float] = field(default_factory=dict)
+    first_moments: dict[str, Tensor] | None = None  # Adam's, if they were reported in a way that names them
 
 
 @dataclass
@@ -95,13 +97,14 @@ class Job:
         log: Mapping[str, Any],
         gradients: Mapping[str, Tensor] | None = None,
         samples: Iterable[TrainedSample] | None = None,
-        moments: Iterable[Tensor] | None = None,
+        moments: Optimizer | Mapping[str, Tensor] | Iterable[Tensor] | None = None,
     ) -> None:
         """`model` is the trained module, or its weights by name. `log` holds the step's metrics under TRL's names.
 
-        `moments` are those of Adam's that this process holds.
+        `moments` is the Adam optimizer after its step. Or else it is the first moments by the weights' names, from
+        which a gradient's size is read, or all the moments that this process holds, whose bytes are counted.
         """
-        from .tensors import bytes_on_one_device, copies
+        from .tensors import Moments, bytes_on_one_device, copies
 
         self.after_step()
         weights = dict(model.named_parameters()) if hasattr(model, "named_parameters") else model
@@ -111,12 +114,14 @@ class Job:
             raise TypeError("Each of the samples given to job.report must be a conformance.TrainedSample.")
         if self.inspecting:
             step = Step(copies(weights), numbers, copies(gradients) if gradients else None, samples or None)
+            held = Moments.of(moments)
+            step.first_moments = held.first_by_name(weights)
             if self.devices > 1:
                 total = count_values(weights.values())
                 step.shard_fractions["weights"] = bytes_on_one_device(weights.values()) / (4 * total)
-            if self.devices > 1 and (moments := list(moments or [])):
+            if self.devices > 1 and held:
                 trained = count_values(weight for weight in weights.values() if weight.requires_grad)
-                step.shard_fractions["optimizer state"] = bytes_on_one_device(moments) / (2 * 4 * trained)
+                step.shard_fractions["optimizer state"] = bytes_on_one_device(held) / (2 * 4 * trained)
         else:
             step = Step({}, numbers, None, None)
         self.steps.append(step)

@@ -48,12 +48,23 @@ class SubjectOptions:
             return True
         return value == wanted or not (value or wanted) or (name in STRENGTHS and bool(value and wanted))
 
+    def unsplit(self, run: Run) -> Run:
+        """A run in which the subject samples is about that, and one micro-batch can hold as many completions."""
+        count, is_sampled = run.options["gradient_accumulation_steps"], run.live or run.recording.answers
+        if not is_sampled or self.can_set("gradient_accumulation_steps") or "steps_per_generation" in run.options:
+            return run
+        size = count * run.options["per_device_train_batch_size"]
+        whole = {"gradient_accumulation_steps": 1, "per_device_train_batch_size": size}
+        return replace(run, options={**run.options, **whole})
+
     def lacking(self, run: Run) -> list[str]:
+        run = self.unsplit(run)
         pinned = (name for name in run.options if name in run.pinned)
         return [name for name in pinned if not self.can_set(name) and not self.will_do(name, run.options[name])]
 
     def fitted(self, run: Run) -> Run:
         """What a scenario is about stays as it is, since its controls are run on the oracle alone."""
+        run = self.unsplit(run)
         own = {
             name: self.value(name)
             for name in (*run.options, *self.fixed)

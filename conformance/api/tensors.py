@@ -45,7 +45,39 @@ def bytes_on_one_device(tensors: Iterable[Any]) -> int:
     return sum(map(local_bytes, tensors))
 
 
-def moments_of(optimizer: Any) -> list[Tensor]:
+class Moments(list[Tensor]):
+    """Those of Adam's moments that a process holds, and the first moments by weight or by name if that is known."""
+
+    by_weight: Mapping[Tensor, Tensor] | None = None
+    by_name: Mapping[str, Tensor] | None = None
+
+    @classmethod
+    def of(cls, reported: Any) -> "Moments":
+        if isinstance(reported, cls):
+            return reported
+        if hasattr(reported, "param_groups"):
+            return moments_of(reported)
+        if not isinstance(reported, Mapping):
+            return cls(reported or [])
+        moments = cls()
+        moments.by_name = reported
+        return moments
+
+    def first_by_name(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+        if self.by_weight is not None:
+            return copies({name: self.by_weight[each] for name, each in weights.items() if each in self.by_weight})
+        if self.by_name is None:
+            return None
+        for name, moment in self.by_name.items():
+            if name not in weights or getattr(moment, "shape", None) != weights[name].shape:
+                raise ValueError(f"job.report takes one first moment for each weight, of its shape. {name!r} is none.")
+        return copies(self.by_name)
+
+
+def moments_of(optimizer: Any) -> Moments:
     if hasattr(optimizer, "moments"):
-        return [moment for kind in optimizer.moments for moment in kind]
-    return [value for state in optimizer.state.values() for name, value in state.items() if name.startswith("exp_avg")]
+        return Moments(moment for kind in optimizer.moments for moment in kind)
+    states = optimizer.state
+    moments = Moments(value for state in states.values() for name, value in state.items() if name.startswith("exp_avg"))
+    moments.by_weight = {weight: state["exp_avg"] for weight, state in states.items() if "exp_avg" in state}
+    return moments

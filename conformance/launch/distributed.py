@@ -13,7 +13,6 @@ import torch.distributed as dist
 from scenarios.kinds import Run
 
 from ..api.capabilities import Capabilities
-from ..api.declaration import Declaration
 from ..api.job import Job
 from ..api.results import Mismatch, ScenarioError
 from ..api.settings import Environment
@@ -22,11 +21,11 @@ from ..fixtures.observation import Observation
 from ..fixtures.runs import observe
 from ..private.torch import is_functionalized
 from ..subjects import load_subject
-from ..subjects.declarations import declaration_of
 from ..subjects.loaded import LoadedSubject
 from ..trainium.cores import free_port
 from ..trainium.counters import compile_seconds
 from ..trainium.narrowing import ThirtyTwoBits
+from .fitting import leave_out_options, with_reading
 from .processes import run_in_processes
 
 AS_NEURON = {"XLA_DISABLE_FUNCTIONALIZATION": "1"}
@@ -47,10 +46,15 @@ class Launcher:
         return run.devices > 1 or run.as_neuron or self.subject.capabilities.holds_cores
 
     def observe(self, run: Run) -> Observation:
-        declaration = self.subject.declaration
+        adapter, declaration = self.subject.adapter, self.subject.declaration
         declaration.require_options(run)
-        if not self.needs_processes(run):
-            return observe(self.subject.adapter, run, partial(leave_out_options, declaration))
+        if self.needs_processes(run):
+            found = self.observe_ranks(run)
+        else:
+            found = observe(adapter, run, partial(leave_out_options, adapter))
+        return with_reading(found, declaration, run)
+
+    def observe_ranks(self, run: Run) -> Observation:
         ranks = self.on_ranks(observe_rank, run, str(new_folder()))
         self.compile_seconds += ranks[0].compile_seconds
         check_same_weights(ranks)
@@ -64,10 +68,6 @@ class Launcher:
             raise ScenarioError("Other processes can load a subject only by its name, and none was given.")
         environments = [{**each, **(extra or {})} for each in environments_for(run, self.subject.capabilities)]
         return run_in_processes(function, (self.subject.name, run, *arguments), environments)
-
-
-def leave_out_options(declaration: Declaration, job: Job) -> None:
-    job.options = declaration.given(job.options)
 
 
 def environments_for(run: Run, capabilities: Capabilities) -> list[Environment]:
@@ -115,7 +115,7 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
 
     def prepare(job: Job) -> None:
         job.output_dir = output_dir
-        leave_out_options(declaration_of(subject), job)
+        leave_out_options(subject, job)
         count_all_gathers(job, gathered.append)
 
     subject = load_subject(subject_name)

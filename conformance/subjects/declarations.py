@@ -55,7 +55,8 @@ def declaration_of(subject: object) -> Declaration:
         raise CannotRun(
             f"`conformance` has the loss_type {loss_type!r}, which the reference lacks. Give its `objective` too."
         )
-    return Declaration(has_custom_loss_type=is_custom, when_absent=values_when_absent()).but(**entries)
+    when_absent = values_when_absent() | {"bf16": entries.get("precision") == "bf16"}
+    return Declaration(has_custom_loss_type=is_custom, when_absent=when_absent).but(**entries)
 
 
 @cache
