@@ -9,6 +9,7 @@ from scenarios.runs import BASE
 
 from .job import Unsupported
 from .options import SubjectOptions
+from .proposals import NESTED
 
 EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving", "vllm", "correction")
 # Generated cases have these inputs only for a subject that lists them.
@@ -40,7 +41,7 @@ class Declaration:
     def but(self, **entries: Any) -> "Declaration":
         """A copy with these entries. Any that is not a field is a convention."""
         conventions = {name: entries.pop(name) for name in list(entries) if name not in self.__dataclass_fields__}
-        entries |= {name: {**getattr(self, name), **entries.get(name, {})} for name in ("options", "fixed")}
+        entries |= {name: {**getattr(self, name), **entries.get(name, {})} for name in NESTED}
         return replace(self, conventions={**self.conventions, **conventions}, **entries)
 
     def for_run(self, run: Run) -> "Declaration":
@@ -97,7 +98,6 @@ def as_json(value: Any) -> Any:
 def merged(defaults: dict[str, Any], trainer_class: object) -> Any:
     """What the suite knows of a kind of trainer, and over that what the trainer's class declares."""
     declared = getattr(trainer_class, "conformance", {})
-    nested = ("options", "fixed")
-    if not isinstance(declared, dict) or not all(isinstance(declared.get(name, {}), dict) for name in nested):
+    if not isinstance(declared, dict) or not all(isinstance(declared.get(name, {}), dict) for name in NESTED):
         return declared  # For validation to refuse
-    return defaults | declared | {name: defaults.get(name, {}) | declared.get(name, {}) for name in nested}
+    return defaults | declared | {name: defaults.get(name, {}) | declared.get(name, {}) for name in NESTED}

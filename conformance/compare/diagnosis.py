@@ -1,8 +1,6 @@
 """Finding what would explain a failure, by having the oracle make the run in other ways."""
 
-import math
 from collections.abc import Iterator
-from typing import Any
 
 from scenarios.kinds import Parity
 
@@ -12,10 +10,13 @@ from ..api.results import Finding, ScenarioError
 from ..fixtures.observation import Observation
 from ..oracle.run import by_oracle
 from .controls import by_control
-from .stages import Comparison, comparison_for, update_error
+from .conventions import MATCH, Search
+from .stages import Comparison, flattened, update_error
 
-MATCH = 1e-3  # The error in the update under which a run is taken to be the same as another
-Entries = dict[str, Any]
+WRONG_STEP = (
+    "The gradient is right, but the weights did not move as AdamW's formula says for the reported moments. "
+    "Look at the learning rate and its schedule, the bias correction, beta2, epsilon and the weight decay."
+)
 
 
 def diagnose(
@@ -24,9 +25,11 @@ def diagnose(
     if comparison.precision != "fp32":  # bf16 is too coarse to tell causes apart.
         return
     causes = [failure.cause]
-    if convention := passing_convention(failure, scenario, declaration, comparison, found):
-        failure.details["convention"] = convention
-        causes.append(f"If that is on purpose, declare it: this passes with conformance = {convention!r}.")
+    if proposal := Search(failure, scenario, declaration, comparison, found).proposal():
+        failure.details |= {"convention": proposal.entries, "effects": proposal.effects}
+        causes.append(f"If that is on purpose, declare it: this passes with conformance = {proposal.entries!r}.")
+    elif failure.stage == "update" and is_only_the_step_wrong(found, comparison.exact):
+        causes.append(WRONG_STEP)
     elif update_error(found, comparison.exact) > MATCH:
         causes += list(matching_faults(failure, scenario, declaration, found))[:1]
     failure.cause = " ".join(filter(None, causes))
@@ -52,65 +55,11 @@ def matching_faults(failure: Finding, scenario: Parity, declaration: Declaration
         yield "The steps before the save are right, so the checkpoint leaves out some of the run's state."
 
 
-def passing_convention(
-    failure: Finding, scenario: Parity, declaration: Declaration, comparison: Comparison, found: Observation
-) -> Entries | None:
-    """Take from each kind of convention the one that brings the update nearest, and then see if that passes."""
-    run = scenario.same_as or scenario.run
-    chosen: Entries = {}
-    nearest = update_error(found, comparison.exact)
-    for candidates in conventions_to_try(failure, declaration, scenario, found):
-        best = chosen
-        for entries in candidates:
-            try:
-                error = update_error(found, by_oracle(run, declaration.but(**chosen | entries), found))
-            except ScenarioError:
-                continue
-            if error < nearest / 2:
-                best, nearest = chosen | entries, error
-        chosen = best
-    if not nearest < MATCH:
-        return None
-    by_micro_batch = not declaration.conventions.get("metrics_by_micro_batch", False)
-    for reported in ({}, {"metrics_by_micro_batch": by_micro_batch}, {"logged_loss": "other"}):
-        is_broken = "logged_loss" in reported and not all(
-            math.isfinite(step.log.get("loss", 0)) for step in found.steps
-        )
-        if (entries := chosen | reported) and not is_broken:
-            findings = comparison_for(scenario, declaration.but(**entries), found).findings(found)
-            if not any(finding.fails for finding in findings):
-                return entries
-    return None
-
-
-def conventions_to_try(
-    failure: Finding, declaration: Declaration, scenario: Parity, found: Observation
-) -> Iterator[list[Entries]]:
-    """Those with the largest effect come first. Stages that agreed rule some out."""
-    run = declaration.applied_to(scenario.run)
-    options, samples = run.options, found.steps[0].samples
-
-    def each(name: str, *values: Any) -> list[Entries]:
-        return [{name: value} for value in values]
-
-    if samples and options["per_device_train_batch_size"] < len(found.rewarded[0]):
-        yield each("micro_batches", "observed")
-    if failure.stage in ("masks", "rewards", "log-probs", "metrics"):
-        return
-    advantages_may_differ = failure.stage == "advantages" or not samples or samples[0].advantage is None
-    if options["mask_truncated_completions"]:
-        yield each("truncated_in_baseline", False, True)
-        yield each("empty_in_mean", False, True)
-    if advantages_may_differ:
-        yield each("std_correction", 0, 1)
-    if options["beta"] and run.algorithm == "grpo":
-        estimators = each("kl_estimator", "k3", "k2", "k1", "abs")
-        estimators += each("kl_clamp", 10.0, 20.0, 5.0) + each("kl_log_ratio_clamp", 20.0, 10.0, 5.0)
-        if "use_bias_correction_kl" not in run.pinned:
-            other = {"options": {"use_bias_correction_kl": not options["use_bias_correction_kl"]}}
-            estimators += [other, *(entries | other for entries in estimators)]
-        yield estimators
-    if advantages_may_differ:
-        # Together, since where the spread is tiny neither comes near by itself
-        epsilons = each("std_epsilon", 1e-6, 1e-8, 0.0, 1e-5, 1e-4)
-        yield epsilons + [entries | {"std_correction": 0} for entries in epsilons]
+def is_only_the_step_wrong(found: Observation, exact: Observation) -> bool:
+    """Whether the gradients that are read from Adam's moments are right."""
+    if not found.by_adam:
+        return False
+    given, right = (
+        flattened(step.by_sgd for steps in each.by_adam.values() for step in steps) for each in (found, exact)
+    )
+    return given.shape == right.shape and bool((given - right).norm() < MATCH / 100 * right.norm())

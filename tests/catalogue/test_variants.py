@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,7 @@ class Adapter:
         ("objective/kl-uncorrected", {"kl_estimator": "k2"}),
         ("objective/kl-uncorrected", {"kl_estimator": "k1"}),
         ("objective/kl-far-apart", {"kl_clamp": 10.0}),
+        ("objective/adamw", {"decay_all_weights": True}),
         ("masks/truncated", {"truncated_in_baseline": False}),
         ("masks/truncated-per-completion", {"empty_in_mean": False}),
         ("metrics/micro-batches", {"metrics_by_micro_batch": True}),
@@ -66,6 +68,15 @@ def test_a_convention_is_named_and_then_held_to(scenario, convention):
     assert repr(undeclared.details["convention"]) in undeclared.cause
     assert status(scenario, Adapter(convention, **convention)) == "pass"
     assert status(scenario, Adapter({}, **convention)).startswith("fail")
+
+
+def test_a_kl_clamp_after_the_ratio_is_told_from_one_before_it():
+    far = CATALOGUE["objective/kl-far-apart"]
+    scenario = replace(far, run=far.run.but(use_bias_correction_kl=True))
+    late = {"kl_clamp": 10.0, "kl_clamp_after_ratio": True}
+    assert judge(scenario, Adapter(late)).details["convention"] == late
+    assert judge(scenario, Adapter(late, **late)).status == "pass"
+    assert judge(scenario, Adapter(late, kl_clamp=10.0)).status == "fail"
 
 
 def test_an_option_that_a_subject_always_has_is_named():
