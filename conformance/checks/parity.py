@@ -60,9 +60,11 @@ def check_observation(
         return failure
     comparison = comparison_for(scenario, declaration, found)
     findings = comparison.findings(found)
+    precision = {"precision": "bf16"} if comparison.precision == "bf16" else {}
     if failure := next((finding for finding in findings if finding.fails), None):
         describe_update(failure, findings, comparison, found)
         diagnose(failure, scenario, declaration, comparison, found)
+        failure.details |= precision
         return failure
 
     further = list(further_findings)
@@ -76,7 +78,7 @@ def check_observation(
         notes.append(f"Not compared: {', '.join(unknown)}. The declared objective can give them with batch.log.")
     closest = max(findings, key=lambda finding: finding.excess)
     stages = list(dict.fromkeys(each.stage for each in findings + further))
-    return replace(closest, message=" ".join(filter(None, notes)), cause="", details={"stages": stages})
+    return replace(closest, message=" ".join(filter(None, notes)), cause="", details={"stages": stages} | precision)
 
 
 def describe_update(failure: Finding, findings: list[Finding], comparison: Comparison, found: Observation) -> None:
@@ -90,6 +92,8 @@ def describe_update(failure: Finding, findings: list[Finding], comparison: Compa
         # One number has no pattern, but the gradient that comes of it may.
         if failure.stage == "loss":
             failure.cause = next((finding.cause for finding in findings if finding.fails and finding.cause), "")
+        elif failure.stage in ("gradient", "update") and comparison.precision == "bf16":  # Only pooled does it show.
+            failure.cause = next((finding.cause for finding in reversed(updates) if finding.cause), failure.cause)
     else:
         failure.message += " The update is not finite."
         failure.cause = NOT_FINITE

@@ -1,6 +1,6 @@
 """Checking the scenario itself: a pass counts only if a wrong update would have failed."""
 
-from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -23,13 +23,20 @@ THRESHOLD_MARGIN = 1e-4
 WITH_THRESHOLDS = ("top_entropy_quantile", "use_adaptive_entropy", "steps_per_generation")
 
 
+class TooCoarse(Unsupported):
+    """bf16 cannot show what the scenario is about. That is the suite's finding, so it holds for any subject."""
+
+
 def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparison, found: Observation) -> str:
     """Gives a note on what the pass does not show."""
     exact, precision = comparison.exact, comparison.precision
     run = scenario.same_as or scenario.run
     # A variant may ignore what a scenario varies, which is the fault of neither.
-    refusal = ScenarioError if declaration.is_plain else Unsupported
-    preface = "" if declaration.is_plain else "Agrees, but as declared it shows nothing. "
+    is_plain = replace(declaration, precision="any").is_plain
+    refusal = ScenarioError if is_plain else Unsupported
+    preface = "" if is_plain else "Agrees, but as declared it shows nothing. "
+    if precision == "bf16":
+        refusal, preface = TooCoarse, preface or "Agrees, but in bf16 it shows nothing. "
     updates = [finding for finding in comparison.findings(exact) if finding.stage == "update" and not finding.details]
     widest = max((finding.bound or 0 for finding in updates), default=None)
     if widest is None:
@@ -40,18 +47,17 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
     is_proved = is_proved_by_the_tests(scenario, declaration) and not Settings.current().proves_soundness
     # What another model does is up to the installed transformers, so such a control is run every time.
     controls = {name: each for name, each in scenario.controls.items() if not is_proved or each.model != run.model}
-    unreached = [
-        repr(name)
-        for name, control in controls.items()
-        if excess(comparison, *with_steps(by_control(control, run, declaration, found))) < CONTROL_MARGINS[precision]
-    ]
-    if unreached and (declaration.is_plain or len(unreached) == len(scenario.controls)):
+    made = ((name, by_control(control, run, declaration, found)) for name, control in controls.items())
+    margin = CONTROL_MARGINS[precision]
+    unreached = [repr(name) for name, each in made if comparison.excess(each.update, len(each.steps)) < margin]
+    if unreached and (is_plain or len(unreached) == len(scenario.controls)):
         raise refusal(
             f"{preface}The update is much the same with {' or '.join(unreached)}, so the case was not reached."
         )
 
     has_thresholds = run.options["num_iterations"] > 1 or any(map(run.options.get, WITH_THRESHOLDS))
-    needs_nudge = declaration.is_plain and has_thresholds and not is_proved
+    # In bf16 the bounds allow for such values.
+    needs_nudge = is_plain and precision == "fp32" and has_thresholds and not is_proved
     if needs_nudge and is_near_threshold(run, declaration, comparison, found):
         raise ScenarioError("A value lies so near a threshold that rounding could put it on either side.")
     return f"With what the subject declares, {' or '.join(unreached)} would pass too." if unreached else ""
@@ -76,7 +82,7 @@ def is_near_threshold(run: Run, declaration: Declaration, comparison: Comparison
         lower = down.update(index)
         return {name: (value + lower[name]) / 2 for name, value in up.update(index).items()}
 
-    return excess(comparison, mean, len(up.steps)) > 1
+    return comparison.excess(mean, len(up.steps)) > 1
 
 
 def by_control(control: Run, run: Run, declaration: Declaration, found: Observation) -> Observation:
@@ -84,18 +90,3 @@ def by_control(control: Run, run: Run, declaration: Declaration, found: Observat
     if control.model != run.model:
         return by_oracle(control.but(max_steps=1), declaration, None)
     return by_oracle(control, declaration, found)
-
-
-def with_steps(observation: Observation) -> tuple[Callable[[int], Mapping[str, Tensor]], int]:
-    return observation.update, len(observation.steps)
-
-
-def excess(comparison: Comparison, update: Callable[[int], Mapping[str, Tensor]], steps: int) -> float:
-    """How far past its bound the update is, which is all that a subject has to show."""
-    return max(
-        finding.excess
-        for index in range(steps)
-        for finding in comparison.by_tensor(
-            "update", update(index), comparison.exact.update(index), comparison.rounded.update(index)
-        )
-    )

@@ -22,8 +22,15 @@ def tensor_pattern(found: Tensor, exact: Tensor, options: Mapping[str, Any]) -> 
     factor = (found @ exact / (exact @ exact)).item()
     if (found - factor * exact).norm() > FACTOR_FIT * min((found - exact).norm(), found.norm()):
         return ""
-    names = [name for name, value in suspect_factors(options).items() if math.isclose(factor, value, rel_tol=NAME_FIT)]
-    return f"A constant factor of {factor:.5g}{', which here is ' + ' or '.join(names[:3]) if names else ''}."
+    return constant_factor(factor, options)
+
+
+def constant_factor(factor: float, options: Mapping[str, Any], within: float = 0) -> str:
+    """`within` is how well the factor is known, as a fraction of it, if rounding blurs it."""
+    suspects = suspect_factors(options).items()
+    names = [name for name, value in suspects if math.isclose(factor, value, rel_tol=within or NAME_FIT)]
+    size = f"about {factor:.3g}" if within else f"{factor:.5g}"
+    return f"A constant factor of {size}{', which here is ' + ' or '.join(names[:3]) if names else ''}."
 
 
 def suspect_factors(options: Mapping[str, Any]) -> dict[str, float]:

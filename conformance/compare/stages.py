@@ -1,13 +1,14 @@
 """Comparing two observations, stage by stage, within bounds that are measured.
 
-`exact` is the reference in fp64, and `rounded` the reference in the subject's precision. The gap between them is
-what rounding alone does to a value.
+`exact` is the reference in fp64. The gap between it and the reference in the subject's precision is what rounding
+alone does to a value.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from ..api.job import TrainedSample
 from ..api.results import Finding, Stage
 from ..fixtures.observation import Observation, Sequences
 from ..fixtures.tokens import completion_pattern, prompt_pattern, shown
-from ..oracle.run import by_oracle
 from .patterns import padding_pattern, tensor_pattern, unscored_pattern
+from .scale import Scale, Updates
+from .spread import Spread, ValueOf, spread_of
 
 GAPS_ALLOWED = 4
 # Added to each bound, as a fraction of the value: one gap is a single draw, and may be near zero by luck.
@@ -33,11 +35,19 @@ OF_A_SAMPLE: dict[Stage, str] = {"advantages": "advantage", "log-probs": "log_pr
 
 @dataclass
 class Comparison:
-    exact: Observation
-    rounded: Observation
+    spread: Spread
     options: Mapping[str, Any]
     metrics: tuple[str, ...]
     compares_loss: bool
+
+    @property
+    def exact(self) -> Observation:
+        return self.spread.exact
+
+    @cached_property
+    def scale(self) -> Scale:
+        """In fp32 each tensor's own bound is tighter."""
+        return Scale.of(self.spread, self.options) if self.precision == "bf16" else Scale([], self.options)
 
     @property
     def precision(self) -> str:
@@ -50,6 +60,7 @@ class Comparison:
             for finding in self.of_step(found, index):
                 finding.message = f"Step {index + 1}: {finding.message}"
                 findings.append(finding)
+        findings += self.scale.findings(found.update, len(found.steps))
         updates = [finding for finding in findings if finding.stage == "update"]
         if updates and not any(finding.fails for finding in updates):
             # A right trainer may keep its advantages, log-probs or gradients in another form.
@@ -57,7 +68,6 @@ class Comparison:
         return findings
 
     def of_step(self, found: Observation, index: int) -> Iterator[Finding]:
-        observations = found, self.exact, self.rounded
         if differing := unmatched(found.rewarded[index], self.exact.rewarded[index], "rewarded"):
             if not self.exact.rewarded[index]:
                 differing.cause = "A rollout was sampled while the last one was still in use."
@@ -71,25 +81,37 @@ class Comparison:
             yield from self.logged("loss", "loss", found, index)
         # Subjects differ on whether the gradient that they show is clipped yet.
         if step.gradients and not self.options["max_grad_norm"]:
-            gradients = (each.steps[index].gradients or {} for each in observations)
-            yield from (replace(finding, is_diagnostic=True) for finding in self.by_tensor("gradient", *gradients))
-        yield from self.by_tensor("update", *(each.update(index) for each in observations))
+            gradients = self.by_tensor("gradient", step.gradients, lambda each: each.steps[index].gradients or {})
+            yield from (replace(finding, is_diagnostic=True) for finding in gradients)
+        yield from self.of_update(found.update(index), index)
         for name in self.metrics:
             yield from self.logged("metrics", name, found, index)
 
+    def of_update(self, update: Mapping[str, Tensor], index: int) -> Iterator[Finding]:
+        return self.by_tensor("update", update, lambda each: self.spread.update(each, index))
+
+    def excess(self, update: Updates, steps: int) -> float:
+        """How far past its bound the update is, which is all that a subject has to show."""
+        findings = [finding for index in range(steps) for finding in self.of_update(update(index), index)]
+        return max(finding.excess for finding in [*findings, *self.scale.findings(update, steps)])
+
     def before_loss(self, found: Observation, index: int) -> Iterator[Finding]:
-        samples = [each.steps[index].samples for each in (found, self.exact, self.rounded)]
-        given_keys, keys = ([key_of(sample) for sample in counted(each)] for each in samples[:2])
-        if samples[0] and (differing := unmatched(given_keys, keys, "trained on")):
+        def keys_of(observation: Observation) -> list[Sequences]:
+            return [key_of(sample) for sample in counted(observation.steps[index].samples)]
+
+        samples, given_keys, keys = found.steps[index].samples, keys_of(found), keys_of(self.exact)
+        if any(Counter(keys_of(each)) != Counter(keys) for each in [*self.spread.roundings, *self.spread.shifted]):
+            return  # Rounding decides which samples are trained on.
+        if samples and (differing := unmatched(given_keys, keys, "trained on")):
             if len(given_keys) < len(keys) and not differing.cause:
                 differing.cause = "Whole completions are masked, or a mask that ends early has emptied the shortest."
             yield differing
             return
         yield Finding("masks", 0, 0, "the tokens agree.")
         by_sample = {
-            stage: self.by_sample(stage, keys, *(sorted_values(each, attribute) for each in samples))
+            stage: self.by_sample(stage, keys, found, index)
             for stage, attribute in OF_A_SAMPLE.items()
-            if samples[0] and all(getattr(sample, attribute) is not None for sample in samples[0])
+            if samples and all(getattr(sample, attribute) is not None for sample in samples)
         }
         # If the advantages are right, a wrong logged reward is a matter for metrics/.
         is_excused = "advantages" in by_sample and not by_sample["advantages"].fails
@@ -109,17 +131,21 @@ class Comparison:
         exact, value = self.exact.steps[index].log.get(name), found.steps[index].log.get(name)
         if exact is None or value is None or (math.isnan(exact) and math.isnan(value)):
             return
-        pairs = zip(self.exact.steps, self.rounded.steps, strict=True)
-        gaps = [abs(one.log[name] - other.log[name]) for one, other in pairs if name in one.log]
+        gaps = [self.spread.gap(logged_at(step, name)) for step in range(len(self.exact.steps))]
         gap = max(filter(math.isfinite, gaps), default=0)
+        # In a count, such as of clipped tokens, a token that flips one way would hide one that flips the other.
+        moves = [abs(each.steps[index].log.get(name, exact) - exact) for each in self.spread.shifted]
+        flips = sum(filter(math.isfinite, moves))
         # A loss is a sum of terms of about 1 that may cancel, so its size says little about its rounding.
-        bound = GAPS_ALLOWED * gap + self.floor(stage) * max(abs(exact), 1)
+        bound = GAPS_ALLOWED * gap + flips + self.floor(stage) * max(abs(exact), 1)
         yield Finding(stage, abs(value - exact), bound, f"{name} is {value:.7g}, and should be {exact:.7g}.")
 
-    def by_sample(
-        self, stage: Stage, keys: list[Sequences], found: list[Tensor], exact: list[Tensor], rounded: list[Tensor]
-    ) -> Finding:
-        finding = self.measure(stage, f"the {stage}", *map(flattened, (found, exact, rounded)))
+    def by_sample(self, stage: Stage, keys: list[Sequences], observation: Observation, index: int) -> Finding:
+        def values_of(each: Observation) -> list[Tensor]:
+            return sorted_values(each.steps[index].samples, OF_A_SAMPLE[stage])
+
+        found, exact = values_of(observation), values_of(self.exact)
+        finding = self.measure(stage, f"the {stage}", flattened(found), lambda each: flattened(values_of(each)))
         if finding.fails and list(map(len, found)) == list(map(len, exact)):
             finding.cause = tensor_pattern(flattened(found), flattened(exact), self.options)
             if stage == "log-probs" and not finding.cause:
@@ -129,13 +155,14 @@ class Comparison:
         return finding
 
     def by_tensor(
-        self, stage: Stage, found: Mapping[str, Tensor], *references: Mapping[str, Tensor]
+        self, stage: Stage, found: Mapping[str, Tensor], tensors_of: Callable[[Observation], Mapping[str, Tensor]]
     ) -> Iterator[Finding]:
-        exact, rounded = references
+        def tensor_of(name: str) -> ValueOf:
+            return lambda each: tensors_of(each)[name]
+
+        exact = tensors_of(self.exact)
         given = {name: found.get(name, torch.zeros_like(value)) for name, value in exact.items()}
-        findings = [
-            self.measure(stage, f"the {stage} of {name}", given[name], exact[name], rounded[name]) for name in given
-        ]
+        findings = [self.measure(stage, f"the {stage} of {name}", given[name], tensor_of(name)) for name in given]
         wrong = sum(finding.fails for finding in findings)
         findings.sort(key=lambda finding: -finding.excess)
         if wrong and all(given[name].shape == exact[name].shape for name in given):
@@ -143,13 +170,15 @@ class Comparison:
             findings[0].cause = tensor_pattern(flattened(given.values()), flattened(exact.values()), self.options)
         yield from findings
 
-    def measure(self, stage: Stage, what: str, found: Tensor, exact: Tensor, rounded: Tensor) -> Finding:
+    def measure(self, stage: Stage, what: str, found: Tensor, value_of: ValueOf) -> Finding:
         """The error and the bound are fractions of the norm of the exact value, unless that is 0."""
+        exact = value_of(self.exact)
         if found.shape != exact.shape:
             return Finding(stage, None, None, f"{what}: {list(found.shape)} values, not {list(exact.shape)}.")
         size = exact.norm().item()
         error = (found - exact).norm().item() / (size or 1)
-        bound = GAPS_ALLOWED * (rounded - exact).norm().item() / (size or 1) + (self.floor(stage) if size else 0)
+        allowed = GAPS_ALLOWED * self.spread.gap(value_of) + self.spread.flips(value_of)
+        bound = allowed / (size or 1) + (self.floor(stage) if size else 0)
         if not size:
             return Finding(stage, error, bound, f"{what} should be zero.", {"zero": True})
         ratio = found.norm().item() / size
@@ -161,10 +190,9 @@ class Comparison:
 
 
 def comparison_for(scenario: Parity, declaration: Declaration, found: Observation) -> Comparison:
-    run = scenario.same_as or scenario.run
-    exact, rounded = by_oracle(run, declaration, found), by_oracle(run, declaration, found, fp64=False)
+    spread = spread_of(scenario.same_as or scenario.run, declaration, found)
     options = declaration.applied_to(scenario.run).options
-    return Comparison(exact, rounded, options, scenario.metrics, declaration.logged_loss == "objective")
+    return Comparison(spread, options, scenario.metrics, declaration.logged_loss == "objective")
 
 
 def update_error(found: Observation, exact: Observation) -> float:
@@ -174,6 +202,10 @@ def update_error(found: Observation, exact: Observation) -> float:
         given, right = flattened(found.update(index).values()), flattened(exact.update(index).values())
         errors.append(((given - right).norm() / (right.norm() or 1)).item() if given.shape == right.shape else math.inf)
     return max(math.inf if math.isnan(error) else error for error in errors)
+
+
+def logged_at(index: int, name: str) -> ValueOf:
+    return lambda each: torch.tensor(each.steps[index].log.get(name, math.nan), dtype=torch.float64)
 
 
 def flattened(tensors: Iterable[Tensor]) -> Tensor:

@@ -14,17 +14,21 @@ from ..fixtures.runs import observe, pristine_model
 from . import load
 from .inputs import InputsTrainer
 from .recording import recording
+from .rounding import Rounding, rounded_as
 from .trainer import Variant
 
 # A step that takes a weight this far from its start has failed already, and could make the oracle overflow.
 DIVERGED = 30
 
 
-def by_oracle(run: Run, declaration: Declaration, following: Observation | None, **how: Any) -> Observation:
+def by_oracle(
+    run: Run, declaration: Declaration, following: Observation | None, rounding: Rounding | None = None, **how: Any
+) -> Observation:
     variant = Variant(declaration.for_run(run), following=following, **how)
     run = declaration.applied_to(run).plainly()
     try:
-        return replace(observe(Oracle(variant), run.but(bf16=False) if variant.fp64 else run), followed=following)
+        observed = observe(Oracle(variant, rounding), run.but(bf16=False) if variant.fp64 else run)
+        return replace(observed, followed=following)
     except (Mismatch, Crash) as error:
         details = getattr(error, "traceback", "")
         raise ScenarioError(f"The oracle could not make this run: {error}", details) from error
@@ -35,9 +39,11 @@ class Oracle:
     """The oracle as a subject, so that it is driven as any other is."""
 
     variant: Variant
+    rounding: Rounding | None = None
 
     def train(self, job: Job) -> None:
-        trainer = recording(InputsTrainer)(self.model(job), self.config(job), job, self.variant)
+        trainer_class = rounded_as(self.rounding, InputsTrainer) if self.rounding else InputsTrainer
+        trainer = recording(trainer_class)(self.model(job), self.config(job), job, self.variant)
         trainer.job, following = job, self.variant.following
         to_follow = list(following.steps) if following else []
 

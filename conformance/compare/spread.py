@@ -1,0 +1,94 @@
+"""How far rounding alone can take a value, measured by running the oracle."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from scenarios.kinds import Run
+
+from ..api.declaration import FUNCTIONS, Declaration
+from ..fixtures.observation import Observation
+from ..oracle.rounding import Rounding
+from ..oracle.run import by_oracle
+
+DRAWS = 3  # In bf16, beside the run as autocast rounds it
+SHIFT = 4  # In root-mean-square errors of a log-prob
+
+ValueOf = Callable[[Observation], Tensor]
+
+
+@dataclass
+class Spread:
+    exact: Observation  # In fp64
+    roundings: Sequence[Observation]  # In the subject's precision
+    # In fp64, with all that meets a threshold moved up, and down, as far as bf16 could move it
+    shifted: Sequence[Observation] = ()
+    updates: dict[tuple[int, int], dict[str, Tensor]] = field(default_factory=dict, repr=False)
+
+    def update(self, observation: Observation, index: int) -> dict[str, Tensor]:
+        """Of one of these runs. It is kept, as it is asked for once for each tensor."""
+        if (key := (id(observation), index)) not in self.updates:
+            self.updates[key] = observation.update(index)
+        return self.updates[key]
+
+    def update_of(self, index: int, name: str) -> ValueOf:
+        return lambda observation: self.update(observation, index)[name]
+
+    def gap(self, value_of: ValueOf) -> float:
+        exact = value_of(self.exact)
+        return root_mean_square([(value_of(each) - exact).norm().item() for each in self.roundings])
+
+    def flips(self, value_of: ValueOf) -> float:
+        """The effect of every token that could fall on either side of a threshold. What is smooth cancels."""
+        if not self.shifted:
+            return 0
+        up, down = map(value_of, self.shifted)
+        return (up + down - 2 * value_of(self.exact)).norm().item()
+
+
+def spread_of(run: Run, declaration: Declaration, found: Observation) -> Spread:
+    exact, rounded = by_oracle(run, declaration, found), by_oracle(run, declaration, found, fp64=False)
+    if not declaration.applied_to(run).options["bf16"]:
+        return Spread(exact, [rounded])
+    drawn = [by_oracle(run, declaration, found, Rounding(draw + 1), fp64=False) for draw in range(DRAWS)]
+    spread = Spread(exact, [rounded, *drawn])
+    if meets_thresholds(run, declaration):
+        shift = SHIFT * log_prob_error(spread)
+        spread.shifted = [by_oracle(run, declaration, found, Rounding(shift=sign * shift)) for sign in (1, -1)]
+    return spread
+
+
+def meets_thresholds(run: Run, declaration: Declaration) -> bool:
+    options = declaration.applied_to(run).options
+    accumulation = options["gradient_accumulation_steps"]
+    return bool(
+        accumulation % (options.get("steps_per_generation", accumulation) * options["num_iterations"])
+        or options.get("top_entropy_quantile", 1) < 1
+        or options.get("use_adaptive_entropy")
+        or run.recording.sampler_gap
+        or run.recording.answers
+        or (options["beta"] and any(name.startswith("kl_") for name in declaration.conventions))
+        or any(getattr(declaration, name) for name in FUNCTIONS)
+    )
+
+
+def log_prob_error(spread: Spread) -> float:
+    """A token's, in the step where it is largest."""
+    errors = []
+    for index, step in enumerate(spread.exact.steps):
+        gaps = [
+            torch.as_tensor(sample.log_probs) - torch.as_tensor(right.log_probs)
+            for each in spread.roundings
+            for sample, right in zip(each.steps[index].samples or [], step.samples or [], strict=False)
+            if sample.completion_ids == right.completion_ids
+        ]
+        # From the median, which a token with a log-prob of -100,000 does not move
+        errors += [1.5 * torch.cat(gaps).abs().median().item()] if sum(map(len, gaps)) else []
+    return max(errors, default=0)
+
+
+def root_mean_square(values: Sequence[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values))
