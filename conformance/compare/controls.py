@@ -86,6 +86,8 @@ def is_near_threshold(run: Run, declaration: Declaration, comparison: Comparison
 
 
 def by_control(control: Run, run: Run, declaration: Declaration, found: Observation) -> Observation:
+    # Or the subject's fixed value would take the place of the control's, for the very option that the run is about.
+    control = replace(control, pinned=control.pinned | run.pinned)
     # Another model has other weights, so it cannot follow. Its first step is enough.
     if control.model != run.model:
         return by_oracle(control.but(max_steps=1), declaration, None)

@@ -17,7 +17,7 @@ from torch import Tensor
 from scenarios.kinds import Parity
 
 from ..api.declaration import Declaration
-from ..api.job import TrainedSample
+from ..api.job import Step, TrainedSample
 from ..api.results import Finding, Stage
 from ..fixtures.observation import Observation, Sequences
 from ..fixtures.tokens import completion_pattern, prompt_pattern, shown
@@ -141,8 +141,10 @@ class Comparison:
         yield Finding(stage, abs(value - exact), bound, f"{name} is {value:.7g}, and should be {exact:.7g}.")
 
     def by_sample(self, stage: Stage, keys: list[Sequences], observation: Observation, index: int) -> Finding:
+        given_by_token, due_by_token = (has_token_advantages(each.steps[index]) for each in (observation, self.exact))
+
         def values_of(each: Observation) -> list[Tensor]:
-            return sorted_values(each.steps[index].samples, OF_A_SAMPLE[stage])
+            return sorted_values(each.steps[index].samples, OF_A_SAMPLE[stage], given_by_token or due_by_token)
 
         found, exact = values_of(observation), values_of(self.exact)
         finding = self.measure(stage, f"the {stage}", flattened(found), lambda each: flattened(values_of(each)))
@@ -152,6 +154,8 @@ class Comparison:
                 errors = [(one - other).abs().max().item() for one, other in zip(found, exact, strict=True)]
                 lengths = [len(prompt) for prompt, _ in sorted(keys)]
                 finding.cause = unscored_pattern(found, exact) or padding_pattern(lengths, errors)
+        if finding.fails and stage == "advantages" and given_by_token and not due_by_token:
+            finding.cause = "There is one for each token. If that is on purpose, declare `token_advantages`."
         return finding
 
     def by_tensor(
@@ -235,10 +239,17 @@ def unmatched(found: list[Sequences], exact: list[Sequences], verb: str) -> Find
     return Finding("masks", None, None, message, cause=completion_pattern(wrong, right[1]))
 
 
-def sorted_values(samples: list[TrainedSample] | None, attribute: str) -> list[Tensor]:
+def has_token_advantages(step: Step) -> bool:
+    return any(
+        sample.advantage is not None and torch.as_tensor(sample.advantage).ndim for sample in counted(step.samples)
+    )
+
+
+def sorted_values(samples: list[TrainedSample] | None, attribute: str, by_token: bool) -> list[Tensor]:
     """Equal completions of one prompt may be in different groups, so their values are put in order too."""
-    pairs = [
-        (key_of(sample), torch.as_tensor(getattr(sample, attribute), dtype=torch.float64, device="cpu").flatten())
-        for sample in counted(samples)
-    ]
+    pairs = []
+    for sample in counted(samples):
+        values = torch.as_tensor(getattr(sample, attribute), dtype=torch.float64, device="cpu")
+        is_shared = by_token and not values.ndim
+        pairs.append((key_of(sample), values.expand(len(sample.completion_ids)) if is_shared else values.flatten()))
     return [values for _, values in sorted(pairs, key=lambda pair: (pair[0], pair[1].tolist()))]
