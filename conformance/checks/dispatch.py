@@ -48,6 +48,8 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
             result = result_of_finding(scenario, check(as_run, launcher))
         if result.status == "pass":
             result = weigh(result, as_run, launcher)
+        elif unseen := launcher.unseen_stages():
+            result.details["unseen"] = unseen
     except Exception as error:
         result = result_of_error(scenario, error)
         may_decline |= isinstance(error, TooCoarse) and not scenario.run.options["bf16"]

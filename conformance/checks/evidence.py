@@ -49,6 +49,15 @@ class Witness(Launcher):
     def found(self) -> Observation:
         return self.observations[0]
 
+    def unseen_stages(self) -> list[str]:
+        """Those that the subject reported too little for. A fault in one shows first at a later stage."""
+        steps = [step for found in self.observations for step in found.steps]
+        samples = [sample for step in steps for sample in step.samples or []]
+        if not all(step.samples for step in steps):
+            return ["advantages", "log-probs"]
+        lacks = {"advantages": "advantage", "log-probs": "log_probs"}
+        return [stage for stage, name in lacks.items() if any(getattr(each, name) is None for each in samples)]
+
     @contextmanager
     def watching(self, scenario: Scenario) -> Iterator[None]:
         """The oracle neither offloads nor wraps, so what is seen is the subject's."""

@@ -10,6 +10,7 @@ from grpo_runtime.terminal import printable
 
 from ..api.declaration import FUNCTIONS
 from ..api.lookup import scenario_named
+from ..api.proposals import proposal
 from ..api.results import Change, Result
 from ..api.text import storable
 from ..api.versions import installed_versions
@@ -83,7 +84,7 @@ class Report:
 
     def advice(self) -> list[str]:
         """What is worth saying once, and not of each scenario."""
-        notes = []
+        notes = [text] if (text := proposal(self.results)) else []
         if self.results and all(result.status == "unsupported" for result in self.results):
             core = [result for result in self.results if scenario_named(result.scenario).core]
             ((reason, _),) = Counter(result.message for result in core or self.results).most_common(1)
