@@ -1,9 +1,13 @@
 """Subclasses of TRL's trainer that go their own way round its methods."""
 
+import functools
+
 import pytest
 import torch
 import trl
+from torch.nn.functional import pad
 
+from conformance.api.known_failures import with_known
 from conformance.checks.dispatch import judge
 from conformance.subjects.trl.releases import FEATURES_SINCE, LOSS_TYPES_SINCE, has_feature, lacks_loss_type
 from conformance.subjects.trl.trainer import TrlSubject, playing
@@ -45,6 +49,90 @@ class OwnStep(trl.GRPOTrainer):
 def test_a_right_subclass_passes_whatever_it_keeps_inside(trainer_class, scenario):
     result = result_of(scenario, trainer_class)
     assert result.status == "pass", result.message
+
+
+def with_rows(inputs, rows):
+    return {name: each[rows] if getattr(each, "ndim", 0) else each for name, each in inputs.items()}
+
+
+class SortedByLength(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        inputs.update(with_rows(inputs, inputs["completion_mask"].sum(1).argsort()))
+        return super()._compute_loss(model, inputs)
+
+
+class PaddedWider(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        shape = inputs["completion_ids"].shape
+        wider = {name: pad(each, (0, 3)) for name, each in inputs.items() if getattr(each, "shape", None) == shape}
+        wider |= {name: pad(inputs[name], (2, 0)) for name in ("prompt_ids", "prompt_mask")}
+        return super()._compute_loss(model, inputs | wider)
+
+
+class ScoredInChunks(trl.GRPOTrainer):
+    def _get_per_token_logps_and_entropies(self, model, input_ids, attention_mask, *args, **kwargs):
+        if len(input_ids) <= 3:
+            return super()._get_per_token_logps_and_entropies(model, input_ids, attention_mask, *args, **kwargs)
+        chunks = zip(input_ids.split(3), attention_mask.split(3), strict=True)
+        parts = [self._get_per_token_logps_and_entropies(model, *chunk, *args, **kwargs) for chunk in chunks]
+        return tuple(None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True))
+
+
+class ScoredTwice(trl.GRPOTrainer):
+    """First with other embeddings, as for a metric."""
+
+    def _compute_loss(self, model, inputs):
+        ids, mask = (torch.cat([inputs[f"prompt_{part}"], inputs[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+        with model.get_input_embeddings().register_forward_hook(lambda *call: 2 * call[-1]):
+            self._get_per_token_logps_and_entropies(model, ids, mask, inputs["completion_ids"].size(1))
+        return super()._compute_loss(model, inputs)
+
+
+class Wrapped(trl.GRPOTrainer):
+    """It wraps a method of the instance, and takes entries out of its inputs."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        score = self._get_per_token_logps_and_entropies
+        self._get_per_token_logps_and_entropies = functools.wraps(score)(
+            lambda model, input_ids, attention_mask, logits_to_keep, *args, **kwargs: score(
+                model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
+            )
+        )
+
+    def _prepare_inputs(self, generation_batch):
+        return dict(super()._prepare_inputs(generation_batch))
+
+    def _compute_loss(self, model, inputs):
+        return super()._compute_loss(model=model, inputs={name: inputs.pop(name) for name in list(inputs)})
+
+
+HARMLESS = [Reordering, SortedByLength, PaddedWider, ScoredInChunks, ScoredTwice, Wrapped]
+# One known failure from before the log-probs, one in them, and two from after them
+KNOWN = ["resume/reused-rollout", "logprobs/dropout", "masks/overflow-in-tool-tokens", "metrics/flat-groups"]
+
+
+@pytest.mark.parametrize("trainer_class", HARMLESS)
+@pytest.mark.parametrize("scenario", KNOWN)
+def test_a_harmless_subclass_has_trls_known_failures_and_no_others(trainer_class, scenario):
+    result = with_known(result_of(scenario, trainer_class), TrlSubject().inherited_failures)
+    assert result.status == "known", result.message
+
+
+@pytest.mark.parametrize("trainer_class", HARMLESS)
+def test_a_harmless_subclass_still_has_its_log_probs_compared(trainer_class):
+    result = result_of("masks/tool-tokens-in-ratio", trainer_class)
+    assert result.status == "pass", result.message
+    assert "log-probs" in result.details["stages"]
+
+
+def test_wrong_log_probs_are_still_named_among_reordered_rows():
+    class Hot(Reordering):
+        def _compute_loss(self, model, inputs):
+            with model.get_input_embeddings().register_forward_hook(lambda *call: 1.1 * call[-1]):
+                return super()._compute_loss(model, inputs)
+
+    assert result_of("objective/one-step", Hot).stage == "log-probs"
 
 
 def test_a_wrong_one_cannot_hide_by_going_round_compute_loss():

@@ -1,19 +1,43 @@
 """Recording a TRL trainer's inputs and log-probs, for diagnosis and for the order of its micro-batches."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
 from ...api.job import Job, TrainedSample
 from ...private.trl import after_computing_log_probs, after_each_call, after_preparing_micro_batch
 from ..callback import Reporter
 
 
+class ScoredRow(NamedTuple):
+    """Without the padding on its left."""
+
+    ids: list[int]
+    mask: list[int]
+    log_probs: dict[int, float]  # By position
+
+
+@dataclass
+class Scored:
+    ids_BL: Tensor
+    mask_BL: Tensor
+    log_probs_BT: Tensor
+
+    def rows(self) -> Iterator[ScoredRow]:
+        lists = self.ids_BL.tolist(), self.mask_BL.tolist(), self.log_probs_BT.tolist()
+        for ids, mask, values in zip(*lists, strict=True):
+            if 1 in mask:
+                start = mask.index(1)
+                yield ScoredRow(ids[start:], mask[start:], dict(enumerate(values, len(ids) - len(values) - start)))
+
+
 @dataclass
 class MicroBatch:
     inputs: Any
-    log_probs: list[Any] = field(default_factory=list)
+    prepared: dict[str, Any]  # As it first was, since a subclass may take entries out
+    scored: list[Scored] = field(default_factory=list)
 
 
 class TrlReporter(Reporter):
@@ -21,13 +45,19 @@ class TrlReporter(Reporter):
         super().__init__(job, self.take)
         self.batches: list[MicroBatch] = []
         self.losses: list[float] = []
-        after_preparing_micro_batch(trainer, lambda inputs: self.batches.append(MicroBatch(inputs)))
+        after_preparing_micro_batch(trainer, self.record_micro_batch)
         after_computing_log_probs(trainer, self.record_log_probs)
-        after_each_call(trainer, "training_step", lambda loss: self.losses.append(float(loss)))
+        after_each_call(trainer, "training_step", lambda loss, *_: self.losses.append(float(loss)))
 
-    def record_log_probs(self, result: Any) -> None:
-        if torch.is_grad_enabled() and self.batches:
-            self.batches[-1].log_probs.append(result)
+    def record_micro_batch(self, inputs: Any) -> None:
+        self.batches.append(MicroBatch(inputs, dict(inputs) if isinstance(inputs, Mapping) else {}))
+
+    def record_log_probs(self, ids_BL: Any, mask_BL: Any, log_probs_BT: Any) -> None:
+        """Only those that a gradient reaches are trained on, however often the rows are scored."""
+        are_matrices = all(isinstance(each, Tensor) and each.ndim == 2 for each in (ids_BL, mask_BL, log_probs_BT))
+        if self.batches and are_matrices and log_probs_BT.requires_grad and len(ids_BL) == len(log_probs_BT):
+            batch, scored = self.batches[-1], Scored(ids_BL, mask_BL, log_probs_BT.detach())
+            log_probs_BT.register_hook(lambda _: batch.scored.append(scored))
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self.batches = []
@@ -47,16 +77,25 @@ class TrlReporter(Reporter):
 
 
 def samples_of(batch: MicroBatch) -> list[TrainedSample]:
-    inputs, log_probs_BT = batch.inputs, batch.log_probs[0][0] if len(batch.log_probs) == 1 else None
-    advantages, masks_BT = inputs["advantages"], (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
-    if log_probs_BT is not None and log_probs_BT.shape != masks_BT.shape:
-        log_probs_BT = None
-    return [
-        TrainedSample(
-            inputs["prompt_ids"][index][inputs["prompt_mask"][index].bool()].tolist(),
-            inputs["completion_ids"][index][mask_T].tolist(),
-            advantages[index].item() if advantages[index].numel() == 1 else None,
-            None if log_probs_BT is None else log_probs_BT[index][mask_T].tolist(),
-        )
-        for index, mask_T in enumerate(masks_BT)
-    ]
+    inputs, rows = {**batch.prepared, **batch.inputs}, [row for each in batch.scored for row in each.rows()]
+    samples = []
+    for index, mask_T in enumerate((inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()):
+        prompt = inputs["prompt_ids"][index][inputs["prompt_mask"][index].bool()].tolist()
+        completion, advantages_T = inputs["completion_ids"][index].tolist(), inputs["advantages"][index]
+        counted = mask_T.nonzero()[:, 0].tolist()
+        # TRL trims a micro-batch's columns, but not those of advantages for each token.
+        advantage = advantages_T.item() if advantages_T.numel() == 1 else advantages_T[counted].tolist()
+        log_probs = log_probs_in(rows, prompt + completion, [len(prompt) + position for position in counted])
+        samples.append(TrainedSample(prompt, [completion[position] for position in counted], advantage, log_probs))
+    return samples
+
+
+def log_probs_in(rows: list[ScoredRow], ids: list[int], positions: list[int]) -> list[float] | None:
+    """A row is found by its tokens, since a subclass may reorder, split or pad what it scores."""
+    if not positions:
+        return []
+    end = positions[-1] + 1
+    matching = [row for row in rows if row.ids[:end] == ids[:end] and positions[0] in row.log_probs]
+    # A masked completion may begin with the same tokens, and its log-probs are not computed.
+    row = max(matching, key=lambda row: sum(row.mask[:end]), default=None)
+    return [row.log_probs[position] for position in positions] if row else None
