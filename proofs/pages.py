@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trl import GRPOConfig, RLOOConfig
 
+from conformance.reporting.coverage import coverage_of, items_of
 from neuron_impl.config import StaticOptions
 from neuron_impl.trl_options import HONOURED, REFUSED, WITHOUT_EFFECT
 from scenarios import CATALOGUE
@@ -16,6 +17,16 @@ MADE = "`python -m proofs.pages` writes this page."
 
 def scenarios_page() -> str:
     lines = ["# Scenarios", "", f"There are {len(CATALOGUE)}. Those marked * run only with `--full`. {MADE}"]
+    lines += [
+        "",
+        "## Kinds of fault",
+        "",
+        "`--require TOPIC` needs the basic kinds. Any kind can be required by its id.",
+    ]
+    lines += ["", "| Id | Basic | Scenarios |", "| --- | --- | --- |"]
+    for kind in coverage_of(items_of([])):
+        names = listed([gap.source.partition("/")[2] for gap in kind.gaps if gap.source in CATALOGUE])
+        lines.append(f"| `{kind.id}` | {'yes' if kind.is_basic else ''} | {names} |")
     for topic, scenarios in groupby(CATALOGUE.values(), lambda scenario: scenario.id.partition("/")[0]):
         lines += ["", f"## {topic}", "", "| Scenario | What must hold |", "| --- | --- |"]
         lines += [f"| `{each.id}`{' *' * each.full_only} | {each.claim} |" for each in scenarios]

@@ -81,6 +81,30 @@ def test_the_example_adapter_conforms(check):
         assert re.search(f"{scenario} +pass", process.stdout)
 
 
+RECORDED_ONLY = """
+import reference
+from conformance import Unsupported
+from conformance.subjects.reference import ReferenceSubject
+
+class Mine:
+    def train(self, job):
+        if not job.sampler:
+            raise Unsupported("It does not sample.")
+        ReferenceSubject(reference.GRPOTrainer).train(job)
+"""
+
+
+def test_a_required_topic_that_the_subject_declines_fails_the_check(check, tmp_path):
+    (tmp_path / "mine.py").write_text(RECORDED_ONLY)
+    chosen = ("-n", "0", "-k", "objective/dapo or fresh-weights", "--junit", "a.xml")
+    process = check(*chosen, "--require", "objective/gradient-scale", "sampling", "mine.py:Mine")
+    assert process.returncode == 1, process.stdout + process.stderr
+    assert "was not checked for all that is required (sampling): 1 pass" in process.stdout
+    assert "not checked (stale sampler weights" in process.stdout
+    cases = ElementTree.parse(tmp_path / "a.xml").findall(".//testcase[@classname='require']")
+    assert [len(case) for case in cases] == [0, 1]
+
+
 def test_a_worker_that_dies_is_not_a_pass(check, tmp_path):
     """It leaves a fork behind, as a data loader would."""
     train = "    def train(self, job):\n        os.fork() or time.sleep(600)\n        os._exit(0)\n"
