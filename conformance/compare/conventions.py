@@ -65,7 +65,7 @@ class Search:
 
     def nearest(self, hint: Flat) -> Flat:
         """Take the nearest of each kind in turn. A small difference shows only once the large ones are settled."""
-        rounding = 3 * update_error(self.comparison.rounded, self.comparison.exact)
+        rounding = 3 * update_error(self.comparison.spread.roundings[0], self.comparison.exact)
         chosen = dict(hint) if self.distance(hint).is_under(self.distance({})) else {}
         for _ in range(MOST_PASSES):
             before = self.distance(chosen).update
