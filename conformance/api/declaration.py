@@ -47,7 +47,7 @@ class Declaration:
     def for_run(self, run: Run) -> "Declaration":
         """Options and functions are of the subject's main algorithm, and a custom loss is used only under its name."""
         if run.algorithm == "rloo" and "grpo" in self.supports:
-            return replace(self, options={}, **dict.fromkeys(FUNCTIONS))
+            return replace(self, options={}).but(**dict.fromkeys(FUNCTIONS))
         return replace(self, objective=None) if self.has_custom_loss_type and "loss_type" in run.pinned else self
 
     @property

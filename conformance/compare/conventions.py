@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -19,19 +19,23 @@ from ..oracle.run import by_oracle
 from .stages import Comparison, comparison_for, update_error
 
 MATCH = 1e-3  # The error in the update under which a run is taken to be the same as another
+NOISE = 1e-6
 MOST_PASSES = 3
 # By subject, what has explained its failures in this process. Most of a first run's failures have the same causes.
 EXPLAINED: dict[str, Flat] = defaultdict(dict)
 
 
 class Distance(NamedTuple):
-    update: float
-    loss: float
+    first_update: float  # No KL term, ratio or momentum reaches it, so it settles the rest by itself.
+    update: float  # The furthest
+    loss: float  # Two KL terms may have one gradient.
 
     def is_under(self, other: "Distance") -> bool:
-        """Two KL terms may have one gradient, and then the loss tells them apart."""
-        is_tie = self.update < min(2 * other.update, MATCH)
-        return self.update < 0.9 * other.update or (is_tie and self.loss < other.loss / 2 and other.loss > 1e-5)
+        """The first part that differs by more than rounding decides."""
+        for mine, theirs in zip(self, other, strict=True):
+            if abs(mine - theirs) > 0.02 * min(mine, theirs) + NOISE:
+                return mine < theirs
+        return False
 
 
 class Proposal(NamedTuple):
@@ -68,14 +72,15 @@ class Search:
         rounding = 3 * update_error(self.comparison.spread.roundings[0], self.comparison.exact)
         chosen = dict(hint) if self.distance(hint).is_under(self.distance({})) else {}
         for _ in range(MOST_PASSES):
-            before = self.distance(chosen).update
+            before = self.distance(chosen)
             for candidates in self.kinds(self.declaration.but(**nested(chosen))):
                 if self.distance(chosen).update < rounding:
                     return chosen
                 for trial in [chosen | entries for entries in candidates]:
                     if self.distance(trial).is_under(self.distance(chosen)):
                         chosen = trial
-            if not self.distance(chosen).update < before / 2:
+            after = self.distance(chosen)
+            if not (after.update < 0.8 * before.update or after.first_update < 0.8 * before.first_update):
                 break
         return chosen
 
@@ -86,9 +91,10 @@ class Search:
                 exact = by_oracle(run, declaration, self.found) if entries else self.comparison.exact
                 pairs = zip(self.found.steps, exact.steps, strict=False)
                 loss = max(abs(given.log.get("loss", 0) - right.log["loss"]) for given, right in pairs)
-                self.measured[key] = Distance(update_error(self.found, exact), loss)
+                first = update_error(self.found, replace(exact, steps=exact.steps[:1]))
+                self.measured[key] = Distance(first, update_error(self.found, exact), loss)
             except ScenarioError:
-                self.measured[key] = Distance(math.inf, math.inf)
+                self.measured[key] = Distance(math.inf, math.inf, math.inf)
         return self.measured[key]
 
     def passes(self, entries: dict[str, Any]) -> bool:
@@ -136,7 +142,8 @@ class Search:
             yield each("std_correction", 0, 1)
         if has_steps:
             yield fixed("lr_scheduler_type", "constant", "linear", "cosine")
-            yield fixed("beta", 0.0, 0.1, 0.05, 0.04, 0.02, 0.01, 0.001)
+            if betas := fixed("beta", 0.1, 0.05, 0.04, 0.02, 0.01, 0.001):
+                yield fixed("beta", 0.0) + together(betas, each("kl_estimator", "k3", "k2"))
         if options["num_iterations"] > 1 or "steps_per_generation" in options:
             yield fixed("epsilon", 0.2, 0.1, 0.3, 1e6) + fixed("epsilon_high", 0.28)
         if options["beta"] and is_grpo:
