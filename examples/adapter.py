@@ -1,4 +1,6 @@
-"""An adapter for a trainer that is not a subclass of TRL's, here a bare loop that handles on-policy DAPO with SGD.
+"""An adapter that uses the job as it comes, in token ids: a bare loop of on-policy DAPO with SGD.
+
+For a script that calls `generate` and has Adam, start from `grpo-check --new-adapter`.
 
 grpo-check examples/adapter.py:BareLoop
 """
@@ -7,22 +9,21 @@ import torch
 
 from conformance import Job, Unsupported
 
-# The options that this loop takes, and those for which it has only one value. It declines a job with any other.
-TAKEN = ("num_generations", "per_device_train_batch_size", "temperature", "learning_rate", "max_completion_length")
-WITHOUT_EFFECT = ("seed", "shuffle_dataset", "top_k", "top_p", "epsilon", "use_bias_correction_kl", "lr_scheduler_type")
-FIXED = {"loss_type": "dapo", "optim": "sgd", "beta": 0, "max_grad_norm": 0, "scale_rewards": "group", "bf16": False}
-FIXED |= {"max_steps": 1, "num_iterations": 1, "gradient_accumulation_steps": 1, "weight_decay": 0}
-FIXED |= {"mask_truncated_completions": False}
-
 
 class BareLoop:
-    conformance = {"std_epsilon": 1e-6}
+    conformance = {
+        "takes": [
+            *("num_generations", "per_device_train_batch_size", "max_completion_length", "learning_rate", "max_steps"),
+            "temperature",
+        ],
+        "fixed": {"loss_type": "dapo", "optim": "sgd"},
+        "std_epsilon": 1e-6,
+    }
 
     def train(self, job: Job) -> None:
         options = job.options
-        for name, value in options.items():
-            if name not in TAKEN + WITHOUT_EFFECT and value != FIXED.get(name):
-                raise Unsupported(f"{name}={value!r} is not handled.")
+        if options["max_steps"] > 1:
+            raise Unsupported("Only one step is taken.")
         if job.sampler is None or len(job.reward_funcs) > 1 or not isinstance(job.rows[0]["prompt"], str):
             raise Unsupported("Only recorded rollouts of plain prompts, with one reward, are handled.")
 
