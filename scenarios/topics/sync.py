@@ -27,6 +27,8 @@ def sync(name: str, claim: str, run: Run, fault: ServerFault | None = None, full
     controls = {"half the step": run.but(learning_rate=run.options["learning_rate"] / 2)}
     if run.options.get("vllm_overlap"):
         controls = {"no correction": run.but(vllm_importance_sampling_correction=False)}
+    if run.options["top_k"]:
+        controls = {"no filters": run.but(top_k=0, top_p=1.0, min_p=None), "temperature 1": run.but(temperature=1.0)}
     is_plain = run.model.lora and not run.model.modules_to_save and run.options.get("vllm_sync") != "merged"
     sends_adapter = is_plain and fault != ServerFault("without_adapters")
     return Sync(f"sync/{name}", claim, run, controls, sends_adapter=sends_adapter, trouble=fault, full_only=full)
