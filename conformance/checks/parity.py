@@ -51,6 +51,8 @@ def check_observation(
     scenario: Parity, declaration: Declaration, found: Observation, further_findings: Iterable[Finding]
 ) -> Finding:
     """`further_findings` are read only if the run agrees with the oracle's."""
+    if declaration.selection and scenario.run.recording.reversed_in_rollouts_of:
+        scenario = replace(scenario, same_as=None)  # A rule may break ties by position, so it is held to this order.
     run = declaration.applied_to(scenario.run)
     is_order_unknown = declaration.micro_batches == "observed" and not all(step.samples for step in found.steps)
     logs_by_micro_batch = bool(scenario.metrics and declaration.conventions.get("metrics_by_micro_batch"))
@@ -71,14 +73,20 @@ def check_observation(
     if failure := next((finding for finding in further if finding.fails), None):
         return failure
 
-    notes = [check_sound(scenario, declaration, comparison, found), *(finding.message for finding in further)]
+    not_checked = dict(found.not_checked)
+    if unreached := check_sound(scenario, declaration, comparison, found):
+        not_checked["controls"] = unreached
     if missing := comparison.not_logged(found):
         raise Unsupported(f"All that is logged agrees, but the log has no {', '.join(missing)}.")
+    if blurred := comparison.lost_in_rounding():
+        not_checked["metrics"] = f"Lost in the rounding of bf16: {', '.join(blurred)}."
     if declaration.objective and (unknown := comparison.not_in_the_oracle()):
-        notes.append(f"Not compared: {', '.join(unknown)}. The declared objective can give them with batch.log.")
+        note = f"Not compared: {', '.join(unknown)}. The declared objective can give them with batch.log."
+        not_checked["metrics"] = f"{not_checked.get('metrics', '')} {note}".strip()
     closest = max(findings, key=lambda finding: finding.excess)
     stages = list(dict.fromkeys(each.stage for each in findings + further))
-    return replace(closest, message=" ".join(filter(None, notes)), cause="", details={"stages": stages} | precision)
+    message = " ".join(finding.message for finding in further if finding.message)
+    return replace(closest, message=message, cause="", details={"stages": stages, **precision}, not_checked=not_checked)
 
 
 def describe_update(failure: Finding, findings: list[Finding], comparison: Comparison, found: Observation) -> None:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from scenarios.kinds import Distribution, Graphs, Parity, Scenario, Sync
 
 from ..api.declaration import Declaration
+from ..api.results import TooCoarse
 from ..api.settings import Settings
-from ..compare.controls import TooCoarse
 
 ONLY_IN_FP32 = {
     Distribution: "Sampling is not checked in bf16, where rounding moves the edge of top-k, top-p and min-p.",

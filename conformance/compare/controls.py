@@ -9,7 +9,7 @@ from scenarios.kinds import Parity, Run
 
 from ..api.declaration import Declaration
 from ..api.job import Unsupported
-from ..api.results import ScenarioError
+from ..api.results import ScenarioError, TooCoarse
 from ..api.settings import Settings
 from ..fixtures.observation import Observation
 from ..oracle.run import by_oracle
@@ -23,20 +23,16 @@ THRESHOLD_MARGIN = 1e-4
 WITH_THRESHOLDS = ("top_entropy_quantile", "use_adaptive_entropy", "steps_per_generation")
 
 
-class TooCoarse(Unsupported):
-    """bf16 cannot show what the scenario is about. That is the suite's finding, so it holds for any subject."""
-
-
 def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparison, found: Observation) -> str:
     """Gives a note on what the pass does not show."""
     exact, precision = comparison.exact, comparison.precision
     run = scenario.same_as or scenario.run
     # A variant may ignore what a scenario varies, which is the fault of neither.
-    is_plain = replace(declaration, precision="any").is_plain
-    refusal = ScenarioError if is_plain else Unsupported
-    preface = "" if is_plain else "Agrees, but as declared it shows nothing. "
-    if precision == "bf16":
-        refusal, preface = TooCoarse, preface or "Agrees, but in bf16 it shows nothing. "
+    refusal: type[Exception] = ScenarioError if declaration.is_plain else Unsupported
+    preface = "" if declaration.is_plain else "Agrees, but as declared it shows nothing. "
+    # Nor is it a fault if bf16 is too coarse for a scenario that was not written for it.
+    if is_adapted := precision == "bf16" and CATALOGUE.get(scenario.id) is not scenario:
+        refusal, preface = TooCoarse, "Agrees, but in bf16 it shows nothing. "
     updates = [finding for finding in comparison.findings(exact) if finding.stage == "update" and not finding.details]
     widest = max((finding.bound or 0 for finding in updates), default=None)
     if widest is None:
@@ -50,14 +46,14 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
     made = ((name, by_control(control, run, declaration, found)) for name, control in controls.items())
     margin = CONTROL_MARGINS[precision]
     unreached = [repr(name) for name, each in made if comparison.excess(each.update, len(each.steps)) < margin]
-    if unreached and (is_plain or len(unreached) == len(scenario.controls)):
+    if unreached and (declaration.is_plain or is_adapted or len(unreached) == len(scenario.controls)):
         raise refusal(
             f"{preface}The update is much the same with {' or '.join(unreached)}, so the case was not reached."
         )
 
     has_thresholds = run.options["num_iterations"] > 1 or any(map(run.options.get, WITH_THRESHOLDS))
     # In bf16 the bounds allow for such values.
-    needs_nudge = is_plain and precision == "fp32" and has_thresholds and not is_proved
+    needs_nudge = declaration.is_plain and precision == "fp32" and has_thresholds and not is_proved
     if needs_nudge and is_near_threshold(run, declaration, comparison, found):
         raise ScenarioError("A value lies so near a threshold that rounding could put it on either side.")
     return f"With what the subject declares, {' or '.join(unreached)} would pass too." if unreached else ""
@@ -90,5 +86,5 @@ def by_control(control: Run, run: Run, declaration: Declaration, found: Observat
     control = replace(control, pinned=control.pinned | run.pinned)
     # Another model has other weights, so it cannot follow. Its first step is enough.
     if control.model != run.model:
-        return by_oracle(control.but(max_steps=1), declaration, None)
+        return replace(by_oracle(control.but(max_steps=1), declaration, None), reading=found.reading)
     return by_oracle(control, declaration, found)

@@ -5,9 +5,9 @@ projection on the exact one, is known far better than any of its values.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -24,19 +24,46 @@ LEFT_BY_A_FACTOR = 2  # In gaps, for a factor to be called the cause
 Updates = Callable[[int], Mapping[str, Tensor]]
 
 
-class Part(NamedTuple):
-    """One tensor's update in one step. The numbers are fractions of the exact update."""
+@dataclass(eq=False)
+class Part:
+    """One tensor's update in one step."""
 
     index: int
     name: str
-    gap: float
-    flips: float
-    rounded: list[float]  # The factor of each rounding
     exact: Tensor
+    gap: float  # This and `flips` are fractions of the exact update.
+    flips: float
+    coherence: float
+    rounded: list[float]  # The factor of each rounding
 
     @property
     def weight(self) -> float:
         return 1 / (self.gap**2 + self.flips**2 + FLOOR**2)
+
+
+@dataclass
+class Pool:
+    """Parts that are given one factor. The less rounding does to a part, the more it counts."""
+
+    what: str
+    parts: list[Part]
+    least: float
+
+    def mean(self, values: Iterable[float]) -> float:
+        weighted = sum(part.weight * value for part, value in zip(self.parts, values, strict=True))
+        return weighted / sum(part.weight for part in self.parts)
+
+    def factor(self, factors: Mapping[Part, float]) -> float:
+        return self.mean(factors[part] for part in self.parts)
+
+    def finding(self, factors: Mapping[Part, float]) -> Finding:
+        roundings = zip(*(part.rounded for part in self.parts), strict=True)
+        deviation = root_mean_square([self.mean(each) - 1 for each in roundings])
+        steps = len({part.index for part in self.parts})
+        least = self.least * self.mean(part.gap * part.coherence for part in self.parts) / math.sqrt(steps)
+        bound = FLOOR + self.mean(part.flips for part in self.parts) + max(DEVIATIONS * deviation, least)
+        factor = self.factor(factors)
+        return Finding("update", abs(factor - 1), bound, f"The {self.what} is {factor:.4g} times the right size.")
 
 
 @dataclass
@@ -48,60 +75,52 @@ class Scale:
     def of(cls, spread: Spread, options: Mapping[str, Any]) -> "Scale":
         parts = []
         for index in range(len(spread.exact.steps)):
-            for name, exact in spread.exact.update(index).items():
+            least, coherence = spread.least_gap(index), spread.coherence(index)
+            for name, exact in spread.update(spread.exact, index).items():
                 if size := exact.norm().item():
                     update = spread.update_of(index, name)
-                    factors = [factor_of(update(each), exact) for each in spread.roundings]
-                    parts.append(
-                        Part(index, name, spread.gap(update) / size, spread.flips(update) / size, factors, exact)
-                    )
+                    gap, flips = max(spread.gap(update) / size, least), spread.flips(update) / size
+                    rounded = [factor_of(update(each), exact) for each in spread.roundings]
+                    parts.append(Part(index, name, exact, gap, flips, coherence, rounded))
         return cls([part for part in parts if part.weight > 0], options)
 
-    def findings(self, update: Updates, steps: int) -> Iterator[Finding]:
-        """Of the whole run, then of each step, and then of each tensor over all steps, the worst first."""
-        updates = [update(index) for index in range(steps)]
-        pairs = [
-            (part, updates[part.index][part.name])
+    def findings(self, update: Updates, steps: int) -> list[Finding]:
+        """First comes the one whose factor explains the rest, or else the worst."""
+        updates = [update(index) for index in range(steps if self.parts else 0)]
+        found = {
+            part: given
             for part in self.parts
-            if part.index < steps and getattr(updates[part.index].get(part.name), "shape", None) == part.exact.shape
-        ]
-        if not pairs:
-            return
-        whole = self.measure("Over the run, the update", pairs, LEAST_OF_MODEL)
-        by_step = [
-            self.measure(
-                f"Step {index + 1}: the update", [each for each in pairs if each[0].index == index], LEAST_OF_MODEL
-            )
-            for index in sorted({part.index for part, _ in pairs})
-        ]
-        by_tensor = [
-            self.measure(
-                f"Over the run, the update of {name}", [each for each in pairs if each[0].name == name], LEAST_OF_TENSOR
-            )
-            for name in dict.fromkeys(part.name for part, _ in pairs)
-        ]
-        findings = sorted([whole, *by_step, *by_tensor], key=lambda finding: -finding.excess)
-        for finding in findings[1:]:
-            finding.cause = ""
-        yield from findings
+            if part.index < steps and (given := updates[part.index].get(part.name)) is not None
+            if given.shape == part.exact.shape
+        }
+        factors = {part: factor_of(given, part.exact) for part, given in found.items()}
+        pools = list(pools_of(list(found)))
+        findings = [pool.finding(factors) for pool in pools]
+        for pool, finding in zip(pools, findings, strict=True):
+            if finding.fails and explains(pool, pools, found, factors):
+                factor = constant_factor(pool.factor(factors), self.options, within=finding.bound or 0)
+                finding.cause = factor if pool is pools[0] else f"{factor} It is only in the {pool.what}."
+                break
+        return sorted(findings, key=lambda finding: (not finding.cause, -finding.excess))
 
-    def measure(self, what: str, pairs: Sequence[tuple[Part, Tensor]], least: float) -> Finding:
-        parts = [part for part, _ in pairs]
 
-        def mean(values: Sequence[float]) -> float:
-            weighted = sum(part.weight * value for part, value in zip(parts, values, strict=True))
-            return weighted / sum(part.weight for part in parts)
+def pools_of(parts: list[Part]) -> Iterator[Pool]:
+    if parts:
+        yield Pool("run's update", parts, LEAST_OF_MODEL)
+    for index in dict.fromkeys(part.index for part in parts):
+        yield Pool(f"update of step {index + 1}", [part for part in parts if part.index == index], LEAST_OF_MODEL)
+    for name in dict.fromkeys(part.name for part in parts):
+        yield Pool(f"update of {name}", [part for part in parts if part.name == name], LEAST_OF_TENSOR)
 
-        factor = mean([factor_of(found, part.exact) for part, found in pairs])
-        deviation = root_mean_square([mean(each) - 1 for each in zip(*(part.rounded for part in parts), strict=True)])
-        gap, flips = mean([part.gap for part in parts]), mean([part.flips for part in parts])
-        steps = len({part.index for part in parts})
-        bound = FLOOR + flips + max(DEVIATIONS * deviation, least * gap / math.sqrt(steps))
-        finding = Finding("update", abs(factor - 1), bound, f"{what} is {factor:.4g} times the right size.")
-        left = mean([((found - factor * part.exact).norm() / part.exact.norm()).item() for part, found in pairs])
-        if finding.fails and left <= LEFT_BY_A_FACTOR * abs(factor) * (gap + flips):
-            finding.cause = constant_factor(factor, self.options, within=bound)
-        return finding
+
+def explains(pool: Pool, pools: list[Pool], found: Mapping[Part, Tensor], factors: Mapping[Part, float]) -> bool:
+    """Whether rounding is all that is left, once the pool's factor is taken out."""
+    if not (factor := pool.factor(factors)):
+        return False
+    left = pool.mean(((found[part] / factor - part.exact).norm() / part.exact.norm()).item() for part in pool.parts)
+    corrected = {**factors, **{part: factors[part] / factor for part in pool.parts}}
+    is_noise = left <= LEFT_BY_A_FACTOR * pool.mean(part.gap + part.flips for part in pool.parts)
+    return is_noise and not any(each.finding(corrected).fails for each in pools)
 
 
 def factor_of(found: Tensor, exact: Tensor) -> float:

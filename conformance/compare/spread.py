@@ -1,6 +1,7 @@
 """How far rounding alone can take a value, measured by running the oracle."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,12 +11,15 @@ from torch import Tensor
 from scenarios.kinds import Run
 
 from ..api.declaration import FUNCTIONS, Declaration
+from ..api.results import TooCoarse
 from ..fixtures.observation import Observation
+from ..fixtures.runs import make_job, pristine_model
 from ..oracle.rounding import Rounding
 from ..oracle.run import by_oracle
 
 DRAWS = 3  # In bf16, beside the run as autocast rounds it
 SHIFT = 4  # In root-mean-square errors of a log-prob
+MANY_TOKENS = 32
 
 ValueOf = Callable[[Observation], Tensor]
 
@@ -26,6 +30,7 @@ class Spread:
     roundings: Sequence[Observation]  # In the subject's precision
     # In fp64, with all that meets a threshold moved up, and down, as far as bf16 could move it
     shifted: Sequence[Observation] = ()
+    has_signs: bool = False  # Adam makes a whole step of a gradient near zero, whose sign is up to bf16's rounding.
     updates: dict[tuple[int, int], dict[str, Tensor]] = field(default_factory=dict, repr=False)
 
     def update(self, observation: Observation, index: int) -> dict[str, Tensor]:
@@ -41,6 +46,17 @@ class Spread:
         exact = value_of(self.exact)
         return root_mean_square([(value_of(each) - exact).norm().item() for each in self.roundings])
 
+    def least_gap(self, index: int) -> float:
+        """As a fraction of a tensor's update. Signs flip so seldom that a small tensor's own gap may be 0."""
+        sizes = {name: exact.norm().item() for name, exact in self.update(self.exact, index).items() if self.has_signs}
+        gaps = [self.gap(self.update_of(index, name)) / size for name, size in sizes.items() if size]
+        return statistics.median(gaps or [0])
+
+    def coherence(self, index: int) -> float:
+        """How many times less than usual rounding averages out, in a step of few tokens."""
+        tokens = sum(len(sample.completion_ids) for sample in self.exact.steps[index].samples or [])
+        return math.sqrt(max(MANY_TOKENS / (tokens or MANY_TOKENS), 1))
+
     def flips(self, value_of: ValueOf) -> float:
         """The effect of every token that could fall on either side of a threshold. What is smooth cancels."""
         if not self.shifted:
@@ -50,15 +66,23 @@ class Spread:
 
 
 def spread_of(run: Run, declaration: Declaration, found: Observation) -> Spread:
+    options = declaration.applied_to(run).options
+    if options["bf16"] and routes_tokens(run):
+        raise TooCoarse("A mixture of experts is not checked in bf16, where rounding sends a token to another expert.")
     exact, rounded = by_oracle(run, declaration, found), by_oracle(run, declaration, found, fp64=False)
-    if not declaration.applied_to(run).options["bf16"]:
+    if not options["bf16"]:
         return Spread(exact, [rounded])
     drawn = [by_oracle(run, declaration, found, Rounding(draw + 1), fp64=False) for draw in range(DRAWS)]
-    spread = Spread(exact, [rounded, *drawn])
+    spread = Spread(exact, [rounded, *drawn], has_signs=options["optim"] != "sgd")
     if meets_thresholds(run, declaration):
         shift = SHIFT * log_prob_error(spread)
         spread.shifted = [by_oracle(run, declaration, found, Rounding(shift=sign * shift)) for sign in (1, -1)]
     return spread
+
+
+def routes_tokens(run: Run) -> bool:
+    config = pristine_model(make_job(run.plainly())[0]).config.get_text_config()
+    return bool(getattr(config, "num_experts_per_tok", None))
 
 
 def meets_thresholds(run: Run, declaration: Declaration) -> bool:

@@ -26,6 +26,8 @@ from .scale import Scale, Updates
 from .spread import Spread, ValueOf, spread_of
 
 GAPS_ALLOWED = 4
+# A tensor's gap in bf16 is the mean of several, most from runs that are rounded a second time, which adds a sixth.
+GAPS_OF_A_TENSOR = {"fp32": GAPS_ALLOWED, "bf16": 3.4}
 # Added to each bound, as a fraction of the value: one gap is a single draw, and may be near zero by luck.
 FLOORS = {"fp32": 32 * 2.0**-23, "bf16": 2.0**-7}
 # Rewards and advantages do not pass through the model, so bf16 is no excuse for them.
@@ -88,7 +90,9 @@ class Comparison:
             yield from self.logged("metrics", name, found, index)
 
     def of_update(self, update: Mapping[str, Tensor], index: int) -> Iterator[Finding]:
-        return self.by_tensor("update", update, lambda each: self.spread.update(each, index))
+        return self.by_tensor(
+            "update", update, lambda each: self.spread.update(each, index), self.spread.least_gap(index)
+        )
 
     def excess(self, update: Updates, steps: int) -> float:
         """How far past its bound the update is, which is all that a subject has to show."""
@@ -127,6 +131,19 @@ class Comparison:
     def not_in_the_oracle(self) -> list[str]:
         return [name for name in self.metrics if not any(name in step.log for step in self.exact.steps)]
 
+    def lost_in_rounding(self) -> list[str]:
+        """The metrics that bf16 would let pass in every step at half their size."""
+
+        def is_lost(name: str) -> bool:
+            values = {index: abs(step.log[name]) for index, step in enumerate(self.exact.steps) if step.log.get(name)}
+            return bool(values) and all(
+                (finding.bound or 0) > value / 2
+                for index, value in values.items()
+                for finding in self.logged("metrics", name, self.exact, index)
+            )
+
+        return [name for name in self.metrics if self.precision == "bf16" and is_lost(name)]
+
     def logged(self, stage: Stage, name: str, found: Observation, index: int) -> Iterator[Finding]:
         exact, value = self.exact.steps[index].log.get(name), found.steps[index].log.get(name)
         if exact is None or value is None or (math.isnan(exact) and math.isnan(value)):
@@ -137,7 +154,8 @@ class Comparison:
         moves = [abs(each.steps[index].log.get(name, exact) - exact) for each in self.spread.shifted]
         flips = sum(filter(math.isfinite, moves))
         # A loss is a sum of terms of about 1 that may cancel, so its size says little about its rounding.
-        bound = GAPS_ALLOWED * gap + flips + self.floor(stage) * max(abs(exact), 1)
+        floor = self.floor(stage) * (self.spread.coherence(index) if self.precision == "bf16" else 1)
+        bound = GAPS_ALLOWED * gap + flips + floor * max(abs(exact), 1)
         yield Finding(stage, abs(value - exact), bound, f"{name} is {value:.7g}, and should be {exact:.7g}.")
 
     def by_sample(self, stage: Stage, keys: list[Sequences], observation: Observation, index: int) -> Finding:
@@ -159,14 +177,20 @@ class Comparison:
         return finding
 
     def by_tensor(
-        self, stage: Stage, found: Mapping[str, Tensor], tensors_of: Callable[[Observation], Mapping[str, Tensor]]
+        self,
+        stage: Stage,
+        found: Mapping[str, Tensor],
+        tensors_of: Callable[[Observation], Mapping[str, Tensor]],
+        least_gap: float = 0,
     ) -> Iterator[Finding]:
         def tensor_of(name: str) -> ValueOf:
             return lambda each: tensors_of(each)[name]
 
         exact = tensors_of(self.exact)
         given = {name: found.get(name, torch.zeros_like(value)) for name, value in exact.items()}
-        findings = [self.measure(stage, f"the {stage} of {name}", given[name], tensor_of(name)) for name in given]
+        findings = [
+            self.measure(stage, f"the {stage} of {name}", given[name], tensor_of(name), least_gap) for name in given
+        ]
         wrong = sum(finding.fails for finding in findings)
         findings.sort(key=lambda finding: -finding.excess)
         if wrong and all(given[name].shape == exact[name].shape for name in given):
@@ -174,14 +198,15 @@ class Comparison:
             findings[0].cause = tensor_pattern(flattened(given.values()), flattened(exact.values()), self.options)
         yield from findings
 
-    def measure(self, stage: Stage, what: str, found: Tensor, value_of: ValueOf) -> Finding:
+    def measure(self, stage: Stage, what: str, found: Tensor, value_of: ValueOf, least_gap: float = 0) -> Finding:
         """The error and the bound are fractions of the norm of the exact value, unless that is 0."""
         exact = value_of(self.exact)
         if found.shape != exact.shape:
             return Finding(stage, None, None, f"{what}: {list(found.shape)} values, not {list(exact.shape)}.")
         size = exact.norm().item()
         error = (found - exact).norm().item() / (size or 1)
-        allowed = GAPS_ALLOWED * self.spread.gap(value_of) + self.spread.flips(value_of)
+        gap = max(self.spread.gap(value_of), least_gap * size)
+        allowed = GAPS_OF_A_TENSOR[self.precision] * gap + self.spread.flips(value_of)
         bound = allowed / (size or 1) + (self.floor(stage) if size else 0)
         if not size:
             return Finding(stage, error, bound, f"{what} should be zero.", {"zero": True})

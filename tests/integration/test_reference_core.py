@@ -93,7 +93,7 @@ def test_a_right_fork_that_declares_its_objective_passes(scenario, tmp_path):
     fork = import_fork(tmp_path, Edit("losses.py", '@loss_type("cispo"', f'{TANH}\n\n\n@loss_type("cispo"'))
     fork.Trainer.conformance = {"objective": fork.objective.grpo_loss, "options": {"loss_type": "tanh"}}
     result = judge(CATALOGUE[scenario], ReferenceSubject(fork.Trainer))
-    assert result.status == "pass" and "Not compared" not in result.message, result.message
+    assert result.status == "pass" and "metrics" not in result.not_checked, result.message
 
 
 def test_a_copy_without_extras_is_checked_under_any_name_for_it(tmp_path):
@@ -119,7 +119,7 @@ def test_metrics_that_a_declared_objective_does_not_log_are_named_as_not_compare
 
     result = judge(CATALOGUE["metrics/micro-batches"], ReferenceSubject(Wrapped))
     assert result.status == "pass"
-    assert "clip_ratio/low_mean" in result.message.partition("Not compared:")[2]
+    assert "clip_ratio/low_mean" in result.not_checked["metrics"].partition("Not compared:")[2]
 
 
 def test_a_fork_may_take_a_released_path_for_a_module_of_its_own(tmp_path):
