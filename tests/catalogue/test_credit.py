@@ -122,11 +122,12 @@ def test_a_copy_that_loses_its_token_advantages_in_a_checkpoint_fails(tmp_path):
 )
 def test_what_becomes_of_a_dropped_completion_is_named_and_then_held_to(convention):
     trainer, declared = configured(Shortest, **convention), Shortest.conformance | convention
-    undeclared = result_of("objective/grpo", trainer)
+    scenario = "objective/dapo" if "zeroed" in convention.values() else "objective/grpo"  # Where no other way fits
+    undeclared = result_of(scenario, trainer)
     assert undeclared.status == "fail"
     assert convention.items() <= undeclared.details["convention"].items()
-    assert status("objective/grpo", variant(trainer, conformance=declared)) == "pass"
-    assert status("objective/grpo", variant(Shortest, conformance=declared)).startswith("fail")
+    assert status(scenario, variant(trainer, conformance=declared)) == "pass"
+    assert status(scenario, variant(Shortest, conformance=declared)).startswith("fail")
 
 
 # Other kinds of variant, each written twice
@@ -224,7 +225,6 @@ class ShortestRLOO(reference.RLOOTrainer):
         (GroupEntropy, "objective/clip"),
         (Discounted, "objective/kl"),
         (MostVariance, "objective/grpo"),
-        (NoFlatGroups, "rewards/outlier"),
         (Both, "objective/clip"),
         (CurrentEntropies, "objective/clip"),
         (ShortestRLOO, "objective/rloo"),
@@ -233,6 +233,12 @@ class ShortestRLOO(reference.RLOOTrainer):
 def test_a_kind_of_variant_passes_only_as_declared(trainer, scenario):
     assert result_of(scenario, trainer).status == "pass", result_of(scenario, trainer)
     assert result_of(scenario, variant(trainer, conformance={})).status == "fail"
+
+
+def test_dropping_flat_groups_agrees_only_as_declared():
+    declared = result_of("rewards/flat-group", NoFlatGroups)
+    assert (declared.status, declared.message[:7]) == ("unsupported", "Agrees,")  # The scenario is about keeping them.
+    assert status("rewards/flat-group", variant(NoFlatGroups, conformance={})) == "fail at masks"
 
 
 # Subclasses of TRL's trainer
