@@ -42,5 +42,5 @@ def proposal(results: Iterable[Result]) -> str:
     explained = sum("convention" in result.details for result in failures)
     return (
         f"Differences that can be declared explain {explained} of {len(failures)} failures. "
-        f"Put those that are on purpose in `conformance`, beside the entries that it has:\n    {entries!r}"
+        f"Put those that are on purpose in `conformance`, in place of any entry of the same name:\n    {entries!r}"
     )

@@ -11,7 +11,7 @@ from scenarios.kinds import Parity
 
 from ..api.declaration import Declaration
 from ..api.options import ADAM_OPTIONS, STRENGTHS
-from ..api.proposals import Flat, nested
+from ..api.proposals import NESTED, Flat, nested
 from ..api.results import Finding, ScenarioError
 from ..api.settings import Settings
 from ..fixtures.observation import Observation
@@ -64,7 +64,11 @@ class Search:
             if (entries := nested(chosen) | reported) and self.passes(entries):
                 if subject:
                     EXPLAINED[subject] |= chosen
-                return Proposal(entries, {path: min(self.distance(without(chosen, path)).update, 1) for path in chosen})
+                effects = {path: min(self.distance(without(chosen, path)).update, 1) for path in chosen}
+                # Whole, since it is pasted over the dict of the same name
+                declared = self.declaration.described()
+                whole = {name: declared.get(name, {}) | entries[name] for name in NESTED if name in entries}
+                return Proposal(entries | whole, effects)
         return None
 
     def nearest(self, hint: Flat) -> Flat:

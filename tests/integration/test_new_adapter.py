@@ -73,14 +73,13 @@ def test_one_run_tells_a_plain_script_all_that_it_must_declare():
     entries = proposed_entries(results)
     assert first.returncode == 1, first.stdout + first.stderr
     assert entries == {
-        "fixed": {"adam_beta2": 0.95, "beta": 0.04, "loss_type": "dapo", "weight_decay": 0.1},
+        "fixed": {"adam_beta2": 0.95, "beta": 0.04, "loss_type": "dapo", "weight_decay": 0.1}
+        | {"max_grad_norm": 1.0, "optim": "adamw_torch"},
         **{"kl_estimator": "k2", "std_correction": 0, "std_epsilon": 1e-8},
     }, first.stdout
     assert " ".join(first.stdout.split()).count(repr(entries)) == 1
 
-    with adapter.open("a") as file:
-        file.write(f"\nfrom conformance.api.declaration import merged\nclass Said: conformance = {entries!r}\n")
-        file.write("Adapter.conformance = merged(Adapter.conformance, Said)\n")
+    adapter.write_text(f"{adapter.read_text()}\nAdapter.conformance |= {entries!r}\n")
     second, results = check("mine.py:Adapter", "-k", SOME)
     assert second.returncode == 0, second.stdout + second.stderr
     assert {"objective/one-step", "objective/clip", "objective/lora-kl", "sampling/temperature"} <= passed(results)
