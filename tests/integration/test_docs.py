@@ -17,6 +17,7 @@ from conformance.api.known_failures import SHIPPED, read_known
 from conformance.api.results import STAGES
 from conformance.fixtures.models import saved_model
 from conformance.launch.processes import run_in_processes
+from conformance.reporting.coverage import coverage_of, items_of
 from proofs import trl_releases
 from proofs.pages import PAGES, TABLES
 from scenarios import ALL, CATALOGUE, TOPICS
@@ -137,7 +138,10 @@ def test_ci_runs_the_commands_of_the_readme():
 
 
 def test_every_scenario_that_is_named_exists():
-    assert set(re.findall(rf"`((?:{'|'.join(TOPICS)})/[a-z0-9-]+)`", MANUAL)) <= set(CATALOGUE)
+    assert set(re.findall(rf"`((?:{'|'.join(TOPICS)})/[a-z0-9-]+)`", MANUAL)) <= {
+        *CATALOGUE,
+        *(kind.id for kind in coverage_of(items_of([]))),
+    }
     assert len(ALL) == len(CATALOGUE)
 
 
