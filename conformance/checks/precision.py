@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from scenarios.kinds import Distribution, Graphs, Parity, Scenario, Sync
+from scenarios.kinds import Distribution, Graphs, Parity, Refusal, Scenario, Sync
 
 from ..api.declaration import Declaration
 from ..api.results import TooCoarse
@@ -11,6 +11,7 @@ from ..api.settings import Settings
 ONLY_IN_FP32 = {
     Distribution: "Sampling is not checked in bf16, where rounding moves the edge of top-k, top-p and min-p.",
     Sync: "Weight sync is not checked in bf16, where a server's log-probs cannot be held to the policy's.",
+    Refusal: "A faulty server is not checked in bf16, where a trainer may take stale weights for rounding.",
 }
 
 

@@ -124,6 +124,7 @@ def test_a_trainer_that_has_only_bf16_is_checked_in_it():
     [
         ("objective/bnpo", "much the same with 'one mean over the rollout'"),
         ("objective/entropy-quantile", "too wide for bf16"),
+        ("sync/stale", "A faulty server is not checked in bf16"),
         ("sync/full", "Weight sync is not checked in bf16"),
         (next(name for name in CATALOGUE if name.startswith("sampling/")), "Sampling is not checked in bf16"),
     ],
