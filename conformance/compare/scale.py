@@ -75,11 +75,11 @@ class Scale:
     def of(cls, spread: Spread, options: Mapping[str, Any]) -> "Scale":
         parts = []
         for index in range(len(spread.exact.steps)):
-            least, coherence = spread.least_gap(index), spread.coherence(index)
+            coherence = spread.coherence(index)
             for name, exact in spread.update(spread.exact, index).items():
                 if size := exact.norm().item():
                     update = spread.update_of(index, name)
-                    gap, flips = max(spread.gap(update) / size, least), spread.flips(update) / size
+                    gap, flips = max(spread.gap(update) / size, spread.least_gap), spread.flips(update) / size
                     rounded = [factor_of(update(each), exact) for each in spread.roundings]
                     parts.append(Part(index, name, exact, gap, flips, coherence, rounded))
         return cls([part for part in parts if part.weight > 0], options)

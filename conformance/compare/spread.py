@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -46,11 +47,15 @@ class Spread:
         exact = value_of(self.exact)
         return root_mean_square([(value_of(each) - exact).norm().item() for each in self.roundings])
 
-    def least_gap(self, index: int) -> float:
+    @cached_property
+    def least_gap(self) -> float:
         """As a fraction of a tensor's update. Signs flip so seldom that a small tensor's own gap may be 0."""
-        sizes = {name: exact.norm().item() for name, exact in self.update(self.exact, index).items() if self.has_signs}
-        gaps = [self.gap(self.update_of(index, name)) / size for name, size in sizes.items() if size]
-        return statistics.median(gaps or [0])
+        medians = []
+        for index in range(len(self.exact.steps) if self.has_signs else 0):
+            sizes = {name: exact.norm().item() for name, exact in self.update(self.exact, index).items()}
+            gaps = [self.gap(self.update_of(index, name)) / size for name, size in sizes.items() if size]
+            medians.append(statistics.median(gaps or [0]))
+        return max(medians, default=0)
 
     def coherence(self, index: int) -> float:
         """How many times less than usual rounding averages out, in a step of few tokens."""

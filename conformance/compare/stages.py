@@ -90,9 +90,7 @@ class Comparison:
             yield from self.logged("metrics", name, found, index)
 
     def of_update(self, update: Mapping[str, Tensor], index: int) -> Iterator[Finding]:
-        return self.by_tensor(
-            "update", update, lambda each: self.spread.update(each, index), self.spread.least_gap(index)
-        )
+        return self.by_tensor("update", update, lambda each: self.spread.update(each, index), self.spread.least_gap)
 
     def excess(self, update: Updates, steps: int) -> float:
         """How far past its bound the update is, which is all that a subject has to show."""
