@@ -238,6 +238,22 @@ Weights kept in bf16:
   at: [objective/bf16-small-step, update, reference/trainer.py]
   old: "        self.optimizer.step()\n"
   new: "        self.optimizer.step()\n        for w in self.weights.values(): w.data = w.data.bfloat16().float() if self.args.bf16 else w.data\n"
+A gradient 2% too small in bf16:
+  at: [objective/bf16-scale, update, reference/trainer.py]
+  old: (loss / args.gradient_accumulation_steps).backward()
+  new: ((1 - args.bf16 / 50) * loss / args.gradient_accumulation_steps).backward()
+An adapter's gradient 2% too large in bf16:
+  at: [objective/bf16-scale-lora, update, reference/trainer.py]
+  old: (loss / args.gradient_accumulation_steps).backward()
+  new: ((1 + args.bf16 * hasattr(self.model, "peft_config") / 50) * loss / args.gradient_accumulation_steps).backward()
+The log-softmax in bf16:
+  at: [objective/bf16-log-probs, gradient, reference/trainer.py]
+  old: token_log_probs(logits_BTV, tokens_BT, self.args.temperature)
+  new: (each.float() for each in token_log_probs(logits_BTV.bfloat16() if self.args.bf16 else logits_BTV, tokens_BT, self.args.temperature))
+Old and reference log-probs stored in bf16:
+  at: [objective/bf16-log-probs, gradient, reference/trainer.py]
+  old: "        sampler_BT = self.sampler_log_probs(trajectories, old_BT)\n"
+  new: "        sampler_BT = self.sampler_log_probs(trajectories, old_BT)\n        old_BT, ref_BT = (each.bfloat16().float() if self.args.bf16 else each for each in (old_BT, ref_BT))\n"
 RLOO's baseline over the whole group:
   at: [objective/rloo, advantages, reference/advantages.py]
   old: rewards_PG) / others_P1

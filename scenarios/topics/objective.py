@@ -4,6 +4,11 @@ from ..kinds import Parity, of_function
 from ..recordings import Recording
 from ..runs import ADAM, ADAPTIVE, BASE, GENTLE, KL, LORA, REUSED, RLOO, RLOO_KL, RLOO_REUSED, SYNCED, TWICE
 
+# Rounding averages out over steps and tokens.
+AVERAGED = BASE.but(bf16=True, gradient_accumulation_steps=2, max_steps=4, learning_rate=0.05)
+# The temperature divides the model's rounding away, and leaves a gap to the reference policy below bf16's spacing.
+FINE_KL = KL.but(bf16=True, temperature=64.0, beta=16.0, learning_rate=8.0, max_steps=2)
+
 ON_POLICY = {
     "dapo": "The loss is a token-level mean: every token of a rollout counts the same.",
     "grpo": "The loss is a sequence-level mean: every completion counts the same.",
@@ -364,6 +369,24 @@ UPDATES = [
         "In bf16, master weights keep an update that is below the spacing of bf16.",
         BASE.but(bf16=True, model=LORA, learning_rate=1e-3),
         {"no step": BASE.but(model=LORA, learning_rate=0.0)},
+    ),
+    Parity(
+        "objective/bf16-scale",
+        "In bf16, an accumulated update has the right size, to about 1%.",
+        AVERAGED,
+        {"a step 4% longer": AVERAGED.but(learning_rate=0.052)},
+    ),
+    Parity(
+        "objective/bf16-scale-lora",
+        "So has an adapter's.",
+        AVERAGED.but(model=LORA),
+        {"a step 4% longer": AVERAGED.but(model=LORA, learning_rate=0.052)},
+    ),
+    Parity(
+        "objective/bf16-log-probs",
+        "In bf16, log-probs are worked out and kept in fp32.",
+        FINE_KL,
+        {"no KL": FINE_KL.but(beta=0.0)},
     ),
 ]
 
