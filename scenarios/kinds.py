@@ -1,17 +1,21 @@
 """The kinds of scenario. All are plain data: `conformance` runs and judges them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .recordings import Recording
-from .vocabulary import EOS, SMALL
+from .text import Tokenizer
+from .vocabulary import END_OF_TURN, EOS, SMALL
 
 # Options that say how a run is made, and not what it learns
 EXECUTION_OPTIONS = (
     *("fsdp", "tensor_parallel_size", "zero1", "activation_offloading", "use_vllm", "vllm_sync", "vllm_overlap"),
     *("vllm_server_timeout", "vllm_request_timeout"),
 )
+NEWER_FAMILIES = ("qwen3_5_text", "qwen3_moe")
+NEW_ADAPTERS = ("new", "pissa")  # The trainer makes these from a config.
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,10 @@ class Model:
     shunned: tuple[int, ...] = ()  # Tokens with log-probs near -100,000, which one update moves by hundreds
     modules_to_save: tuple[str, ...] = ()  # Trained in full, beside LoRA
     wrappers: tuple[str, ...] = ()  # Around each layer, innermost first: "checkpoint" or "compile"
+    tokenizer: Tokenizer | None = None  # Byte-level BPE, in place of one token to a word
+    adapter: str = ""  # In place of `lora`, a kind in `conformance.fixtures.adapters`
+    lora_dropout: float = 0.0
+    stops_often: bool = False  # Or a sampled completion would seldom end before the limit.
 
     def but(self, **options: Any) -> "Model":
         return replace(self, options=tuple((dict(self.options) | options).items()))
@@ -50,6 +58,9 @@ class Run:
     devices: int = 1
     saves: bool = False  # The subject saves its model at the end, and the suite loads it.
     as_neuron: bool = False  # On XLA's CPU device, with PyTorch set up as AWS's libraries set it up
+    default_attention: bool = False  # What transformers chooses, and not eager
+    by_name: bool = False  # The trainer is given the model's folder.
+    reward_kind: str = "function"  # Of the first: or "async", "object" or "array"
 
     def but(self, **changes: Any) -> "Run":
         """A copy with other fields or options."""
@@ -67,10 +78,13 @@ class Run:
     def plainly(self) -> "Run":
         """The same training on one device, with nothing that must not change the result."""
         options = {name: value for name, value in self.options.items() if name not in EXECUTION_OPTIONS}
+        if options.pop("generation_batch_size", None):
+            options["steps_per_generation"] = self.micro_batches_per_rollout
         options["per_device_train_batch_size"] *= self.devices // self.options.get("tensor_parallel_size", 1)
-        plain = {"devices": 1, "saves": False, "streamed": False, "interrupted_after": None, "as_neuron": False}
-        run = self.but(options=options, model=replace(self.model, wrappers=()), **plain)
-        return replace(run, pinned=self.pinned.difference(EXECUTION_OPTIONS))
+        plain: dict[str, Any] = {"devices": 1, "saves": False, "streamed": False, "interrupted_after": None, "as_neuron": False}
+        plain |= {"default_attention": False, "by_name": False}
+        run = self.but(options=options, model=replace(self.model, wrappers=()), reward_kind="function", **plain)
+        return replace(run, pinned=self.pinned.intersection(options))
 
     @property
     def needs(self) -> set[str]:
@@ -82,7 +96,56 @@ class Run:
         }
         extras |= {"sharding": self.devices > 1, "saving": self.saves, "vllm": self.options.get("use_vllm")}
         extras |= {"correction": self.recording.sampler_gap}
-        return {self.algorithm, *(name for name, needed in extras.items() if needed)}
+        return {self.algorithm, *(name for name, needed in (extras | self.inputs).items() if needed)}
+
+    @property
+    def inputs(self) -> dict[str, object]:
+        """By the name of its feature, whether the run has each kind of input."""
+        model, options = self.model, self.options
+        return {
+            "text": model.tokenizer,
+            "parsing": model.tokenizer and model.tokenizer.parses,
+            "models": self.default_attention or model.family in NEWER_FAMILIES,
+            "experts": model.family.endswith("_moe"),
+            "router_loss": self.router_loss_coef,
+            "peft": model.adapter not in ("", "lora", "merged"),
+            "activated_lora": model.adapter == "activated",
+            "loading": self.by_name or model.adapter in NEW_ADAPTERS,
+            "reward_kinds": self.reward_kind != "function",
+            "reward_model": "model" in self.rewards,
+            "epochs": options["max_steps"] < 0,
+            "evaluation": self.recording.held_out,
+        }
+
+    @property
+    def router_loss_coef(self) -> float:
+        return self.options.get("router_aux_loss_coef", dict(self.model.options).get("router_aux_loss_coef", 0))
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """A chat's reply also ends where its template ends a turn."""
+        return {*self.model.stop_ids, *[END_OF_TURN] * self.recording.is_chat}
+
+    @property
+    def micro_batches_per_rollout(self) -> int:
+        options = self.options
+        by_size = options.get("generation_batch_size", 0) // options["per_device_train_batch_size"]
+        return by_size or options.get("steps_per_generation") or options["gradient_accumulation_steps"]
+
+    @property
+    def prompts_per_rollout(self) -> int:
+        options = self.plainly().options
+        return options["per_device_train_batch_size"] * self.micro_batches_per_rollout // options["num_generations"]
+
+    @property
+    def steps(self) -> int:
+        """A run that goes by epochs has a whole number of steps in each."""
+        options = self.options
+        if options["max_steps"] > 0:
+            return options["max_steps"]
+        rollouts = (len(self.recording.prompt_words) - self.recording.held_out) // self.prompts_per_rollout
+        micro_batches = rollouts * self.micro_batches_per_rollout * options["num_iterations"]
+        return math.ceil(options["num_train_epochs"] * micro_batches / options["gradient_accumulation_steps"])
 
 
 @dataclass(frozen=True)
@@ -177,6 +240,13 @@ class Compilable(Scenario):
 @dataclass(frozen=True)
 class AheadOfTime(Scenario):
     """With NEURON_EXTRACT_GRAPHS_ONLY=1, the subject must compile the graphs of the real run, and do nothing else."""
+
+
+@dataclass(frozen=True)
+class Generated(Scenario):
+    """A point in the space of `scenarios.generated`. A subject is run on as much of it as it supports."""
+
+    case: Mapping[str, str]
 
 
 def of_function(function: str, *scenarios: Parity) -> list[Parity]:

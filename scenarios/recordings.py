@@ -1,11 +1,11 @@
-"""Prompts, and the completions that are played to a subject in position of sampling."""
+"""Prompts, and the completions that are played to a subject in place of sampling."""
 
-import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
+from .text import drawn
 from .vocabulary import ASSISTANT, BOS, END_OF_TURN, EOS, PAD, SMALL, SPECIAL, USER, word
 
 NEVER_STOPS = 0
@@ -44,10 +44,17 @@ class Recording:
     in_completions: int | None = None  # And third in every completion that goes on after it
     tools: str = ""  # "masked" or "unmasked": completions come from a rollout_func, and hold a tool's answer.
     sampler_gap: float = 0  # The sampler gives log-probs, up to this far from those of the starting weights.
-    answers: tuple[Answer, ...] = ()  # What a server gave in a live run, to play in position of made-up completions
+    answers: tuple[Answer, ...] = ()  # What a server gave in a live run, to play in place of made-up completions
+    seed: int = 0
+    form: str = "plain"  # Of the prompts, for a model with the BPE tokenizer: see `text.prompt_of`.
+    held_out: int = 0  # The last prompts, which are for evaluation
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.form not in ("plain", "templated")
 
     def prompts(self, group_size: int, length: int) -> list[RecordedPrompt]:
-        endings = zip(cycle(self.completion_lengths), cycle(self.stops))
+        endings = self.endings()
         step = -1 if self.reversed_in_rollouts_of else 1
         prompts = []
         for index, count in enumerate(self.prompt_words):
@@ -55,7 +62,9 @@ class Recording:
             if self.in_prompts is not None:
                 words[1] = self.in_prompts
             text = " ".join(map(word, words))
-            completions = tuple(self.completion(f"completion {index} {n}", length, endings) for n in range(group_size))
+            completions = tuple(
+                self.ended(self.tokens(f"completion {index} {n}", length), *next(endings)) for n in range(group_size)
+            )
             prompts.append(
                 RecordedPrompt(
                     [{"role": "user", "content": text}] if self.chat else "<bos> " * self.writes_bos + text,
@@ -66,20 +75,22 @@ class Recording:
         size = self.reversed_in_rollouts_of or 1
         return [prompt for start in range(0, len(prompts), size) for prompt in prompts[start : start + size][::-1]]
 
-    def tokens(self, seed: str, count: int) -> list[int]:
-        # random() is the one method whose stream Python keeps the same between versions.
-        generator, ordinary = random.Random(seed), range(len(SPECIAL), self.vocabulary)
-        return [ordinary[int(generator.random() * len(ordinary))] for _ in range(count)]
+    def endings(self) -> Iterator[tuple[int, int]]:
+        """The length of each completion in turn, and its stop token."""
+        return zip(cycle(self.completion_lengths), cycle(self.stops))
 
-    def completion(self, seed: str, length: int, endings: Iterator[tuple[int, int]]) -> tuple[int, ...]:
-        raw, (end, stop) = self.tokens(seed, length), next(endings)
+    def tokens(self, name: str, count: int, among: Sequence[int] = ()) -> list[int]:
+        return drawn(f"{name} {self.seed}" if self.seed else name, among or range(len(SPECIAL), self.vocabulary), count)
+
+    def ended(self, raw: list[int], end: int, stop: int) -> tuple[int, ...]:
+        length = len(raw)
         if self.in_completions is not None:
             raw[2] = self.in_completions
         # The junk holds a second stop token, for a subject that cuts at the last.
         for position in (end - 1, end + 1):
             if end != NEVER_STOPS and position < length:
                 raw[position] = stop
-        if not self.junk and end != NEVER_STOPS:
+        if not self.junk and NEVER_STOPS < end < length:
             raw[end:] = [PAD] * (length - end)
         return tuple(raw)
 

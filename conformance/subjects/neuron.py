@@ -11,7 +11,7 @@ from torch import Tensor
 import neuron_impl
 from neuron_impl.parallel.manual_tp_fsdp import ManualPlacement
 
-from ..api.declaration import EXTRAS, merged
+from ..api.declaration import EXTRAS, INPUTS, merged
 from ..api.job import Job, TrainedSample
 from ..api.settings import Settings
 from .callback import QUIET, Reporter
@@ -41,7 +41,9 @@ class NeuronSubject:
             backend == "xla",
             backend != "eager",
         )
-        self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS]}, classes[0])
+        refused = ("router_loss", "activated_lora", *["experts"] * (backend != "eager"))
+        inputs = [name for name in INPUTS if name not in refused]
+        self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS, *inputs]}, classes[0])
 
     def train(self, job: Job) -> None:
         def take_samples() -> list[TrainedSample]:
@@ -68,13 +70,15 @@ class NeuronSubject:
         if job.devices > 1 and "WORLD_SIZE" not in os.environ:
             options["spmd_devices"] = job.devices
         trainer = trainer_class(
-            job.load_model(),
+            job.model_path if job.by_name else job.load_model(),
             job.reward_funcs,
             config_class_of(trainer_class, trainer_class.config_base)(
                 output_dir=job.output_dir, backend=self.backend, use_cpu=self.backend != "xla", **options
             ),
             job.rows,
-            processing_class=job.load_tokenizer(),
+            job.eval_rows,
+            processing_class=None if job.by_name else job.load_tokenizer(),
+            peft_config=job.peft_config,
             callbacks=[Reporter(job, take_samples, seen)],
             sampler=job.sampler,
             rollout_func=job.rollout_func,

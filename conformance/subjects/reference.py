@@ -8,7 +8,8 @@ from ..api.declaration import EXTRAS, merged
 from ..api.job import Job, Unsupported
 from ..oracle.recording import recording
 
-IN_THE_CORE = ("env_mask", "correction")
+IN_THE_CORE = ("env_mask", "correction", "text", "models", "experts", "peft", "loading", "epochs")
+IN_THE_EXTRAS = (*EXTRAS, "parsing", "reward_kinds", "reward_model")
 # A gradient that is not finite is a fault to report, and not a step to skip.
 STRICT = {"max_skipped_steps": 0, "save_strategy": "no"}
 
@@ -24,7 +25,7 @@ class ReferenceSubject:
     @property
     def conformance(self) -> dict[str, Any]:
         return merged(
-            {"supports": [*self.algorithms(), *(IN_THE_CORE if self.is_core else EXTRAS)]}, self.trainer_class
+            {"supports": [*self.algorithms(), *IN_THE_CORE, *(() if self.is_core else IN_THE_EXTRAS)]}, self.trainer_class
         )
 
     def algorithms(self) -> dict[str, tuple[Any, Any]]:
@@ -69,11 +70,15 @@ class ReferenceSubject:
             config = config_class(use_cpu=True, **options)
         except ValueError as refusal:
             raise Unsupported(str(refusal)) from refusal
-        source = {"rollout_func": job.rollout_func} if job.rollout_func else {"sampler": job.sampler}
+        source: dict[str, Any] = {"rollout_func": job.rollout_func} if job.rollout_func else {"sampler": job.sampler}
+        model, tokenizer = (job.model_path, None) if job.by_name else (self.load_model(job), job.load_tokenizer())
+        source |= {"peft_config": job.peft_config} if job.peft_config else {}
         trainer = recording(trainer_class)(
-            self.load_model(job), job.reward_funcs, config, job.rows, processing_class=job.load_tokenizer(), **source
+            model, job.reward_funcs, config, job.rows, processing_class=tokenizer, **source
         )
         trainer.job = job
+        if job.peft_config:
+            job.report_start(trainer.model)
         return trainer
 
     def load_model(self, job: Job) -> Any:

@@ -14,10 +14,11 @@ LOSS_TYPES_SINCE = {
     "vespo": (1,),
 }
 FEATURES_SINCE = {"batch_scaling": (0, 22), "env_mask": (0, 28), "correction": (1, 17, 1)}
+FEATURES_SINCE |= dict.fromkeys(("parsing", "router_loss", "reward_kinds"), (1, 20))  # The first that they were tried on
 
 
 def has_feature(name: str) -> bool:
-    return is_at_least(FEATURES_SINCE[name])
+    return is_at_least(FEATURES_SINCE.get(name, FIRST_WITH_GRPO))
 
 
 def lacks_loss_type(name: str) -> bool:

@@ -14,7 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from scenarios.vocabulary import EOS
 
-from ...api.declaration import merged
+from ...api.declaration import INPUTS, merged
 from ...api.job import Job, Unsupported
 from ...api.known_failures import Known, read_known, trl_known_path
 from ...api.results import CannotRun
@@ -39,7 +39,7 @@ class TrlSubject:
 
     @cached_property
     def conformance(self) -> dict[str, Any]:
-        supports, options = [*self.trainer_classes, "resume", "streaming"], {}
+        supports, options = [*self.trainer_classes, "resume", "streaming", *filter(has_feature, INPUTS)], {}
         if "grpo" in self.trainer_classes:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
@@ -60,11 +60,13 @@ class TrlSubject:
         options = translated(job, config_class) | QUIET
         try:
             trainer = self.trainer_classes[job.algorithm](
-                model=job.load_model(),
-                reward_funcs=job.reward_funcs,
+                model=job.model_path if job.by_name else job.load_model(),
+                reward_funcs=list(job.reward_funcs),  # It replaces a folder with its model.
                 args=config_class(output_dir=job.output_dir, use_cpu=True, **options),
                 train_dataset=Dataset.from_list(job.rows) if isinstance(job.rows, list) else job.rows,
-                processing_class=job.load_tokenizer(),
+                eval_dataset=job.eval_rows and Dataset.from_list(job.eval_rows),
+                processing_class=None if job.by_name else job.load_tokenizer(),
+                peft_config=job.peft_config,
                 **({"rollout_func": job.rollout_func} if job.rollout_func else {}),
             )
         except NotImplementedError as refusal:
