@@ -1,27 +1,19 @@
-"""Write the generated cases of the default run: `python -m proofs.pairs`. A test keeps them covering every pair."""
+"""Write the generated cases of the default run: `python -m proofs.pairs`. A test keeps them covering every pair.
 
-from collections.abc import Iterator
+A case keeps its number, as users' baselines have it, so this only adds cases for the pairs that none has yet.
+"""
+
+import random
 from itertools import combinations, product
-from typing import Any
-
-from covertable import make
 
 from scenarios.generated.axes import AXES
-from scenarios.generated.cases import PAIRS, Case, holds, normalised, written
+from scenarios.generated.cases import PAIRS, Case, holds, normalised, pairwise, written
 
-VALUES = {name: [key for key, value in axis.values.items() if not value.is_slow] for name, axis in AXES.items()}
-Pair = tuple[tuple[str, str], tuple[str, str]]
+Choice = tuple[str, str]  # An axis and one of its values
+Pair = frozenset[Choice]
 
-
-def constraints() -> Iterator[dict[str, Any]]:
-    for name, keys in VALUES.items():
-        for key in keys:
-            for other, values in AXES[name].values[key].only_with.items():
-                either = [
-                    {"operator": "ne", "left": name, "value": key},
-                    {"operator": "in", "left": other, "values": list(values)},
-                ]
-                yield {"operator": "or", "conditions": either}
+CHOICES = {name: [(name, key) for key, each in axis.values.items() if not each.is_slow] for name, axis in AXES.items()}
+CANDIDATES = 12
 
 
 def case_with(values: dict[str, str]) -> Case | None:
@@ -36,18 +28,36 @@ def case_with(values: dict[str, str]) -> Case | None:
     return normalised(values)
 
 
-def uncovered(cases: list[Case]) -> list[Pair]:
-    points = [[(name, case.get(name, axis.default)) for name, axis in AXES.items()] for case in cases]
-    covered = {pair for point in points for pair in combinations(point, 2)}
-    pairs = (
-        ((one, first), (other, second))
-        for one, other in combinations(VALUES, 2)
-        for first, second in product(VALUES[one], VALUES[other])
-    )
-    return [pair for pair in pairs if pair not in covered and case_with(dict(pair)) is not None]
+def pairs_in(case: Case) -> set[Pair]:
+    return set(map(frozenset, combinations([(name, case.get(name, axis.default)) for name, axis in AXES.items()], 2)))
+
+
+def uncovered(cases: list[Case]) -> set[Pair]:
+    every = {frozenset(pair) for axes in combinations(CHOICES.values(), 2) for pair in product(*axes)}
+    return {pair for pair in every.difference(*map(pairs_in, cases)) if case_with(dict(pair)) is not None}
+
+
+def candidate(first: Pair, wanted: set[Pair], generator: random.Random) -> Case:
+    """Each further axis takes the value that adds the most pairs (AETG: Cohen, Dalal, Fredman and Patton, 1997)."""
+    values = dict(sorted(first))
+    for name in generator.sample(list(AXES), len(AXES)):
+        gains = {each: sum(frozenset((each, other)) in wanted for other in values.items()) for each in CHOICES[name]}
+        # Where none adds a pair, the default keeps the case quick.
+        best_first = sorted(gains, key=lambda each: -gains[each] * (1 + generator.random() / 100))
+        values = next(each for key in best_first if case_with(each := dict([key]) | values) is not None)
+    return normalised(values)
+
+
+def covering(cases: list[Case]) -> list[Case]:
+    cases, wanted, generator = list(cases), uncovered(cases), random.Random(0)
+    while wanted:
+        # The pairs of the axes with most values need a case each, so those come first.
+        hardest = sorted(wanted, key=lambda pair: (-sum(len(CHOICES[name]) for name, _ in pair), sorted(pair)))
+        tries = [candidate(first, wanted, generator) for first in generator.choices(hardest[:100], k=CANDIDATES)]
+        cases.append(max(tries, key=lambda case: len(pairs_in(case) & wanted)))
+        wanted -= pairs_in(cases[-1])
+    return cases
 
 
 if __name__ == "__main__":
-    cases = [normalised(row) for row in make(VALUES, constraints=list(constraints()))]
-    PAIRS.write_text("".join(f"{written(case)}\n" for case in cases), encoding="utf-8")
-    print(f"{len(cases)} cases, which leave out {len(uncovered(cases))} pairs.")
+    PAIRS.write_text("".join(f"{written(case)}\n" for case in covering(pairwise())), encoding="utf-8")

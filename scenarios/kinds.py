@@ -81,7 +81,13 @@ class Run:
         if options.pop("generation_batch_size", None):
             options["steps_per_generation"] = self.micro_batches_per_rollout
         options["per_device_train_batch_size"] *= self.devices // self.options.get("tensor_parallel_size", 1)
-        plain: dict[str, Any] = {"devices": 1, "saves": False, "streamed": False, "interrupted_after": None, "as_neuron": False}
+        plain: dict[str, Any] = {
+            "devices": 1,
+            "saves": False,
+            "streamed": False,
+            "interrupted_after": None,
+            "as_neuron": False,
+        }
         plain |= {"default_attention": False, "by_name": False}
         run = self.but(options=options, model=replace(self.model, wrappers=()), reward_kind="function", **plain)
         return replace(run, pinned=self.pinned.intersection(options))

@@ -1,4 +1,4 @@
-"""Known failures: a YAML or JSON file that maps scenario ids to reasons, or to a `reason` and a `stage`."""
+"""Known failures: a YAML or JSON file that maps scenario ids to reasons, or to the fields of `Known`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from scenarios import CATALOGUE
+from scenarios.generated.cases import parsed
+from scenarios.generated.catalogue import OF_A_CASE
 
+from .lookup import is_scenario, scenario_named
 from .results import STAGES, CannotRun, Result
 from .versions import installed_version
 from .yaml_files import load_yaml
@@ -20,10 +23,13 @@ SHIPPED = Path(__file__).parents[1] / "known_failures"
 class Known(NamedTuple):
     reason: str
     stage: str | None = None  # If set, a failure at any other is not this one. A crash is known only as "run".
+    when: tuple[str, ...] = ()  # The generated cases that have the same fault, each as `axis=value,axis=value`
 
     def covers(self, result: Result) -> bool:
         if result.status == "pass":  # It has a stage too: the one nearest its bound.
             return False
+        if self.stage in result.details.get("unseen", ()):  # Its fault then shows first in what follows from it.
+            return result.stage in ("loss", "gradient", "update")
         return result.stage == self.stage if self.stage else result.status == "fail"
 
 
@@ -54,24 +60,39 @@ def read_known(path: Path) -> dict[str, Known]:
 
 
 def entry_of(scenario: Any, entry: Any, path: Path) -> Known:
-    if scenario not in CATALOGUE:
+    own = [scenario.removeprefix(OF_A_CASE)] if str(scenario).startswith(OF_A_CASE) else []
+    if not own and not is_scenario(str(scenario)):
         hint = "".join(f" Did you mean {near}?" for near in get_close_matches(str(scenario), CATALOGUE, 1))
         raise CannotRun(f"{path} lists {scenario!r}, which is not a scenario.{hint}")
     entry = entry if isinstance(entry, dict) else {"reason": entry}
     if unknown := [str(key) for key in entry if key not in Known._fields]:
-        raise CannotRun(f"{path} has {', '.join(unknown)} for {scenario}. Give a `reason` and a `stage`, or quote it.")
+        raise CannotRun(
+            f"{path} has {', '.join(unknown)} for {scenario}. Give `reason`, `stage` and `when`, or quote it."
+        )
     reason, stage = entry.get("reason"), entry.get("stage")
     if not isinstance(reason, str) or not reason.strip():
         raise CannotRun(f"{path} gives no reason for {scenario}. Say in words why it fails.")
     if stage is not None and stage not in STAGES:
         raise CannotRun(f"{path} has the stage {stage!r} for {scenario}. The stages are {', '.join(STAGES)}.")
-    return Known(reason.strip(), stage)
+    when = entry.get("when") or []
+    conditions = (*own, *map(str, when if isinstance(when, list) else [when]))
+    for text in conditions:
+        try:
+            parsed(text)
+        except ValueError as error:
+            raise CannotRun(f"{path} has the case {text!r}. {error}") from error
+    return Known(reason.strip(), stage, conditions)
 
 
 def with_known(result: Result, known: Mapping[str, Known]) -> Result:
     entry = known.get(result.scenario)
     if not entry or result.status == "unsupported" or not result.has_run:
         return result
+    # The list was written in fp32. In bf16 a fault may be lost in the rounding, or show first at a later stage.
+    if result.details.get("precision") == "bf16" and not scenario_named(result.scenario).run.options["bf16"]:
+        if result.status == "pass":
+            return result
+        entry = entry._replace(stage=None) if result.status == "fail" else entry
     if result.status == "pass":
         return replace(result, status="fail", message="This passes, but is listed as a known failure. Remove it there.")
     if entry.covers(result):

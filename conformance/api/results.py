@@ -10,7 +10,7 @@ from .text import LONGEST_MESSAGE, shortened, storable
 Stage = Literal[
     "run", "masks", "rewards", "advantages", "log-probs", "loss", "gradient", "update", "metrics", "saved", "memory",
     "gathers", "sampling", "compiles", "fallbacks", "reads", "padding", "rules", "ahead of time", "sync", "recovery",
-    "refusal",
+    "refusal", "order", "evaluation",
 ]  # fmt: skip
 STAGES = get_args(Stage)
 DEATH, HANG = "the end of its process", "the time limit"

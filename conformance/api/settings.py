@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
@@ -20,6 +20,11 @@ class Settings:
     neuron_cores: int = 0  # How many the machine has, if the run is on Trainium
     vllm_url: str | None = None  # A real server, in place of the fake one
     bf16: bool = False  # Run each scenario in bf16.
+    cases: Sequence[str] = ()  # The ids of generated scenarios to run in place of all others
+    more_cases: Sequence[str] = ()  # And to run beside them
+    known_cases: Sequence[str] = ()  # What generated scenarios leave out, as it is known to fail
+    explore: int = 0
+    seed: int = 0
     proves_soundness: bool = False  # Run each scenario's controls, even where the project's tests have run them.
 
     @classmethod

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from typing import Any
 
-from scenarios.kinds import AheadOfTime, Compilable, Distribution, Graphs, Parity, Refusal, Scenario, Sync
+from scenarios.kinds import AheadOfTime, Compilable, Distribution, Generated, Graphs, Parity, Refusal, Scenario, Sync
 
 from ..api.job import Subject, Unsupported
 from ..api.results import Crash, Finding, Mismatch, NotChecked, Result, ScenarioError, TooCoarse
@@ -16,6 +16,7 @@ from ..subjects import NOT_APPLICABLE
 from ..subjects.functions import FunctionsSubject
 from ..subjects.loaded import LoadedSubject
 from .evidence import Witness, weigh
+from .generated import check_generated
 from .graphs import check_graphs
 from .parity import check_parity
 from .precision import in_precision
@@ -26,6 +27,7 @@ from .weight_sync import check_refusal, check_sync
 
 CHECKS: dict[type, Callable[[Any, Launcher], Finding]] = {
     Parity: check_parity,
+    Generated: check_generated,
     Sync: check_sync,
     Refusal: check_refusal,
     Distribution: check_distribution,
@@ -48,11 +50,12 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
             result = result_of_finding(scenario, check(as_run, launcher))
         if result.status == "pass":
             result = weigh(result, as_run, launcher)
-        elif unseen := launcher.unseen_stages():
+        elif not isinstance(scenario, Generated) and (unseen := launcher.unseen_stages()):
             result.details["unseen"] = unseen
     except Exception as error:
         result = result_of_error(scenario, error)
         may_decline |= isinstance(error, TooCoarse) and not scenario.run.options["bf16"]
+        may_decline |= isinstance(error, NotChecked) and isinstance(scenario, Generated)
     if result.status == "unsupported" and not may_decline:
         result.status = "fail"
     if launcher and (known := launcher.subject.inherited_failures.get(scenario.id)) and known.covers(result):
@@ -88,7 +91,7 @@ def require_support(scenario: Scenario, subject: LoadedSubject) -> None:
 def result_of_finding(scenario: Scenario, finding: Finding) -> Result:
     # JSON has no NaN, and the message says what happened.
     error = finding.error if finding.error is None or math.isfinite(finding.error) else None
-    status = "fail" if finding.fails else "pass"
+    status = "pass" if not finding.fails else "error" if "ended_by" in finding.details else "fail"
     result = Result(scenario.id, status, finding.stage, error, finding.bound, finding.message)
     result.details, result.cause, result.not_checked = finding.details, finding.cause, finding.not_checked
     return result

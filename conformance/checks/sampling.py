@@ -8,6 +8,8 @@ bounds their distance from uniform.
 import math
 from collections import Counter
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,13 +19,15 @@ from scenarios.kinds import Distribution, Run
 
 from ..api.results import Finding, Mismatch, ScenarioError
 from ..fixtures.observation import Observation, Sequences
-from ..fixtures.runs import make_job
+from ..fixtures.runs import make_job, pristine_model
 from ..launch.distributed import Launcher
 from ..oracle import load as oracle
 
 FALSE_ALARM_RATE = 1e-6
 # A token this near a cut-off may fall on either side of it in fp32.
 CUT_OFF_MARGIN = 1e-4
+FILTERS = ("temperature", "top_k", "top_p", "min_p")
+STALE = "The sampler's weights are stale: it is not synced after an update."
 
 
 def check_distribution(scenario: Distribution, launcher: Launcher) -> Finding:
@@ -32,44 +36,78 @@ def check_distribution(scenario: Distribution, launcher: Launcher) -> Finding:
     gathers = gathers_per_rollout(scenario, found, launcher.subject.capabilities.gathers_in_graphs)
     if gathers.fails:
         return gathers
-    model = make_job(run)[0].load_model().double().eval()
-    findings = []
+    model, findings = exact_policy(run), []
     drawn: Counter[Sequences] = Counter()
+    # A control that differs in a filter which the subject has fixed may be the subject's own setting.
+    has_fixed_filter = launcher.subject.declaration.fixed.keys() & set(FILTERS)
     for index, sequences in enumerate(found.rewarded):
+        check_count(sequences, run)
         check_endings(sequences, run)
         logits_NV, tokens_N = logits_at_tokens(model, found.weights_before(index), sequences)
         finding = fit(logits_NV, tokens_N, run.options)
         moved = index and run.options["learning_rate"]
         stale = fit(logits_at_tokens(model, found.start, sequences)[0], tokens_N, run.options) if moved else None
         if finding.fails:
-            hint = " They fit the weights that the run began with." if stale and not stale.fails else ""
-            finding.message = f"Step {index + 1}: {finding.message}{hint}"
+            is_stale = stale and not stale.fails
+            finding.message = f"Step {index + 1}: {finding.message}"
+            finding.message += " They fit the weights that the run began with." if is_stale else ""
+            finding.cause = STALE if is_stale else inherited_settings(run)
             return finding
         drawn.update(sequences)
         check_independent(sequences, drawn, logits_NV, tokens_N, run.options)
         if stale and not stale.fails:
             raise ScenarioError("The update was too small to tell fresh weights from stale ones.")
         for name, wrong in scenario.controls.items():
-            if fit(logits_NV, tokens_N, {**run.options, **wrong}).excess <= 1:
+            if not has_fixed_filter and fit(logits_NV, tokens_N, {**run.options, **wrong}).excess <= 1:
                 raise Mismatch("sampling", f"Step {index + 1}: the tokens fit {name} ({dict(wrong)}) just as well.")
         findings.append(Finding("sampling", finding.error, finding.bound, gathers.message, {"tokens": len(tokens_N)}))
-    return max(findings, key=lambda finding: finding.excess)
+    return replace(max(findings, key=lambda finding: finding.excess), not_checked=gathers.not_checked)
+
+
+def check_sampled(run: Run, found: Observation) -> Finding:
+    """Of a run that is not about sampling, and has few tokens. Those of all its steps are taken together."""
+    model, parts = exact_policy(run), []
+    for index, sequences in enumerate(found.rewarded):
+        check_endings(sequences, run)
+        parts += [logits_at_tokens(model, found.weights_before(index), sequences)] if sequences else []
+    if not parts:
+        raise Mismatch("masks", "No completion was rewarded.")
+    finding = fit(*map(torch.cat, zip(*parts, strict=True)), run.options)
+    if finding.fails:
+        everything = [each for sequences in found.rewarded for each in sequences]
+        is_stale = not fit(*logits_at_tokens(model, found.start, everything), run.options).fails
+        finding.cause = STALE if is_stale else inherited_settings(run)
+    return finding
+
+
+def exact_policy(run: Run) -> Any:
+    return deepcopy(pristine_model(make_job(run)[0])).double()
+
+
+def inherited_settings(run: Run) -> str:
+    names = ", ".join(name for name, _ in run.model.generation if name != "do_sample")
+    return names and f"The checkpoint's generation config sets {names}, and the run does not ask for that."
 
 
 def gathers_per_rollout(scenario: Distribution, found: Observation, in_graphs: bool) -> Finding:
-    if scenario.most_gathers is None or in_graphs:  # Those inside a graph cannot be counted from outside.
+    if scenario.most_gathers is None:
         return Finding("gathers", 0, 0, "")
+    if in_graphs:
+        return Finding("gathers", 0, 0, "", not_checked={"gathers": "Those inside a compiled graph cannot be counted."})
     most, weights = max(found.gathered_bytes, default=0), 4 * sum(each.numel() for each in found.start.values())
     text = f"Sampling all-gathered {most:,} bytes in a rollout, for weights of {weights:,}."
     return Finding("gathers", most / weights if most else None, scenario.most_gathers, text)
 
 
-def check_endings(sequences: list[Sequences], run: Run) -> None:
-    options, stop_ids = run.plainly().options, set(run.model.stop_ids)
+def check_count(sequences: list[Sequences], run: Run) -> None:
+    options = run.plainly().options
     expected = options["per_device_train_batch_size"] * options["gradient_accumulation_steps"]
     if len(sequences) != expected:
         raise Mismatch("sampling", f"{len(sequences)} completions were rewarded in a step, not {expected}.")
-    length = options["max_completion_length"]
+
+
+def check_endings(sequences: list[Sequences], run: Run) -> None:
+    length, stop_ids = run.options["max_completion_length"], run.stop_ids
     for _, tokens in sequences:
         ends_well = len(tokens) == length or (0 < len(tokens) < length and tokens[-1] in stop_ids)
         if not ends_well or stop_ids & set(tokens[:-1]):

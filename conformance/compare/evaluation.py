@@ -48,7 +48,7 @@ def evaluation_findings(run: Run, found: Observation) -> Iterator[Finding]:
 def metrics_of(run: Run, given: list[RewardInput]) -> dict[str, float]:
     """The means over these completions. One that no function scores is in none."""
     metrics = {"eval_completions/mean_length": fmean(len(each.ids) for each in given)}
-    names = [name for name in run.rewards if name != "model"]
+    names = run.rewards
     scores = [[REWARDS[name](plain_text(each.ids), each.key) for name in names] for each in given]
     for name, column in zip(names, zip(*scores, strict=True), strict=True):
         if scored := [score for score in column if score is not None]:
@@ -59,8 +59,7 @@ def metrics_of(run: Run, given: list[RewardInput]) -> dict[str, float]:
         for row in scores
         if any(score is not None for score in row)
     ]
-    if totals and "model" not in run.rewards:
+    if totals:
         metrics = {"eval_reward": fmean(totals)} | metrics
-    if "eval_pass_threshold" in run.options and "model" not in run.rewards:
-        metrics["eval_pass@1"] = sum(total >= run.options["eval_pass_threshold"] for total in totals) / len(given)
+    metrics["eval_pass@1"] = sum(total >= run.options.get("eval_pass_threshold", 1) for total in totals) / len(given)
     return metrics

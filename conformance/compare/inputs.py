@@ -65,7 +65,10 @@ def order_findings(run: Run, found: Observation) -> Iterator[Finding]:
     """The oracle follows a subject's shuffle, so that must not be an order which chance would hardly give."""
     size, prompts = run.prompts_per_rollout, [prompt.ids for prompt in recorded_prompts(run)]
     prompts = prompts[: len(prompts) - run.recording.held_out]
-    rewarded, completions = [prompt for step in found.rewarded for prompt, _ in step], size * run.options["num_generations"]
+    rewarded, completions = (
+        [prompt for step in found.rewarded for prompt, _ in step],
+        size * run.options["num_generations"],
+    )
     rollouts = [set(rewarded[start : start + completions]) for start in range(0, len(rewarded), completions)]
     per_epoch = len(prompts) // size
     in_the_file = [set(prompts[start * size :][:size]) for start in range(per_epoch)]
@@ -78,4 +81,6 @@ def order_findings(run: Run, found: Observation) -> Iterator[Finding]:
         chance = math.prod(1 / math.comb(len(prompts) - place * size, size) for place in places)
         if chance < FALSE_ALARM_RATE and rollouts[first:] == [epoch[place] for place in places]:
             cause = "The shuffle is seeded alike in each epoch." if first else "shuffle_dataset=True is ignored."
-            yield Finding("order", None, None, f"{message} A shuffle does that with a chance of {chance:.0e}.", cause=cause)
+            yield Finding(
+                "order", None, None, f"{message} A shuffle does that with a chance of {chance:.0e}.", cause=cause
+            )

@@ -41,7 +41,9 @@ class InputsTrainer(OracleTrainer):
             for each in trajectories
         ]
         functions = self.reward_funcs
-        self.reward_funcs = [lambda call=each, **given: call(**given | {"completions": completions}) for each in functions]
+        self.reward_funcs = [
+            lambda call=each, **given: call(**given | {"completions": completions}) for each in functions
+        ]
         try:
             return super().reward(trajectories, texts)
         finally:

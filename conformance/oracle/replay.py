@@ -1,36 +1,10 @@
 """Having the oracle follow a subject's shuffles. It takes their order, and never a row twice or not at all."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from typing import Any
 
-import torch
-
-from ..api.job import TrainedSample
 from ..fixtures.observation import Observation
 from . import load
-
-
-def replayed_rows(trainer: Any, observed: list[TrainedSample]) -> list[list[int]]:
-    """Each pass takes every row of the rollout once, in the subject's order as far as that can be made out."""
-    rollout, args = trainer.loop.rollout, trainer.args
-    counted = [list(compress(*pair)) for pair in zip(rollout.completion_ids, rollout.mask_BT.tolist(), strict=True)]
-
-    def distance(sample: TrainedSample, row: int) -> tuple[Any, ...]:
-        other_prompt = list(sample.prompt_ids) != rollout.prompt_ids[row]
-        tokens: Sequence[int] = list(map(int, sample.completion_ids))
-        advantage_gap = 0 if sample.advantage is None else abs(sample.advantage - rollout.advantages_B[row].item())
-        return other_prompt, tokens != counted[row], len(set(tokens) ^ set(counted[row])), advantage_gap
-
-    order = []
-    for _ in range(args.num_iterations):
-        left = list(range(len(counted)))
-        while left and observed:
-            sample = observed.pop(0)
-            order.append(min(left, key=lambda row: distance(sample, row)))
-            left.remove(order[-1])
-        order += left
-    return torch.tensor(order).view(-1, args.micro_batch_size).tolist()
 
 
 def prompt_ids_of(trainer: Any, row: dict[str, Any]) -> tuple[int, ...]:

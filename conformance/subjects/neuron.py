@@ -1,6 +1,7 @@
 """The static-shape trainer, on one of its back ends, as a subject."""
 
 import os
+from dataclasses import fields
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -41,6 +42,7 @@ class NeuronSubject:
             backend == "xla",
             backend != "eager",
         )
+        self.applies_tuning = {option.name for option in fields(neuron_impl.NeuronGRPOConfig)}
         refused = ("router_loss", "activated_lora", *["experts"] * (backend != "eager"))
         inputs = [name for name in INPUTS if name not in refused]
         self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS, *inputs]}, classes[0])

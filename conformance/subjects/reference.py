@@ -24,9 +24,10 @@ class ReferenceSubject:
 
     @property
     def conformance(self) -> dict[str, Any]:
-        return merged(
-            {"supports": [*self.algorithms(), *IN_THE_CORE, *(() if self.is_core else IN_THE_EXTRAS)]}, self.trainer_class
-        )
+        algorithms = self.algorithms()
+        supports = [*algorithms, *IN_THE_CORE, *(() if self.is_core else IN_THE_EXTRAS)]
+        takes = {option.name for _, config in algorithms.values() for option in fields(config)}
+        return merged({"supports": supports, "takes": takes}, self.trainer_class)
 
     def algorithms(self) -> dict[str, tuple[Any, Any]]:
         """The trainer and the config of each. A package's trainer brings its RLOO along, and a subclass does not."""

@@ -15,7 +15,6 @@ CLIPPED = ("dapo", "grpo", "bnpo", "dr_grpo", "luspo")
 GRPO: Condition = {"loss": (*CLIPPED, "cispo", "sapo", "vespo")}
 CHAT: Condition = {"prompts": ("user", "system", "history", "tools")}
 RECORDED: Condition = {"sampler": ("recorded",)}
-LIVE: Condition = {"sampler": ("plain", "top-k", "top-p", "min-p")}
 REUSED: Condition = {"passes": ("2",)}
 WITH_KL: Condition = {"kl": ("0.2", "uncorrected")}
 TWO_REWARDS: Condition = {"second_reward": ("weighted", "partial", "model")}
@@ -35,8 +34,10 @@ def family(name: str, text: str, **config: Any) -> Value:
     return value(text, family=name, config=dict(FAMILIES[name].options if name in FAMILIES else ()) | config)
 
 
-def checkpoint(text: str, **generation: Any) -> Value:
-    return value(f"{text} in the checkpoint's generation config", generation=(("do_sample", True), *generation.items()))
+def checkpoint(text: str, samplers: tuple[str, ...], **generation: Any) -> Value:
+    """`samplers` are those under which a few tokens show that it was applied."""
+    settings = (("do_sample", True), *generation.items())
+    return value(f"{text} in the checkpoint's generation config", {"sampler": samplers}, generation=settings)
 
 
 def correction(mode: str) -> Value:
@@ -61,14 +62,21 @@ AXES: dict[str, Axis] = {
         "min-p": value("min_p", live=True, min_p=0.3),
     }),
     "checkpoint": axis("sampling", "the checkpoint's sampling settings", "plain", {
-        "filters": checkpoint("a temperature, top_k and top_p", temperature=0.2, top_k=2, top_p=0.1),
-        "penalty": checkpoint("repetition_penalty", repetition_penalty=5.0),
-        "min-p": checkpoint("min_p", min_p=0.9),
-        "no-repeat": checkpoint("no_repeat_ngram_size", no_repeat_ngram_size=1),
-    }, LIVE),
+        "filters": checkpoint("a temperature, top_k and top_p", ("plain", "top-p"), temperature=0.2, top_k=2, top_p=0.1),
+        "penalty": checkpoint("repetition_penalty", ("top-k", "min-p"), repetition_penalty=5.0),
+        "min-p": checkpoint("min_p", ("plain", "top-p"), min_p=0.9),
+        "no-repeat": checkpoint("no_repeat_ngram_size", ("top-k", "min-p"), no_repeat_ngram_size=1),
+    }),
     "temperature": axis("logprobs", "the temperature", "1", {
         "0.7": value("a temperature of 0.7", temperature=0.7, step=0.6),
         "2": value("a temperature of 2", temperature=2.0, step=2),
+    }),
+    "prompts": axis("text", "chats and their templates", "plain", {
+        "user": value("a chat of one message", form="user", is_text=True),
+        "system": value("system messages", form="system", is_text=True),
+        "history": value("an earlier reply in the chat", form="history", is_text=True),
+        "tools": value("a tool's call and result in the chat", form="tools", is_text=True),
+        "templated": value("text that is already templated", form="templated", is_text=True),
     }),
 
     "family": axis("models", "model families", "llama", {
@@ -96,7 +104,7 @@ AXES: dict[str, Axis] = {
         "merged": value("an adapter that was merged in memory", adapter="merged"),
         "new": value("a new LoRA adapter from peft_config", adapter="new", step=4),
         "pissa": value("a PiSSA adapter from peft_config", adapter="pissa"),
-        "activated": value("activated LoRA", {**RECORDED, "family": DENSE[:6]}, adapter="activated"),
+        "activated": value("activated LoRA", {**RECORDED, **CHAT, "family": DENSE[:6]}, adapter="activated"),
     }),
     "loading": axis("models", "a model given by name", "loaded", {
         "by-name": value("a model that is given by name", {"adapter": ("none", "new", "pissa")}, by_name=True),
@@ -106,13 +114,6 @@ AXES: dict[str, Axis] = {
         "attention": value("attention_dropout", {"family": DENSE[:5]}, config={"attention_dropout": 0.3}),
     }),
 
-    "prompts": axis("text", "chats and their templates", "plain", {
-        "user": value("a chat of one message", form="user", is_text=True),
-        "system": value("system messages", form="system", is_text=True),
-        "history": value("an earlier reply in the chat", form="history", is_text=True),
-        "tools": value("a tool's call and result in the chat", form="tools", is_text=True),
-        "templated": value("text that is already templated", form="templated", is_text=True),
-    }),
     "thinking": axis("text", "reasoning in think tags", "none", {
         "text": value("think tags", thinking="text"),
         "special": value("think tags that are special tokens", thinking="special"),
@@ -148,15 +149,17 @@ AXES: dict[str, Axis] = {
         }, tools="masked"),
     }, RECORDED),
     "prompt_length": axis("text", "long prompts", "short", {
-        "300": value("a prompt of 300 tokens", longest_prompt=300),
-        "2100": value("a prompt of 2,100 tokens", {"family": ("llama",)}, is_slow=True, longest_prompt=2100),
+        "long": value("a prompt of over 128 tokens", longest_prompt=130),
+        "longest": value("a prompt of over 1,024 tokens", {"family": ("llama",)}, is_slow=True, longest_prompt=1030,
+                         num_generations=2),
     }),
     "completion_length": axis("masks", "the limit on completions", "8", {
         "5": value("a limit of 5 tokens", max_completion_length=5),
         "37": value("completions of up to 37 tokens", max_completion_length=37,
                     completion_lengths=(37, 1, 17, NEVER_STOPS, 3, 33, 2, 16, NEVER_STOPS, 9, 36)),
         "530": value("completions of up to 530 tokens", {**RECORDED, "family": ("llama",)}, is_slow=True,
-                     max_completion_length=530, completion_lengths=(530, 1, 300, NEVER_STOPS, 3, 129, 513)),
+                     max_completion_length=530, completion_lengths=(530, 1, 300, NEVER_STOPS, 3, 129, 513),
+                     num_generations=2),
     }),
     "prompt_limit": axis("truncation", "max_prompt_length", "none", {
         "cut": value("max_prompt_length", max_prompt_length=11),
@@ -173,15 +176,17 @@ AXES: dict[str, Axis] = {
     "group": axis("data", "group sizes", "4", {
         **{str(size): value(f"groups of {size}", num_generations=size) for size in (2, 3, 7)},
         "16": value("groups of 16", {"prompt_length": ("short",)}, num_generations=16),
-    }),
+    }, {"prompt_length": ("short", "long"), "completion_length": ("8", "5", "37")}),
     "batches": axis("data", "micro-batches and accumulation", "one", {
         "accumulated": value("two micro-batches in a step", micro_batches=2, gradient_accumulation_steps=2),
         "singles": value("a completion in each micro-batch", {"group": ("2", "3", "4")}, singles=True),
         "one-prompt": value("one prompt in a rollout", prompts=1),
         "two-steps": value("a rollout that lasts two steps", micro_batches=2),
         "two-rollouts": value("two rollouts in a step", gradient_accumulation_steps=2),
-        "straddling": value("a step that straddles two rollouts", micro_batches=3, gradient_accumulation_steps=2,
-                            by_size=True),
+        "straddling": value("a step that straddles two rollouts", micro_batches=3, gradient_accumulation_steps=2),
+    }),
+    "rollout_size": axis("data", "generation_batch_size", "by-steps", {
+        "by-size": value("generation_batch_size", {"batches": ("two-steps", "straddling")}, by_size=True),
     }),
     "passes": axis("data", "several passes over a rollout", "1", {"2": value("num_iterations=2", num_iterations=2)}),
     "epochs": axis("data", "epochs and long runs", "part", {
@@ -196,15 +201,16 @@ AXES: dict[str, Axis] = {
         "streamed": value("a streamed dataset", {"epochs": ("part",)}, streamed=True),
     }),
     "evaluation": axis("evaluation", "evaluation between steps", "none", {
-        "steps": value("an evaluation after each step", held_out=2, eval_prompts=1, eval_on_start=True, **EVALUATED),
-        "own-group": value("num_generations_eval", held_out=2, eval_prompts=2, num_generations_eval=2, eval_delay=2,
-                           **EVALUATED),
-        "short-batch": value("an evaluation whose last batch is short", held_out=3, eval_prompts=2, **EVALUATED),
+        "steps": value("an evaluation after each step", held_out=2, eval_prompts=1, **EVALUATED),
+        "own-group": value("num_generations_eval", held_out=2, eval_prompts=2, num_generations_eval=2,
+                           eval_on_start=True, **EVALUATED),
+        "short-batch": value("an evaluation whose last batch is short", held_out=3, eval_prompts=2, eval_delay=2,
+                             **EVALUATED),
     }, {"epochs": ("part", "wrapping", "counted", "fraction")}),
     "resume": axis("resume", "resuming", "no", {
         "after-1": value("a resume after step 1", interrupted_after=1),
         "after-2": value("a resume after step 2", interrupted_after=2),
-    }),
+    }, {"evaluation": ("none", "steps", "short-batch")}),  # Trainers differ on whether a resume is a start.
     "seed": axis("data", "other data and seeds", "0", {
         str(seed): value(f"the seed {seed}", seed=seed) for seed in (1, 42, 3407)
     }),

@@ -104,7 +104,9 @@ def drawn(seed: int, index: int) -> Case:
         # A generator for each axis, so that a new axis leaves the others as they were drawn
         draw = random.Random(f"{seed} {index} {name}").random
         may_be_slow = draw() < CHANCE_OF_SLOW and not any(AXES[each].values[case[each]].is_slow for each in case)
-        values = [key for key, value in axis.values.items() if holds(value.only_with, case) and may_be_slow >= value.is_slow]
+        values = [
+            key for key, value in axis.values.items() if holds(value.only_with, case) and may_be_slow >= value.is_slow
+        ]
         if len(values) > 1 and draw() < max(CHANCE_OF_CHANGE, 1 - 2 / len(values)):
             case[name] = values[1 + int(draw() * (len(values) - 1))]
     return case

@@ -21,7 +21,7 @@ from ...api.results import CannotRun
 from ...private.trl import attach_vllm
 from ..callback import QUIET
 from ..configs import config_class_of
-from .options import preferred_options, translated
+from .options import options_of, preferred_options, translated
 from .recording import TrlReporter
 from .releases import LOSS_TYPES_SINCE, has_feature
 
@@ -44,7 +44,12 @@ class TrlSubject:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
         conventions = {"micro_batches": "observed", "metrics_by_micro_batch": True}
-        return merged(conventions | {"supports": supports, "options": options}, self.trainer_class)
+        own = options_of(map(self.config_class, self.trainer_classes))
+        return merged(conventions | own | {"supports": supports, "options": options}, self.trainer_class)
+
+    @cached_property
+    def applies_tuning(self) -> set[str]:
+        return options_of(map(self.config_class, self.trainer_classes))["takes"]
 
     @cached_property
     def inherited_failures(self) -> dict[str, Known]:
