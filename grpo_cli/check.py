@@ -37,6 +37,8 @@ from conformance.subjects import BUILT_IN
 from conformance.trainium import machine
 from grpo_runtime.terminal import printable
 from scenarios import TOPICS
+from scenarios.generated.cases import parsed, written
+from scenarios.generated.catalogue import OF_A_CASE
 
 from .new_adapter import new_adapter
 
@@ -58,6 +60,15 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--vllm", metavar="URL", help="a real server for sync/, in place of the fake one")
     parser.add_argument("--compiler", metavar="NAME", help="for the subject compile; default: inductor")
     parser.add_argument("--full", action="store_true", help="add the slow and exhaustive scenarios")
+    parser.add_argument("--explore", metavar="N", type=count, default=0, help="add N generated cases, drawn at random")
+    parser.add_argument("--seed", metavar="S", type=count, help="for --explore; default: 0")
+    parser.add_argument(
+        "--case",
+        metavar="AXIS=VALUE,...",
+        action="append",
+        default=[],
+        help="run this generated case, and nothing else; may be repeated",
+    )
     parser.add_argument("--bf16", action="store_true", help="train in bf16 in every scenario")
     parser.add_argument(
         "--known",
@@ -98,6 +109,12 @@ def workers(text: str) -> int:
     return max(min(cores, MOST_WORKERS, psutil.virtual_memory().available // BYTES_PER_WORKER), 1)
 
 
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
 def seconds(text: str) -> float:
     if not 0 <= float(text) <= 1e6:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 1000000")
@@ -115,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.require = required_names(arguments.require)
         if arguments.new_adapter:
             return new_adapter(arguments.new_adapter)
-        return list_scenarios(arguments.k) if arguments.list else check(arguments)
+        return list_scenarios(arguments) if arguments.list else check(arguments)
     except CannotRun as error:
         print(printable(f"grpo-check: {error}"), file=sys.stderr)
         return 2
@@ -134,8 +151,8 @@ def take_subject(required: list[str]) -> str | None:
     return subject
 
 
-def list_scenarios(expression: str | None) -> int:
-    for scenario in map(scenario_named, runner.select(expression, full=True)):
+def list_scenarios(arguments: argparse.Namespace) -> int:
+    for scenario in map(scenario_named, runner.select(arguments.k, True, with_cases(Settings(), arguments, {}))):
         print(f"{scenario.id:{ID_WIDTH}}  {scenario.claim}{' (--full)' if scenario.full_only else ''}")
     return 0
 
@@ -154,6 +171,25 @@ def settings_for(arguments: argparse.Namespace) -> Settings:
     if arguments.subject == "compile":
         check_compiler_here(settings.compiler)
     return settings
+
+
+def with_cases(settings: Settings, arguments: argparse.Namespace, known: dict[str, Known]) -> Settings:
+    if arguments.seed is not None and not arguments.explore:
+        raise CannotRun("--seed is for --explore. The other scenarios have fixed seeds.")
+    if arguments.case and arguments.explore:
+        raise CannotRun("--case runs nothing else, so it does not go with --explore.")
+    try:
+        cases = [OF_A_CASE + written(parsed(text.removeprefix(OF_A_CASE))) for text in arguments.case]
+    except ValueError as error:
+        raise CannotRun(f"--case: {error}") from error
+    return replace(
+        settings,
+        cases=list(dict.fromkeys(cases)),
+        more_cases=[name for name in known if name.startswith(OF_A_CASE)],
+        known_cases=[condition for entry in known.values() for condition in entry.when],
+        explore=arguments.explore,
+        seed=arguments.seed or 0,
+    )
 
 
 def neuron_devices() -> machine.Devices:
@@ -185,7 +221,8 @@ def check(arguments: argparse.Namespace) -> int:
     known_paths = list(map(known_path, arguments.known))
     known = {scenario: reason for path in known_paths for scenario, reason in read_known(path).items()}
     baseline = read_baseline(arguments.baseline, arguments.subject, arguments.bf16) if arguments.baseline else None
-    selected = runner.select(arguments.k, arguments.full)
+    settings = with_cases(settings, arguments, known)
+    selected = runner.select(arguments.k, arguments.full, settings)
     outputs = {form: path.resolve() for form in FORMS if (path := getattr(arguments, form))}
     paths = [*outputs.values(), *(path.resolve() for path in (*known_paths, arguments.baseline) if path)]
     if len(set(paths)) < len(paths):
@@ -226,7 +263,11 @@ def run_and_print(
 ) -> Report:
     """Each result is printed once those before it in the catalogue are."""
     report = Report(arguments.subject, "unknown", {"oracle": str(oracle.FOLDER)})
-    report.expression, report.full, report.bf16 = arguments.k, arguments.full, arguments.bf16
+    report.expression, report.full, report.bf16 = (
+        arguments.k or " or ".join(settings.cases) or None,
+        arguments.full,
+        arguments.bf16,
+    )
     report.required = arguments.require
     if settings.vllm_url:
         report.versions["vllm"] = version_at(settings.vllm_url)
@@ -242,7 +283,7 @@ def run_and_print(
         def on_result(result: Result) -> None:
             result = results[result.scenario] = with_known(result, known)
             if result.status not in ("pass", "unsupported"):
-                result.rerun = rerun_command(arguments.subject, result.scenario, flags)
+                result.rerun = rerun_command(arguments.subject, result.scenario, flags, result.details.get("smallest"))
             print_ready()
 
         def print_ready() -> None:
@@ -254,8 +295,8 @@ def run_and_print(
 
         collector.on_result, collector.on_subject = on_result, on_subject
         # A server holds one policy at a time, and a worker needs a Neuron core.
-        count = min(arguments.n, 1 if settings.vllm_url else len(selected), settings.neuron_cores or arguments.n)
-        runner.run(settings, arguments.k, arguments.full, count, collector)
+        processes = min(arguments.n, 1 if settings.vllm_url else len(selected), settings.neuron_cores or arguments.n)
+        runner.run(settings, arguments.k, arguments.full, processes, collector)
         for scenario in selected:
             if scenario not in results:
                 report.stopped_by = collector.stopped_by or "the subject"

@@ -6,6 +6,7 @@ from .kinds import Scenario
 
 TOPICS = (
     *("objective", "rewards", "logprobs", "masks", "invariance", "metrics", "resume", "sampling"),
+    *("text", "models", "data", "evaluation"),
     *("truncation", "offload", "sharding", "sync", "graphs", "trainium"),
 )
 

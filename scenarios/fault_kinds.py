@@ -97,6 +97,25 @@ FAULT_KINDS = {
         FaultKind("decoding with a cache", "greedy-*"),
         FaultKind("sampling in waves", "small-waves"),
     ],
+    "text": [
+        basic("retokenised completions", "sampled-tokens"),
+        basic("chats and their templates", "system history tool-calls"),
+        FaultKind("chat_template_kwargs", "template-options"),
+        FaultKind("response template", "response-template"),
+        basic("padded vocabulary", "padded-vocabulary"),
+        FaultKind("reward models", "reward-model"),
+    ],
+    "models": [
+        basic("default attention", "default-attention"),
+        FaultKind("balancing loss", "router-loss"),
+        FaultKind("PEFT's kinds and targets", "new-adapter activated-lora"),
+        FaultKind("reference policy of an adapter", "*-reference"),
+    ],
+    "data": [
+        basic("shuffling and streaming", "*shuffled"),
+        basic("epochs and long runs", "schedule-over-epochs"),
+    ],
+    "evaluation": [basic("evaluation between steps", "*")],
     "truncation": [
         basic("prompt truncation", "from-the-left rloo"),
         FaultKind("protected tokens", "chat-markers *protected*"),

@@ -68,9 +68,6 @@ class Run:
         fields.setdefault("options", {**self.options, **changes})
         return replace(self, pinned=self.pinned | set(changes), **fields)
 
-    def preferring(self, options: Mapping[str, Any]) -> "Run":
-        return replace(self, options={**self.options, **options, **{name: self.options[name] for name in self.pinned}})
-
     @property
     def splits_weights(self) -> bool:
         return bool(self.options.get("fsdp")) or self.options.get("tensor_parallel_size", 1) > 1
@@ -250,9 +247,10 @@ class AheadOfTime(Scenario):
 
 @dataclass(frozen=True)
 class Generated(Scenario):
-    """A point in the space of `scenarios.generated`. A subject is run on as much of it as it supports."""
+    """A point in the space of `scenarios.generated`."""
 
     case: Mapping[str, str]
+    is_mix: bool = False  # A subject is then run on as much of the case as it supports, and is not known to fail.
 
 
 def of_function(function: str, *scenarios: Parity) -> list[Parity]:

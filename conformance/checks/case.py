@@ -24,9 +24,7 @@ from .sampling import check_sampled
 DRAWS = 3
 # A bound rests on one run's rounding, which another's may pass by luck. It never does by this much.
 WITHIN_LUCK = 30
-# The loss and the mean reward are compared in any case. RLOO's trainers differ on whether a flat group is one before the KL.
-NOT_METRICS = ("loss", "step", "reward")
-NOT_FOR_RLOO = ("frac_reward_zero_std",)
+COMPARED_ANYWAY = ("loss", "step", "reward")
 
 
 @dataclass
@@ -107,7 +105,10 @@ def replayed(run: Run, found: Observation) -> Run:
 
 def metrics_of(run: Run, exact: Observation) -> tuple[str, ...]:
     names = dict.fromkeys(name for step in exact.steps for name in step.log)
-    return tuple(name for name in names if name not in NOT_METRICS + NOT_FOR_RLOO * (run.algorithm == "rloo"))
+    # Trainers differ on whether a group is flat before RLOO's KL penalty or after, and with one scored completion.
+    if run.algorithm == "rloo" or run.rewards[0] == "sometimes":
+        names.pop("frac_reward_zero_std")
+    return tuple(name for name in names if name not in COMPARED_ANYWAY)
 
 
 def closest_to_failing(findings: list[Finding], comparison: Comparison) -> Finding:

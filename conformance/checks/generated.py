@@ -8,7 +8,6 @@ from typing import NamedTuple
 from scenarios.generated.axes import AXES
 from scenarios.generated.axis import Condition
 from scenarios.generated.cases import Case, described, holds, parsed_condition, smallest_case, without, written
-from scenarios.generated.catalogue import OF_A_CASE
 from scenarios.generated.runs import run_of
 from scenarios.kinds import Generated
 
@@ -51,7 +50,7 @@ def check_generated(scenario: Generated, launcher: Launcher) -> Finding:
     while True:
         while gap := next(gaps_in(case, scenario, launcher, learnt), None):
             name, why = gap
-            if scenario.id.startswith(OF_A_CASE) or scenario.id.endswith(f"{name}={case[name]}"):
+            if not scenario.is_mix:
                 raise NotChecked(*why)
             left_out[f"{name}={case[name]}"], case = why, without(case, [name])
         try:
@@ -60,6 +59,8 @@ def check_generated(scenario: Generated, launcher: Launcher) -> Finding:
         except NotChecked:
             raise
         except Unsupported as refusal:
+            if not scenario.is_mix:
+                raise
             learn_of_refusal(case, refusal, launcher, learnt)
     details = {"case": written(case), "left_out": {value: gap._asdict() for value, gap in left_out.items()}}
     finding = with_smallest_case(finding, case, launcher, learnt, started) if finding.fails else finding
@@ -75,7 +76,7 @@ def gaps_in(case: Case, scenario: Generated, launcher: Launcher, learnt: Learnt)
     for part, gap in learnt.declined:
         if part.items() <= case.items():
             yield list(part)[-1], gap
-    if scenario.id.startswith(OF_A_CASE):
+    if not scenario.is_mix:
         return
     listed = dict.fromkeys(Settings.current().known_cases)
     inherited = {when: known for known in subject.inherited_failures.values() for when in known.when}

@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from scenarios import CATALOGUE
-
+from ..api.lookup import scenario_ids, scenario_named
+from ..api.settings import Settings
 from ..api.text import storable
 from ..private.pytest import is_worker, match_only, pipe_to_controller
 
@@ -38,7 +38,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     full = metafunc.config.getoption("full")
-    chosen = [scenario for scenario in CATALOGUE.values() if full or not scenario.full_only]
+    chosen = list(map(scenario_named, scenario_ids(Settings.current(), full)))
     metafunc.parametrize("scenario", chosen, ids=[scenario.id for scenario in chosen])
 
 

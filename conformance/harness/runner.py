@@ -13,8 +13,7 @@ from typing import Any
 
 import pytest
 
-from scenarios import CATALOGUE
-
+from ..api.lookup import scenario_ids
 from ..api.results import CannotRun, Result
 from ..api.settings import Settings, environment
 from ..api.text import storable
@@ -108,9 +107,10 @@ def call_pytest(collector: Collector, expression: str | None, full: bool, *extra
         collector.stopped_by = f"an error in pytest ({''.join(reasons[-1:])})"  # What has been found is kept.
 
 
-def select(expression: str | None, full: bool) -> list[str]:
+def select(expression: str | None, full: bool, settings: Settings | None = None) -> list[str]:
     collector = Collector()
-    call_pytest(collector, expression, full, "--collect-only")
+    with environment((settings or Settings()).as_environment()):
+        call_pytest(collector, expression, full, "--collect-only")
     if collector.stopped_by and not collector.selected:
         raise CannotRun("The check was interrupted before it began.")
     if not collector.selected:
@@ -129,7 +129,12 @@ def run(settings: Settings, expression: str | None, full: bool, workers: int, co
         # The models are tiny, so more threads in a worker would only fight the other workers.
         variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         # Even one worker is a separate process, so that a subject which hangs or crashes cannot end the check.
-        in_workers = ["-n", str(workers), "--dist=worksteal", f"--max-worker-restart={len(CATALOGUE)}"]
+        in_workers = [
+            "-n",
+            str(workers),
+            "--dist=worksteal",
+            f"--max-worker-restart={len(scenario_ids(settings, full))}",
+        ]
         with environment(variables | mark | replace(settings, scratch=scratch).as_environment()):
             try:
                 collector.is_running = True

@@ -1,11 +1,13 @@
 # Where TRL 1.20 differs from the reference. `--known trl` reads this file, and docs/guide/trl.md reproduces each.
 logprobs/gpt2:
   stage: log-probs
+  when: family=gpt2
   reason: >
     TRL pads prompts on the left and passes no position ids when it scores them,
     so a model with absolute positions is trained at shifted ones.
 logprobs/dropout:
   stage: log-probs
+  when: dropout
   reason: >
     TRL leaves dropout on unless disable_dropout is set, so the ratio and the KL measure noise.
 logprobs/attention-dropout-disabled:
@@ -18,13 +20,41 @@ masks/overflow-in-tool-tokens:
     TRL applies env_mask after exp(), so an overflow at a tool's token turns every weight to NaN.
 metrics/flat-groups:
   stage: metrics
+  when: ["reward=binary|flat,advantages=batch"]
   reason: >
     With scale_rewards="batch", TRL tests the spread of the whole rollout, and not that of each group.
 resume/reused-rollout:
   stage: masks
+  when: ["passes=2,resume", "batches=two-steps|straddling,resume"]
   reason: >
     TRL does not save the rollout that is in use, so a resumed run samples again and takes the result as on-policy.
 resume/synced-reference:
   stage: loss
+  when: resume=after-2,reference=synced
   reason: >
     TRL does not save the reference policy, so a resumed run loses every sync.
+sampling/checkpoint-min-p:
+  stage: sampling
+  when: checkpoint=min-p
+  reason: >
+    TRL leaves min_p unset for generate, which then takes the checkpoint's.
+sampling/checkpoint-no-repeat:
+  stage: sampling
+  when: checkpoint=no-repeat
+  reason: >
+    TRL overrides only some of the checkpoint's generation config, so its no_repeat_ngram_size shapes the samples.
+models/pissa-reference:
+  stage: loss
+  when: adapter=pissa,kl
+  reason: >
+    TRL takes the model with its adapter off as the reference policy. With PiSSA that lacks the principal components.
+models/merged-reference:
+  stage: loss
+  when: adapter=merged,kl
+  reason: >
+    TRL loads the reference policy from disk again, so it lacks what was changed in memory.
+evaluation/short-batch:
+  stage: evaluation
+  when: evaluation=short-batch
+  reason: >
+    TRL's eval_reward is the mean of each batch's mean, so the rows of a short batch count for more.

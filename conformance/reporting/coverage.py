@@ -11,23 +11,10 @@ from scenarios.kinds import Scenario
 
 from ..api.lookup import topic_of
 from ..api.results import Result
+from .axes import axis_items
+from .item import ADD_FULL, BOTH, DROP_K, OF_THE_COMMAND, Item
 
 CHECKED, IN_PART, NOT_CHECKED = "checked", "in part", "not checked"
-DROP_K, ADD_FULL, BOTH = "drop -k", "add --full", "drop -k and add --full"
-OF_THE_COMMAND = (DROP_K, ADD_FULL, BOTH)  # The remedies that ask nothing of the subject
-
-
-@dataclass(frozen=True)
-class Item:
-    """One thing that bears on a kind of fault, such as a scenario."""
-
-    topic: str
-    kind: str
-    is_checked: bool
-    remedy: str = ""  # If it is not, an order such as "declare 'resume'"
-    source: str = ""  # Such as the scenario's id
-    reason: str = ""
-    is_basic: bool = False  # Requiring the topic requires this kind.
 
 
 @dataclass(frozen=True)
@@ -79,11 +66,12 @@ def summed(items: list[Item]) -> Coverage:
 def items_of(results: Iterable[Result], has_k: bool = False, is_full: bool = False) -> list[Item]:
     """All that bears on a check. With no results, every kind is there, and none is checked."""
     by_id = {result.scenario: result for result in results}
-    return [
+    named = [
         item
         for scenario in CATALOGUE.values()
         for item in of_scenario(scenario, by_id.get(scenario.id), has_k, is_full)
     ]
+    return [*named, *axis_items(by_id.values(), has_k)]
 
 
 def of_scenario(scenario: Scenario, result: Result | None, has_k: bool, is_full: bool) -> Iterator[Item]:

@@ -14,7 +14,8 @@ from ..api.proposals import proposal
 from ..api.results import Change, Result
 from ..api.text import storable
 from ..api.versions import installed_versions
-from .coverage import CHECKED, IN_PART, NOT_CHECKED, OF_THE_COMMAND, Coverage, coverage_of, items_of
+from .coverage import CHECKED, IN_PART, NOT_CHECKED, Coverage, coverage_of, items_of
+from .item import OF_THE_COMMAND
 from .required import unchecked
 from .terminal import change_row, coverage_summary, not_checked_notes, table_row, unmet_row
 

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from grpo_runtime.terminal import printable
 from scenarios import CATALOGUE
+from scenarios.generated.cases import written
+from scenarios.kinds import Generated
 
 from ..api.lookup import scenario_named
 from ..api.results import Change, Result
 from ..api.text import LONGEST_MESSAGE, shortened
-from .coverage import BOTH, CHECKED, DROP_K, IN_PART, NOT_CHECKED, OF_THE_COMMAND, Coverage
+from .coverage import CHECKED, IN_PART, NOT_CHECKED, Coverage
+from .item import BOTH, DROP_K, OF_THE_COMMAND
 
 ID_WIDTH = max(map(len, CATALOGUE))
 TABLE_HEADING = f"{'scenario':{ID_WIDTH}}  {'status':11}  {'stage':10}  {'error':>7}  {'bound':>7}  {'time':>6}"
@@ -124,8 +127,11 @@ def change_row(change: Change) -> str:
     return printable(f"{change.scenario:{ID_WIDTH}}  {'FAIL' if change.fails else '':4}  {change.text}{place}")
 
 
-def rerun_command(subject: str, scenario_id: str, flags: Sequence[str] = ()) -> str:
-    """`-k` matches parts of ids, so longer ids that begin with this one are ruled out."""
+def rerun_command(subject: str, scenario_id: str, flags: Sequence[str] = (), smallest: str | None = None) -> str:
+    """`smallest` is the least of a generated case that fails."""
+    if scenario_id not in CATALOGUE and isinstance(scenario := scenario_named(scenario_id), Generated):
+        return shlex.join(["grpo-check", subject, "--case", smallest or written(scenario.case), *flags])
+    # -k matches parts of ids, so longer ids that begin with this one are ruled out.
     longer = {
         each[: len(scenario_id) + 1] for each in CATALOGUE if each.startswith(scenario_id) and each != scenario_id
     }

@@ -6,7 +6,7 @@ Users keep the names of axes and values in their files, so add to them, and chan
 from typing import Any
 
 from ..recordings import NEVER_STOPS
-from ..runs import FAMILIES, WINDOW
+from ..runs import FAMILIES
 from ..text import PADDED_SIZE
 from ..vocabulary import ASSISTANT, BOS, END_OF_TURN, EOS, PAD
 from .axis import Axis, Condition, Value, axis, value
@@ -48,26 +48,27 @@ def correction(mode: str) -> Value:
 # fmt: off
 # An axis may be limited only by those above it.
 AXES: dict[str, Axis] = {
-    "loss": axis("objective", "the loss types", "dapo", {
+    "loss": axis("objective", "other loss types", "dapo", {
         **{name: value(f"loss_type={name!r}", loss_type=name) for name in ("grpo", "bnpo", "dr_grpo", "sapo")},
         "luspo": value("loss_type='luspo'", loss_type="luspo", sums_tokens=True),
         "cispo": value("loss_type='cispo'", loss_type="cispo", epsilon_high=5.0),
         "vespo": value("loss_type='vespo'", loss_type="vespo", step=0.3),
         "rloo": value("RLOO", algorithm="rloo", sums_tokens=True, step=0.5),
     }),
-    "sampler": axis("sampling", "the sampling filters", "recorded", {
+    "sampler": axis("sampling", "sampling filters", "recorded", {
         "plain": value("the trainer's own sampler", live=True),
         "top-k": value("top_k", live=True, top_k=3),
         "top-p": value("top_p", live=True, top_p=0.3),
         "min-p": value("min_p", live=True, min_p=0.3),
     }),
-    "checkpoint": axis("sampling", "the checkpoint's sampling settings", "plain", {
-        "filters": checkpoint("a temperature, top_k and top_p", ("plain", "top-p"), temperature=0.2, top_k=2, top_p=0.1),
+    "checkpoint": axis("sampling", "settings from the checkpoint", "plain", {
+        "filters": checkpoint("a temperature, top_k and top_p", ("plain", "top-p"), temperature=0.2, top_k=2,
+                              top_p=0.1),
         "penalty": checkpoint("repetition_penalty", ("top-k", "min-p"), repetition_penalty=5.0),
         "min-p": checkpoint("min_p", ("plain", "top-p"), min_p=0.9),
         "no-repeat": checkpoint("no_repeat_ngram_size", ("top-k", "min-p"), no_repeat_ngram_size=1),
     }),
-    "temperature": axis("logprobs", "the temperature", "1", {
+    "temperature": axis("logprobs", "temperature in scoring", "1", {
         "0.7": value("a temperature of 0.7", temperature=0.7, step=0.6),
         "2": value("a temperature of 2", temperature=2.0, step=2),
     }),
@@ -82,14 +83,14 @@ AXES: dict[str, Axis] = {
     "family": axis("models", "model families", "llama", {
         "qwen2": family("qwen2", "Qwen2, which has biases and a sliding window"),
         "qwen3": family("qwen3", "Qwen3, whose embeddings are tied"),
-        "gemma2": family("gemma2", "Gemma 2, which caps its logits", attn_logit_softcapping=None, sliding_window=WINDOW),
+        "gemma2": family("gemma2", "Gemma 2, which caps its logits", attn_logit_softcapping=None),
         "granite": family("granite", "Granite, which scales its logits"),
         "gpt2": family("gpt2", "GPT-2, whose positions are absolute"),
         "lfm2": family("lfm2", "LFM2, which has convolutions"),
         "qwen3.5": family("qwen3_5_text", "Qwen3.5, which has linear attention", **LINEAR_ATTENTION),
         "moe": family("qwen3_moe", "a mixture of experts", **EXPERTS),
     }),
-    "attention": axis("models", "the default attention", "eager", {
+    "attention": axis("models", "default attention", "eager", {
         "default": value("the attention that transformers chooses", default_attention=True),
     }),
     "adapter": axis("models", "PEFT's kinds and targets", "none", {
@@ -106,10 +107,10 @@ AXES: dict[str, Axis] = {
         "pissa": value("a PiSSA adapter from peft_config", adapter="pissa"),
         "activated": value("activated LoRA", {**RECORDED, **CHAT, "family": DENSE[:6]}, adapter="activated"),
     }),
-    "loading": axis("models", "a model given by name", "loaded", {
+    "loading": axis("models", "models given by name", "loaded", {
         "by-name": value("a model that is given by name", {"adapter": ("none", "new", "pissa")}, by_name=True),
     }),
-    "dropout": axis("models", "dropout", "none", {
+    "dropout": axis("logprobs", "dropout", "none", {
         "lora": value("lora_dropout", {"adapter": LORAS}, lora_dropout=0.3),
         "attention": value("attention_dropout", {"family": DENSE[:5]}, config={"attention_dropout": 0.3}),
     }),
@@ -123,10 +124,11 @@ AXES: dict[str, Axis] = {
         "no-thinking": value("enable_thinking=False", chat_template_kwargs={"enable_thinking": False}),
         "effort": value("a template's own option", chat_template_kwargs={"reasoning_effort": "two"}),
     }, CHAT),
-    "parsing": axis("text", "the tokenizer's response template", "none", {
-        "template": value("a response_template", {**GRPO, **CHAT, "thinking": ("text", "special", "opened")}, parses=True),
+    "parsing": axis("text", "response template", "none", {
+        "template": value("a response_template", {**GRPO, **CHAT, "thinking": ("text", "special", "opened")},
+                          parses=True),
     }),
-    "tokenizer": axis("text", "the tokenizer's BOS and padding", "plain", {
+    "tokenizer": axis("text", "BOS and padding", "plain", {
         "adds-bos": value(
             "a tokenizer that adds BOS", {"prompts": ("plain", *CHAT["prompts"])}, adds_bos=True, writes_bos=False
         ),
@@ -134,14 +136,14 @@ AXES: dict[str, Axis] = {
         "no-pad": value("a tokenizer with no pad token", has_pad=False),
         "pads-left": value("a tokenizer that pads on the left", padding_side="left"),
     }),
-    "vocabulary": axis("text", "a vocabulary larger than the tokenizer's", "same", {
+    "vocabulary": axis("text", "padded vocabulary", "same", {
         "padded": value("more logits than the tokenizer has tokens", vocabulary=PADDED_SIZE, is_text=True),
     }),
     "stops": axis("masks", "stop tokens", "eos", {
         "two": value("two stop tokens", stop_ids=(EOS, END_OF_TURN), stops=(EOS, END_OF_TURN, END_OF_TURN)),
         "end-of-turn": value("a stop token that only the template names", {**CHAT, **RECORDED}, stops=(END_OF_TURN,)),
     }),
-    "replies": axis("masks", "what completions hold", "plain", {
+    "replies": axis("masks", "special tokens in completions", "plain", {
         "padded": value("padding after the stop token", junk=False),
         "specials": value("a pad token inside completions", in_completions=PAD),
         "tool-tokens": value("a tool's tokens inside completions", {
@@ -149,11 +151,11 @@ AXES: dict[str, Axis] = {
         }, tools="masked"),
     }, RECORDED),
     "prompt_length": axis("text", "long prompts", "short", {
-        "long": value("a prompt of over 128 tokens", longest_prompt=130),
-        "longest": value("a prompt of over 1,024 tokens", {"family": ("llama",)}, is_slow=True, longest_prompt=1030,
-                         num_generations=2),
+        "long": value("a prompt of over 128 tokens", longest_prompt=115),
+        "longest": value("a prompt of over 1,024 tokens", {"family": ("llama",)}, is_slow=True, longest_prompt=850,
+                         num_generations=2, prompts=1),
     }),
-    "completion_length": axis("masks", "the limit on completions", "8", {
+    "completion_length": axis("masks", "completion lengths", "8", {
         "5": value("a limit of 5 tokens", max_completion_length=5),
         "37": value("completions of up to 37 tokens", max_completion_length=37,
                     completion_lengths=(37, 1, 17, NEVER_STOPS, 3, 33, 2, 16, NEVER_STOPS, 9, 36)),
@@ -161,14 +163,14 @@ AXES: dict[str, Axis] = {
                      max_completion_length=530, completion_lengths=(530, 1, 300, NEVER_STOPS, 3, 129, 513),
                      num_generations=2),
     }),
-    "prompt_limit": axis("truncation", "max_prompt_length", "none", {
+    "prompt_limit": axis("truncation", "prompt truncation", "none", {
         "cut": value("max_prompt_length", max_prompt_length=11),
         "protected": value("protected tokens", max_prompt_length=11, protected_tokens=[BOS, ASSISTANT]),
     }, {"parsing": ("none",), "replies": ("plain", "padded", "specials")}),
-    "truncated": axis("masks", "mask_truncated_completions", "kept", {
+    "truncated": axis("masks", "truncated completions", "kept", {
         "masked": value("mask_truncated_completions", mask_truncated_completions=True),
     }),
-    "router_loss": axis("models", "the routers' balancing loss", "none", {
+    "router_loss": axis("models", "balancing loss", "none", {
         "option": value("router_aux_loss_coef", router_aux_loss_coef=0.5),
         "checkpoint": value("the checkpoint's router_aux_loss_coef", config={"router_aux_loss_coef": 0.5}),
     }, {**GRPO, "family": ("moe",), "truncated": ("kept",)}),
@@ -185,7 +187,7 @@ AXES: dict[str, Axis] = {
         "two-rollouts": value("two rollouts in a step", gradient_accumulation_steps=2),
         "straddling": value("a step that straddles two rollouts", micro_batches=3, gradient_accumulation_steps=2),
     }),
-    "rollout_size": axis("data", "generation_batch_size", "by-steps", {
+    "rollout_size": axis("data", "micro-batches and accumulation", "by-steps", {
         "by-size": value("generation_batch_size", {"batches": ("two-steps", "straddling")}, by_size=True),
     }),
     "passes": axis("data", "several passes over a rollout", "1", {"2": value("num_iterations=2", num_iterations=2)}),
@@ -207,7 +209,7 @@ AXES: dict[str, Axis] = {
         "short-batch": value("an evaluation whose last batch is short", held_out=3, eval_prompts=2, eval_delay=2,
                              **EVALUATED),
     }, {"epochs": ("part", "wrapping", "counted", "fraction")}),
-    "resume": axis("resume", "resuming", "no", {
+    "resume": axis("resume", "lost training state", "no", {
         "after-1": value("a resume after step 1", interrupted_after=1),
         "after-2": value("a resume after step 2", interrupted_after=2),
     }, {"evaluation": ("none", "steps", "short-batch")}),  # Trainers differ on whether a resume is a start.
@@ -215,22 +217,22 @@ AXES: dict[str, Axis] = {
         str(seed): value(f"the seed {seed}", seed=seed) for seed in (1, 42, 3407)
     }),
 
-    "reward": axis("rewards", "the values of rewards", "spread", {
+    "reward": axis("rewards", "kinds of reward value", "spread", {
         "binary": value("rewards that are True or False", reward="right_or_wrong"),
         "unscored": value("completions that are not scored", reward="sometimes"),
         "flat": value("groups of equal rewards", reward="flat_for_some"),
     }),
-    "second_reward": axis("rewards", "several rewards, and reward models", "none", {
+    "second_reward": axis("rewards", "several rewards", "none", {
         "weighted": value("two weighted rewards", second_reward="brevity", reward_weights=[0.5, -2.0]),
         "partial": value("a second reward that is often None", second_reward="seldom"),
         "model": value("a reward model", {"evaluation": ("none",)}, second_reward="model", is_text=True),
     }),
-    "reward_kind": axis("rewards", "the forms of a reward function", "function", {
+    "reward_kind": axis("rewards", "forms of a reward function", "function", {
         "async": value("an async reward", reward_kind="async"),
         "object": value("a reward that is an object", reward_kind="object"),
         "array": value("a reward that returns an array", reward_kind="array"),
     }),
-    "advantages": axis("rewards", "the scaling of advantages", "group", {
+    "advantages": axis("rewards", "advantage scale", "group", {
         "batch": value("scale_rewards='batch'", GRPO, scale_rewards="batch"),
         "unscaled": value("scale_rewards='none'", GRPO, scale_rewards="none"),
         "each-reward": value("normalize_then_sum", {**GRPO, **TWO_REWARDS},
@@ -243,19 +245,19 @@ AXES: dict[str, Axis] = {
                     dynamic_sampling_tries=1),
     }),
 
-    "kl": axis("objective", "the KL term", "0", {
+    "kl": axis("objective", "KL term", "0", {
         "0.2": value("a KL term", beta=0.2),
         "uncorrected": value("a KL term without its ratio", GRPO, beta=0.2, use_bias_correction_kl=False),
     }),
-    "reference": axis("objective", "a reference policy that is synced", "fixed", {
+    "reference": axis("objective", "reference policy", "fixed", {
         "synced": value("sync_ref_model", WITH_KL, sync_ref_model=True, ref_model_sync_steps=2,
                         ref_model_mixup_alpha=0.7),
     }),
-    "ratio": axis("objective", "ratios by sequence", "token", {
+    "ratio": axis("objective", "sequence ratios", "token", {
         "sequence": value("importance_sampling_level='sequence'", {**REUSED, "loss": (*CLIPPED, "cispo", "sapo")},
                           importance_sampling_level="sequence"),
     }),
-    "clip": axis("objective", "the limits on the ratio", "plain", {
+    "clip": axis("objective", "ratio clipping", "plain", {
         "narrow": value("a narrow epsilon", {"loss": (*CLIPPED, "rloo")}, epsilon=0.05),
         "high": value("epsilon_high", {"loss": (*CLIPPED, "rloo")}, epsilon_high=0.03),
         "delta": value("delta", {"loss": CLIPPED}, epsilon=0.02, delta=1.03),
@@ -264,37 +266,38 @@ AXES: dict[str, Axis] = {
         "kernel": value("VESPO's parameters", {"loss": ("vespo",)}, vespo_k_pos=1.0, vespo_lambda_pos=2.0,
                         vespo_k_neg=1.5, vespo_lambda_neg=0.5),
     }, REUSED),
-    "off_policy_mask": axis("objective", "off_policy_mask_threshold", "none", {
+    "off_policy_mask": axis("objective", "off-policy mask", "none", {
         "on": value("off_policy_mask_threshold", {**GRPO, **REUSED}, off_policy_mask_threshold=0.01),
     }),
-    "entropy": axis("objective", "the entropy bonus", "none", {
+    "entropy": axis("objective", "entropy terms", "none", {
         "bonus": value("entropy_coef", entropy_coef=0.2),
         "adaptive": value("use_adaptive_entropy", use_adaptive_entropy=True, entropy_target=9.0, entropy_coef=0.1,
                           entropy_coef_delta=0.15, entropy_coef_min=0.05, entropy_coef_max=0.3),
     }, GRPO),
-    "entropy_quantile": axis("objective", "top_entropy_quantile", "1", {
+    "entropy_quantile": axis("objective", "entropy terms", "1", {
         "0.53": value("top_entropy_quantile", GRPO, top_entropy_quantile=0.53),
     }),
-    "correction": axis("objective", "the correction for a sampler's log-probs", "none", {
+    "correction": axis("sync", "sampler correction", "none", {
         **{mode: correction(mode) for mode in ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")},
         "off": value("a sampler's log-probs, and no correction", sampler_gap=0.4,
                      vllm_importance_sampling_correction=False),
     }, {**GRPO, **RECORDED, "replies": ("plain", "padded", "specials"), "stops": ("eos",)}),
 
-    "optimizer": axis("optimizer", "AdamW", "sgd", {
+    "optimizer": axis("objective", "optimizer and schedule", "sgd", {
         "adamw": value("AdamW", optim="adamw_torch", **ADAM),
-        "fused": value("fused AdamW, with other betas", optim="adamw_torch_fused", adam_beta1=0.7, adam_beta2=0.9, **ADAM),
+        "fused": value("fused AdamW, with other betas", optim="adamw_torch_fused", adam_beta1=0.7, adam_beta2=0.9,
+                       **ADAM),
     }),
-    "schedule": axis("optimizer", "learning-rate schedules", "constant", {
+    "schedule": axis("objective", "optimizer and schedule", "constant", {
         "linear": value("a linear schedule", lr_scheduler_type="linear"),
         "warm-up": value("a warm-up and a cosine", lr_scheduler_type="cosine", warmup_steps=1),
         "floor": value("a schedule with options of its own", lr_scheduler_type="cosine_with_min_lr",
                        lr_scheduler_kwargs={"min_lr_rate": 0.3}),
     }),
-    "weight_decay": axis("optimizer", "weight decay", "0", {"0.1": value("weight_decay", weight_decay=0.1)}),
-    "max_grad_norm": axis("optimizer", "gradient clipping", "0", {"0.3": value("max_grad_norm", max_grad_norm=0.3)}),
+    "weight_decay": axis("objective", "optimizer and schedule", "0", {"0.1": value("weight_decay", weight_decay=0.1)}),
+    "max_grad_norm": axis("objective", "gradient clipping", "0", {"0.3": value("max_grad_norm", max_grad_norm=0.3)}),
 
-    "memory": axis("offload", "options that save memory", "plain", {
+    "memory": axis("invariance", "options that save memory", "plain", {
         "recomputed": value("gradient_checkpointing", tuning={"gradient_checkpointing": True}),
         "kept": value("gradient_checkpointing=False", tuning={"gradient_checkpointing": False}),
         "offloaded": value("activation_offloading", activation_offloading=True),

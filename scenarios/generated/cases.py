@@ -54,7 +54,7 @@ def described(case: Case) -> str:
 
 
 def parsed_condition(text: str) -> Condition:
-    """As a case is written. Here an axis may have several values, as in `a|b`, or stand alone for all but its default."""
+    """Written as a case is. An axis may have several values, as in `a|b`, or stand alone for all but its default."""
     condition = {}
     for part in text.replace(",", " ").split() if text.strip() != PLAIN else ():
         name, has_value, values = part.partition("=")

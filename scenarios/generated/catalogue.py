@@ -10,19 +10,25 @@ from .runs import run_of
 OF_A_CASE = "case/"
 
 
-def scenario_of(scenario_id: str, case: Case, claim: str = "") -> Generated:
-    with_values = f"With {described(case)}, a" if case else "A"
-    return Generated(scenario_id, claim or f"{with_values} run trains as the reference does.", run_of({}, False), case)
+def named(scenario_id: str, claim: str, text: str) -> Generated:
+    case = parsed(text)
+    return Generated(scenario_id, claim, run_of(case, text=scenario_id.startswith("text/")), case)
+
+
+def alone(prefix: str, text: str) -> Generated:
+    with_values = f"With {described(case)}, a" if (case := parsed(text)) else "A"
+    return named(prefix + text, f"{with_values} run trains as the reference does.", text)
 
 
 def mixed(scenario_id: str, case: Case) -> Generated:
-    return scenario_of(scenario_id, case, f"A mix of {len(case)} inputs and options trains as the reference does.")
+    claim = f"A mix of {len(case)} inputs and options trains as the reference does."
+    return Generated(scenario_id, claim, run_of({}, text=False), case, is_mix=True)
 
 
 @cache
 def default_scenarios() -> dict[str, Generated]:
     scenarios = [mixed(f"generated/{index:03}", case) for index, case in enumerate(pairwise(), 1)]
-    scenarios += [scenario_of(f"generated/{written(case)}", case) for case in slow_cases()]
+    scenarios += [alone("generated/", written(case)) for case in slow_cases()]
     return {each.id: each for each in scenarios}
 
 
@@ -33,7 +39,7 @@ def explored_ids(count: int, seed: int) -> list[str]:
 def generated_named(scenario_id: str) -> Generated:
     """Raises ValueError for a case that is wrongly written, and KeyError for any other id that is not one of these."""
     if scenario_id.startswith(OF_A_CASE):
-        return scenario_of(scenario_id, parsed(scenario_id.removeprefix(OF_A_CASE)))
+        return alone(OF_A_CASE, scenario_id.removeprefix(OF_A_CASE))
     if match := re.fullmatch(r"explored/([0-9]+)-([0-9]+)", scenario_id):
         return mixed(scenario_id, drawn(*map(int, match.groups())))
     return default_scenarios()[scenario_id]

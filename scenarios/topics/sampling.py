@@ -29,6 +29,21 @@ SCENARIOS = [
         {"the checkpoint's temperature": {"temperature": 0.6}, "its top-k": {"top_k": 20}, "its top-p": {"top_p": 0.8}},
     ),
     Distribution(
+        "sampling/checkpoint-min-p",
+        "The checkpoint's min_p does not reach a run that sets none.",
+        MANY.but(model=Model(generation=(("do_sample", True), ("min_p", 0.3)))),
+        {"the checkpoint's min-p": {"min_p": 0.3}},
+    ),
+    *(
+        Distribution(
+            f"sampling/checkpoint-{name}",
+            f"The checkpoint's {setting[0]} does not reach the sampler, whose tokens are trained on as the policy's.",
+            GREEDY.but(model=Model(generation=(setting,))),
+            {"unfiltered": {"top_k": 0}},
+        )
+        for name, setting in {"penalty": ("repetition_penalty", 1.5), "no-repeat": ("no_repeat_ngram_size", 2)}.items()
+    ),
+    Distribution(
         "sampling/top-k",
         "top-k keeps exactly k tokens.",
         MANY.but(top_k=5),
@@ -58,6 +73,20 @@ SCENARIOS = [
         "After an update, the sampler uses the new weights.",
         GREEDY.but(model=LORA, top_k=3, max_steps=3, learning_rate=1.0),
         {"greedy": {"top_k": 1}},
+    ),
+    Distribution(
+        "sampling/fresh-weights-unfiltered",
+        "After an update, the sampler uses the new weights. This needs no filter and no adapter.",
+        BASE.but(
+            live=True,
+            recording=MANY.recording,
+            num_generations=32,
+            per_device_train_batch_size=128,
+            max_completion_length=16,
+            max_steps=2,
+            learning_rate=8.0,
+        ),
+        {},
     ),
     Distribution(
         "sampling/independent",
