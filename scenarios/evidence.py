@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 OF_THE_POINT = {
     "shuffled": "rewards/shuffled resume/shuffled",
     "saved_to_resume": "resume/* sharding/resume sync/*resume trainium/zero1-resume",
+    "tuned": "invariance/small-rows invariance/no-checkpointing sampling/small-waves",
     "offloaded": "offload/full offload/rloo offload/checkpointed",
     "memory_measured": "offload/bytes",
     "wrapped": "offload/*names sync/wrappers*",
@@ -22,6 +23,7 @@ OF_THE_POINT = {
 }
 # Without these, a pass shows less.
 OF_A_PART = {
+    "tuned": "logprobs/long-rows logprobs/large-vocabulary logprobs/long-and-large",
     "moments_reported": "sharding/* trainium/zero1-resume",
     "loss_compared": "metrics/*",
 }

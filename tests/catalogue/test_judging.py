@@ -14,7 +14,7 @@ from conformance.api.settings import Settings, environment
 from conformance.checks.dispatch import judge
 from conformance.checks.graphs import first_excess
 from conformance.compare.controls import CONTROL_MARGINS, is_proved_by_the_tests
-from conformance.subjects import load_subject
+from conformance.subjects import ABOUT_TUNING, load_subject
 from conformance.subjects.neuron import NeuronSubject
 from conformance.subjects.reference import ReferenceSubject
 from grpo_cli.check import parser, settings_for
@@ -33,12 +33,20 @@ class Adapter:
 
 
 OFF_XLA = {name: each for name, each in CATALOGUE.items() if not name.startswith(("graphs/", "trainium/"))}
-NOT_FOR_THE_REFERENCE = ("sharding/zero1", "sync/overlap")
+NOT_FOR_THE_REFERENCE = ("sharding/zero1", "sync/overlap", *ABOUT_TUNING)
 # The trainers share one vLLM client, and `grpo-check xla --full` gives it every server fault. In these the trainer
 # has a part too: it sends its weights again, merges its adapter, or saves before it stops.
 FAULTS_THAT_REACH_THE_TRAINER = ("sync/killed", "sync/no-adapters", "sync/stale")
 # The static-shape trainer has one code path for all its back ends, but for these.
-SPECIFIC_TO_EAGER = ("sharding/", "offload/", "sync/full", "sync/adapter", "sync/merged", "sync/fsdp-merged")
+SPECIFIC_TO_EAGER = (
+    *ABOUT_TUNING,
+    "sharding/",
+    "offload/",
+    "sync/full",
+    "sync/adapter",
+    "sync/merged",
+    "sync/fsdp-merged",
+)
 
 
 def judge_with_controls(*arguments):
@@ -58,6 +66,7 @@ def cases(is_routine):
 def test_the_reference_conforms_and_the_scenario_is_sound(name):
     result = judge_with_controls(CATALOGUE[name], REFERENCE, "reference")
     assert result.status == ("unsupported" if name.startswith(NOT_FOR_THE_REFERENCE) else "pass"), result.message
+    assert name not in ABOUT_TUNING or "tuning" in result.not_checked, result.message
 
 
 @pytest.mark.parametrize(
@@ -68,6 +77,7 @@ def test_the_reference_conforms_and_the_scenario_is_sound(name):
         if isinstance(each, Parity)
         and is_proved_by_the_tests(each, Declaration())
         and (name not in OFF_XLA or name.startswith(NOT_FOR_THE_REFERENCE))
+        and name not in ABOUT_TUNING  # The reference runs these, controls and all.
     ],
 )
 def test_a_scenario_that_the_reference_cannot_run_is_sound_on_one_device(name):

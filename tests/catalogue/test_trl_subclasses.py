@@ -126,6 +126,16 @@ def test_a_harmless_subclass_still_has_its_log_probs_compared(trainer_class):
     assert "log-probs" in result.details["stages"]
 
 
+def test_a_known_failure_in_log_probs_that_cannot_be_seen_is_still_known():
+    class OwnScoring(trl.GRPOTrainer):
+        def train(self, **arguments):
+            del self._get_per_token_logps_and_entropies  # The suite's hook
+            return super().train(**arguments)
+
+    result = with_known(result_of("logprobs/gpt2", OwnScoring), TrlSubject().inherited_failures)
+    assert (result.status, result.details["unseen"]) == ("known", ["log-probs"]), result.message
+
+
 def test_wrong_log_probs_are_still_named_among_reordered_rows():
     class Hot(Reordering):
         def _compute_loss(self, model, inputs):
