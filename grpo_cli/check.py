@@ -186,7 +186,7 @@ def with_cases(settings: Settings, arguments: argparse.Namespace, known: dict[st
         settings,
         cases=list(dict.fromkeys(cases)),
         more_cases=[name for name in known if name.startswith(OF_A_CASE)],
-        known_cases=[condition for entry in known.values() for condition in entry.when],
+        known_cases=[(condition, entry.stage) for entry in known.values() for condition in entry.when],
         explore=arguments.explore,
         seed=arguments.seed or 0,
     )

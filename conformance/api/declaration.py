@@ -26,6 +26,7 @@ class Declaration:
     conventions: Mapping[str, Any] = field(default_factory=dict)  # Fields of the reference's `Conventions`
     micro_batches: str = "in order"  # Or "observed": the oracle takes the order of the reported samples.
     logged_loss: str = "objective"  # Or "other", which is not compared
+    decay_by_name: bool = False  # Weight decay spares what is named a bias or a norm, and not every vector.
     precision: str = "any"  # Or "bf16", for a trainer that cannot train in fp32
     options: Mapping[str, Any] = field(default_factory=dict)  # For every scenario that does not set them itself
     takes: Collection[str] | None = None  # The options that it can set, if not all

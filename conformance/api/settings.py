@@ -22,7 +22,7 @@ class Settings:
     bf16: bool = False  # Run each scenario in bf16.
     cases: Sequence[str] = ()  # The ids of generated scenarios to run in place of all others
     more_cases: Sequence[str] = ()  # And to run beside them
-    known_cases: Sequence[str] = ()  # What generated scenarios leave out, as it is known to fail
+    known_cases: Sequence[tuple[str, str | None]] = ()  # Where generated cases are known to fail, and at what stage
     explore: int = 0
     seed: int = 0
     proves_soundness: bool = False  # Run each scenario's controls, even where the project's tests have run them.

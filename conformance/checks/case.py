@@ -1,5 +1,6 @@
 """Checking one generated case. Nobody has looked at its data, so a verdict that may be chance is drawn again."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from scenarios.generated.axes import AXES
@@ -9,21 +10,21 @@ from scenarios.kinds import Parity, Run
 from scenarios.vocabulary import PAD
 
 from ..api.declaration import Declaration
-from ..api.job import Unsupported
-from ..api.results import Finding, Mismatch, NotChecked, ScenarioError
-from ..compare.controls import WIDEST_BOUNDS, is_near_threshold
+from ..api.results import Crash, Finding, Mismatch, NotChecked
+from ..compare.controls import WIDEST_BOUNDS, jump_within
 from ..compare.diagnosis import diagnose
 from ..compare.inputs import input_findings
 from ..compare.stages import Comparison, comparison_for
 from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
-from .parity import depends_on_order, describe_update
+from .parity import describe_update, require_order
 from .precision import in_precision
 from .sampling import check_sampled
 
 DRAWS = 3
 # A bound rests on one run's rounding, which another's may pass by luck. It never does by this much.
-WITHIN_LUCK = 30
+WITHIN_LUCK = {"fp32": 30, "bf16": 2}
+NEAR = 2e-5  # To a threshold. fp32 moves a log-prob by a tenth of this.
 COMPARED_ANYWAY = ("loss", "step", "reward")
 
 
@@ -35,64 +36,68 @@ class Doubt(Exception):
     failure: Finding | None = None
 
 
-def check_case(case: Case, launcher: Launcher, explains: bool = False) -> Finding:
-    doubts = []
-    for draw in range(DRAWS):
-        try:
-            return check_draw(case, draw, launcher, explains)
-        except Mismatch as error:
-            return Finding(error.stage, None, None, str(error), cause=error.cause)
-        except Doubt as doubt:
-            doubts.append(doubt)
-    if len(failures := [each.failure for each in doubts if each.failure]) > 1:
+@dataclass(frozen=True)
+class CaseCheck:
+    launcher: Launcher
+    ignored: Collection[str] = ()  # Stages at which the case is known to fail, and that no update depends on
+    explains: bool = False
+
+    def outcome(self, case: Case) -> Finding:
+        doubts = []
+        for draw in range(DRAWS):
+            try:
+                return self.of_draw(case, draw)
+            except Mismatch as error:
+                return Finding(error.stage, None, None, str(error), cause=error.cause)
+            except Crash as crash:
+                return Finding(
+                    "run", None, None, str(crash), {"traceback": crash.traceback, "ended_by": crash.ended_by}
+                )
+            except Doubt as doubt:
+                doubts.append(doubt)
+        if len(failures := [each.failure for each in doubts if each.failure]) > 1:
+            return failures[0]
+        raise NotChecked(f"None of {DRAWS} draws of the data could decide. {doubts[0].reason}", "explore further")
+
+    def of_draw(self, case: Case, draw: int) -> Finding:
+        declaration = self.launcher.subject.declaration
+        planned = run_for(case, declaration, draw)
+        run = declaration.applied_to(planned)
+        found = self.launcher.observe(run)
+        if failure := next((each for each in input_findings(run, found) if each.stage not in self.ignored), None):
+            return failure
+        if run.live and (sampled := check_sampled(run, found)).fails:
+            return sampled
+        require_order(run, declaration, found, bool(declaration.conventions.get("metrics_by_micro_batch")))
+        scenario = Parity("", "", replayed(planned, found), {})
+        comparison = comparison_for(scenario, declaration, found)
+        comparison.metrics = () if "metrics" in self.ignored else metrics_of(run, comparison.exact)
+        findings = comparison.findings(found)
+        if not (failures := [finding for finding in findings if finding.fails]):
+            return replace(closest_to_failing(findings, comparison), not_checked=dict(found.not_checked))
+
+        describe_update(failures[0], findings, comparison, found)
+        if self.explains:
+            controls = controls_of(case, scenario.run, declaration, draw, found)
+            diagnose(
+                failures[0],
+                replace(scenario, controls=controls, metrics=comparison.metrics),
+                declaration,
+                comparison,
+                found,
+            )
+        if run.live and any(tokens[-1] == PAD for step in found.rewarded for _, tokens in step):
+            raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.", failures[0])
+        if all(each.excess < WITHIN_LUCK[comparison.precision] for each in failures):
+            raise Doubt("Its difference may be rounding.", failures[0])
+        if meets_a_threshold(failures[0], scenario.run, declaration, comparison, found):
+            raise Doubt("A value lies so near a threshold that rounding could put it on either side.")
         return failures[0]
-    raise NotChecked(f"In {DRAWS} draws of the data, none could decide. {doubts[0].reason}", "explore with other seeds")
 
 
 def run_for(case: Case, declaration: Declaration, draw: int = 0) -> Run:
     run = run_of(case, "text" in declaration.supports, draw)
     return in_precision(Parity("", "", run, {}), declaration).run
-
-
-def check_draw(case: Case, draw: int, launcher: Launcher, explains: bool) -> Finding:
-    declaration = launcher.subject.declaration
-    planned = run_for(case, declaration, draw)
-    run = declaration.applied_to(planned)
-    found = launcher.observe(run)
-    if failure := next(input_findings(run, found), None):
-        return failure
-    if run.live and (sampled := check_sampled(run, found)).fails:
-        return sampled
-    if any(tokens[-1] == PAD for step in found.rewarded for _, tokens in step if run.live):
-        raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.")
-    if declaration.micro_batches == "observed" and not all(step.samples for step in found.steps):
-        by_micro_batch = bool(run.router_loss_coef or declaration.conventions.get("metrics_by_micro_batch"))
-        if depends_on_order(run.plainly().options, by_micro_batch):
-            raise Unsupported("This depends on the order of the micro-batches, and no samples were reported.")
-
-    scenario = Parity("", "", replayed(planned, found), {})
-    try:
-        comparison = comparison_for(scenario, declaration, found)
-    except ScenarioError as error:
-        if "FloatingPointError" not in str(error):
-            raise
-        raise Doubt("The run diverges.") from error
-    comparison.metrics = metrics_of(run, comparison.exact)
-    findings = comparison.findings(found)
-    if not (failures := [finding for finding in findings if finding.fails]):
-        return closest_to_failing(findings, comparison)
-    failure = failures[0]
-    describe_update(failure, findings, comparison, found)
-    if explains:
-        controls = controls_of(case, scenario.run, declaration, draw, found)
-        diagnose(
-            failure, replace(scenario, controls=controls, metrics=comparison.metrics), declaration, comparison, found
-        )
-    if all(each.excess < WITHIN_LUCK for each in failures) and comparison.precision == "fp32":
-        raise Doubt("Its difference may be rounding.", failure)
-    if meets_a_threshold(failure, scenario.run, declaration, comparison, found):
-        raise Doubt("A value lies so near a threshold that rounding could put it on either side.")
-    return failure
 
 
 def replayed(run: Run, found: Observation) -> Run:
@@ -116,17 +121,22 @@ def closest_to_failing(findings: list[Finding], comparison: Comparison) -> Findi
     if not bounds or not bounds[len(bounds) // 2] <= WIDEST_BOUNDS[comparison.precision]:
         raise Doubt("The run moves the weights too little for a wrong update to show.")
     closest = max(findings, key=lambda finding: finding.excess)
+    precision = {"precision": "bf16"} if comparison.precision == "bf16" else {}
     stages = list(dict.fromkeys(each.stage for each in findings))
-    return replace(closest, message="", cause="", details={"stages": stages})
+    return replace(closest, message="", cause="", details={"stages": stages} | precision)
 
 
 def meets_a_threshold(
     failure: Finding, run: Run, declaration: Declaration, comparison: Comparison, found: Observation
 ) -> bool:
-    """Whether a nudge makes the oracle's own update jump."""
-    if failure.stage in ("masks", "rewards", "advantages", "log-probs") or comparison.precision != "fp32":
+    """Whether a nudge makes the oracle's own update jump, by something like as much as the subject's is off."""
+    if failure.stage not in ("loss", "gradient", "update") or comparison.precision != "fp32":
         return False
-    return is_near_threshold(run, declaration, comparison, found)
+    return (
+        1
+        < comparison.excess(found.update, len(found.steps))
+        < 10 * jump_within(NEAR, run, declaration, comparison, found)
+    )
 
 
 def controls_of(case: Case, run: Run, declaration: Declaration, draw: int, found: Observation) -> dict[str, Run]:

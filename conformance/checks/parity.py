@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from scenarios.kinds import Offload, Parity, Sharded
+from scenarios.kinds import Offload, Parity, Run, Sharded
 
 from ..api.declaration import Declaration
 from ..api.job import Unsupported
@@ -37,7 +37,9 @@ def check_parity(scenario: Parity, launcher: Launcher) -> Finding:
         if isinstance(scenario, Offload) and not capabilities.on_neuron:
             yield compiled_memory(scenario, run, launcher) if capabilities.is_compiled else saved.finding(scenario)
 
-    return check_observation(scenario, declaration, found, further_findings())
+    return check_observation(
+        scenario, declaration, found, further_findings(), scenario.id in launcher.subject.inherited_failures
+    )
 
 
 def shard_sizes(scenario: Sharded, found: Observation) -> Iterator[Finding]:
@@ -48,24 +50,27 @@ def shard_sizes(scenario: Sharded, found: Observation) -> Iterator[Finding]:
 
 
 def check_observation(
-    scenario: Parity, declaration: Declaration, found: Observation, further_findings: Iterable[Finding]
+    scenario: Parity,
+    declaration: Declaration,
+    found: Observation,
+    further_findings: Iterable[Finding],
+    is_known: bool = False,
 ) -> Finding:
     """`further_findings` are read only if the run agrees with the oracle's."""
     if declaration.selection and scenario.run.recording.reversed_in_rollouts_of:
         scenario = replace(scenario, same_as=None)  # A rule may break ties by position, so it is held to this order.
     run = declaration.applied_to(scenario.run)
-    is_order_unknown = declaration.micro_batches == "observed" and not all(step.samples for step in found.steps)
-    logs_by_micro_batch = bool(scenario.metrics and declaration.conventions.get("metrics_by_micro_batch"))
-    if is_order_unknown and depends_on_order(run.options, logs_by_micro_batch):
-        raise Unsupported("This depends on the order of the micro-batches, and no samples were reported.")
-    if failure := next((finding for finding in input_findings(run, found) if finding.fails), None):
+    require_order(
+        run, declaration, found, bool(scenario.metrics and declaration.conventions.get("metrics_by_micro_batch"))
+    )
+    if failure := next(input_findings(run, found), None):
         return failure
     comparison = comparison_for(scenario, declaration, found)
     findings = comparison.findings(found)
     precision = {"precision": "bf16"} if comparison.precision == "bf16" else {}
     if failure := next((finding for finding in findings if finding.fails), None):
         describe_update(failure, findings, comparison, found)
-        diagnose(failure, scenario, declaration, comparison, found)
+        diagnose(failure, scenario, declaration, comparison, found, is_known)
         failure.details |= precision
         return failure
 
@@ -106,6 +111,12 @@ def describe_update(failure: Finding, findings: list[Finding], comparison: Compa
         failure.message += " The update is not finite."
         failure.cause = NOT_FINITE
     failure.details = {"update_error": error if math.isfinite(error) else None}
+
+
+def require_order(run: Run, declaration: Declaration, found: Observation, logs_by_micro_batch: bool) -> None:
+    is_unknown = declaration.micro_batches == "observed" and not all(step.samples for step in found.steps)
+    if is_unknown and depends_on_order(run.plainly().options, logs_by_micro_batch or bool(run.router_loss_coef)):
+        raise Unsupported("This depends on the order of the micro-batches, and no samples were reported.")
 
 
 def depends_on_order(options: Mapping[str, Any], logs_by_micro_batch: bool) -> bool:

@@ -71,14 +71,18 @@ def is_proved_by_the_tests(scenario: Parity, declaration: Declaration) -> bool:
 
 
 def is_near_threshold(run: Run, declaration: Declaration, comparison: Comparison, found: Observation) -> bool:
-    """Where the update is smooth, the mean of two opposite nudges is the update itself."""
-    up, down = (by_oracle(run, declaration, found, nudge=sign * THRESHOLD_MARGIN) for sign in (1, -1))
+    return jump_within(THRESHOLD_MARGIN, run, declaration, comparison, found) > 1
+
+
+def jump_within(margin: float, run: Run, declaration: Declaration, comparison: Comparison, found: Observation) -> float:
+    """Over the update's bound. Where that is smooth, the mean of two opposite nudges is the update itself."""
+    up, down = (by_oracle(run, declaration, found, nudge=sign * margin) for sign in (1, -1))
 
     def mean(index: int) -> dict[str, Tensor]:
         lower = down.update(index)
         return {name: (value + lower[name]) / 2 for name, value in up.update(index).items()}
 
-    return comparison.excess(mean, len(up.steps)) > 1
+    return comparison.excess(mean, len(up.steps))
 
 
 def by_control(control: Run, run: Run, declaration: Declaration, found: Observation) -> Observation:

@@ -154,7 +154,9 @@ class Search:
             yield self.kl_terms(declaration)
         decays = fixed("weight_decay", 0.0, 0.01, 0.1)
         if decays or options["weight_decay"]:
-            yield together(decays, each("decay_all_weights", False, True))
+            yield together(
+                decays, each("decay_all_weights", False) + each("decay_by_name", True) + each("decay_all_weights", True)
+            )
         if has_steps and own.has_only_adam:
             yield fixed("adam_beta2", 0.999, 0.99, 0.95)
         if advantages_may_differ:

@@ -20,12 +20,18 @@ WRONG_STEP = (
 
 
 def diagnose(
-    failure: Finding, scenario: Parity, declaration: Declaration, comparison: Comparison, found: Observation
+    failure: Finding,
+    scenario: Parity,
+    declaration: Declaration,
+    comparison: Comparison,
+    found: Observation,
+    is_known: bool = False,
 ) -> None:
+    """A failure that `is_known` is no convention, and the search for one is slow."""
     if comparison.precision != "fp32":  # bf16 is too coarse to tell causes apart.
         return
     causes = [failure.cause]
-    if proposal := Search(failure, scenario, declaration, comparison, found).proposal():
+    if not is_known and (proposal := Search(failure, scenario, declaration, comparison, found).proposal()):
         failure.details |= {"convention": proposal.entries, "effects": proposal.effects}
         causes.append(f"If that is on purpose, declare it: this passes with conformance = {proposal.entries!r}.")
     elif failure.stage == "update" and is_only_the_step_wrong(found, comparison.exact):

@@ -20,9 +20,10 @@ masks/overflow-in-tool-tokens:
     TRL applies env_mask after exp(), so an overflow at a tool's token turns every weight to NaN.
 metrics/flat-groups:
   stage: metrics
-  when: ["reward=binary|flat,advantages=batch"]
+  when: ["reward=flat,advantages=batch", "reward=binary|flat"]
   reason: >
     With scale_rewards="batch", TRL tests the spread of the whole rollout, and not that of each group.
+    And in fp32, equal rewards can have a spread that it does not take for zero.
 resume/reused-rollout:
   stage: masks
   when: ["passes=2,resume", "batches=two-steps|straddling,resume"]
@@ -55,6 +56,19 @@ models/merged-reference:
     TRL loads the reference policy from disk again, so it lacks what was changed in memory.
 evaluation/short-batch:
   stage: evaluation
-  when: evaluation=short-batch
+  when: [evaluation=short-batch, "evaluation,reward=unscored", "evaluation,second_reward=partial"]
   reason: >
-    TRL's eval_reward is the mean of each batch's mean, so the rows of a short batch count for more.
+    TRL's eval_reward is the mean of each batch's mean, so a row counts for more in a batch that is short or partly unscored.
+case/adapter=embeddings,kl:
+  stage: loss
+  reason: >
+    TRL copies a trained adapter to make the reference policy, and leaves out its LoRA on the embeddings.
+case/batches=accumulated|singles|two-rollouts|straddling,entropy:
+  stage: metrics
+  reason: >
+    TRL logs policy_loss after dividing it by gradient_accumulation_steps.
+case/adapter=activated,evaluation:
+  stage: run
+  when: ["adapter=activated,kl", "adapter=activated,passes", "adapter=activated,batches=two-steps|straddling", "adapter=activated,correction"]
+  reason: >
+    With gradient checkpointing, which is on by default, PEFT refuses the passes that TRL makes without a backward pass.

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -30,6 +31,15 @@ class InputsTrainer(OracleTrainer):
         self.router_coef = job.options.get("router_aux_loss_coef", getattr(model.config, "router_aux_loss_coef", 0))
         if job.peft_config:
             job.report_start(self.model)
+        if variant.declaration.decay_by_name and config.weight_decay:
+            self.decay_by_name()
+
+    def decay_by_name(self) -> None:
+        """As transformers does, so DoRA's magnitudes and linear attention's rates decay too."""
+        names = transformers.Trainer.get_decay_parameter_names(None, self.model)
+        decayed, spared = self.optimizer.param_groups
+        decayed["params"] = [weight for name, weight in self.weights.items() if name in names]
+        spared["params"] = [weight for name, weight in self.weights.items() if name not in names]
 
     def prepare_model(self, model: Any, peft_config: Any) -> Any:
         """The core refuses activated LoRA. Here no completion repeats its invocation, so the model is causal."""

@@ -31,6 +31,7 @@ ENTRY_RULES: dict[str, Any] = {
     **CONVENTION_RULES,
     "micro_batches": Literal["in order", "observed"],
     "logged_loss": Literal["objective", "other"],
+    "decay_by_name": bool,
     "precision": Literal["any", "bf16"],
     "options": dict[str, Any],
     "takes": Annotated[list[str] | set[str] | dict[str, Any], Field(description="a list of the names of options")],

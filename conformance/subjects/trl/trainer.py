@@ -43,7 +43,7 @@ class TrlSubject:
         if "grpo" in self.trainer_classes:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
-        conventions = {"micro_batches": "observed", "metrics_by_micro_batch": True}
+        conventions = {"micro_batches": "observed", "metrics_by_micro_batch": True, "decay_by_name": True}
         own = options_of(map(self.config_class, self.trainer_classes))
         return merged(conventions | own | {"supports": supports, "options": options}, self.trainer_class)
 

@@ -1,0 +1,113 @@
+"""Fitting a case to a subject. A case has many values, and one that the subject lacks must not cost all the others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from scenarios.generated.axes import AXES
+from scenarios.generated.cases import Case, holds, parsed, parsed_condition, without, written
+from scenarios.generated.runs import run_of
+from scenarios.kinds import Generated
+
+from ..api.job import Unsupported
+from ..api.results import NotChecked
+from ..api.settings import Settings
+from ..launch.distributed import Launcher
+from ..subjects.loaded import LoadedSubject
+from .case import CaseCheck, run_for
+from .remedies import remedy_of
+from .shrinking import shrunk
+
+ONLY_LOGGED = ("metrics", "evaluation")  # A fault at one of these stages hides none at another.
+
+
+class Gap(NamedTuple):
+    """Why a value is left out."""
+
+    reason: str
+    remedy: str
+
+
+class Fitted(NamedTuple):
+    case: Case
+    left_out: dict[str, Gap]  # By `axis=value`
+    ignored: dict[str, str]  # By stage, why it is not compared
+
+
+@dataclass
+class Fitter:
+    declined: list[tuple[Case, Gap]] = field(default_factory=list)
+    has_fault: dict[str, bool] = field(default_factory=dict)  # Of those that it may have inherited, by their case
+
+    def fitted(self, scenario: Generated, launcher: Launcher) -> Fitted:
+        case, left_out = scenario.case, {}
+        while found := next(self.gaps(case, scenario.is_mix, launcher), None):
+            name, gap = found
+            if not scenario.is_mix:
+                raise NotChecked(*gap)
+            left_out[f"{name}={case[name]}"], case = gap, without(case, [name])
+        known = self.known_failures(case, launcher) if scenario.is_mix else ()
+        return Fitted(case, left_out, {stage: f"It is known to fail with {text}." for text, stage in known if stage})
+
+    def gaps(self, case: Case, is_mix: bool, launcher: Launcher) -> Iterator[tuple[str, Gap]]:
+        """The axes whose values must go."""
+        yield from ((name, gap) for name in case if (gap := lack_of(name, case[name], launcher.subject)))
+        if not is_mix:
+            return
+        yield from ((list(part)[-1], gap) for part, gap in self.declined if part.items() <= case.items())
+        for text, stage in self.known_failures(case, launcher):
+            if stage not in ONLY_LOGGED:
+                gap = Gap(f"It is known to fail with {text}.", "fix the known failures")
+                if not (names := [name for name in AXES if name in case and name in parsed_condition(text)]):
+                    raise NotChecked(*gap)
+                yield names[-1], gap
+
+    def known_failures(self, case: Case, launcher: Launcher) -> Iterator[tuple[str, str | None]]:
+        """Those that the case has, with their stages."""
+        listed = dict(Settings.current().known_cases)
+        yield from ((text, stage) for text, stage in listed.items() if holds(parsed_condition(text), case))
+        for known in launcher.subject.inherited_failures.values():
+            for text in (text for text in known.when if text not in listed and holds(parsed_condition(text), case)):
+                if self.inherits(known.when[0], launcher):
+                    yield text, known.stage
+
+    def inherits(self, text: str, launcher: Launcher) -> bool:
+        """A subclass of TRL's trainer may have mended one of its faults, and is then held to that."""
+        if text not in self.has_fault:
+            try:
+                self.has_fault[text] = CaseCheck(launcher).outcome(parsed(text)).fails
+            except Unsupported:
+                self.has_fault[text] = True
+        return self.has_fault[text]
+
+    def learn_of(self, refusal: Unsupported, case: Case, check: CaseCheck) -> None:
+        """A subject need not say in advance what it declines. If that is every case, this raises its refusal."""
+        refusals = [refusal]
+
+        def is_declined(smaller: Case) -> bool:
+            try:
+                check.outcome(smaller)
+            except NotChecked:
+                return False
+            except Unsupported as error:
+                refusals.append(error)
+                return True
+            return False
+
+        if not (part := shrunk(case, is_declined)):
+            raise refusals[-1]
+        self.declined.append((part, Gap(str(refusals[-1]), remedy_of(refusals[-1]) or f"train with {written(part)}")))
+
+
+def lack_of(name: str, value: str, subject: LoadedSubject) -> Gap | None:
+    declaration, run = subject.declaration, run_of({name: value}, text=False)
+    if features := " and ".join(map(repr, sorted(run.needs - set(declaration.supports)))):
+        return Gap(f"The subject does not support {features}.", f"declare support for {features}")
+    if options := ", ".join(declaration.lacking(run)):
+        return Gap(declaration.own_options.refusal(run), f"take the option {options}")
+    if run.tuning and not set(run.tuning) & set(subject.capabilities.applies_tuning):
+        reason = f"The subject does not say that it applies {' or '.join(run.tuning)}."
+        return Gap(reason, "apply job.tuning, and list it in applies_tuning")
+    if run_for({}, declaration).options["bf16"] and (run.live or "experts" in run.needs):
+        return Gap("bf16 is too coarse to judge it.", "check in fp32")
+    return None
