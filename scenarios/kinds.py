@@ -14,7 +14,6 @@ EXECUTION_OPTIONS = (
     *("fsdp", "tensor_parallel_size", "zero1", "activation_offloading", "use_vllm", "vllm_sync", "vllm_overlap"),
     *("vllm_server_timeout", "vllm_request_timeout"),
 )
-NEWER_FAMILIES = ("qwen3_5_text", "qwen3_moe")
 NEW_ADAPTERS = ("new", "pissa")  # The trainer makes these from a config.
 
 
@@ -108,7 +107,8 @@ class Run:
         return {
             "text": model.tokenizer,
             "parsing": model.tokenizer and model.tokenizer.parses,
-            "models": self.default_attention or model.family in NEWER_FAMILIES,
+            "default_attention": self.default_attention,
+            "linear_attention": "linear_attention" in dict(model.options).get("layer_types", ()),
             "experts": model.family.endswith("_moe"),
             "router_loss": self.router_loss_coef,
             "peft": model.adapter not in ("", "lora", "merged"),

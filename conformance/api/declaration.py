@@ -14,8 +14,8 @@ from .proposals import NESTED
 EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving", "vllm", "correction")
 # Generated cases have these inputs only for a subject that lists them.
 INPUTS = (
-    *("text", "parsing", "models", "experts", "router_loss", "peft", "activated_lora", "loading", "reward_kinds"),
-    *("reward_model", "epochs", "evaluation"),
+    *("text", "parsing", "default_attention", "linear_attention", "experts", "router_loss", "peft", "activated_lora"),
+    *("loading", "reward_kinds", "reward_model", "epochs", "evaluation"),
 )
 FEATURES = ("grpo", "rloo", *EXTRAS, *INPUTS)
 FUNCTIONS = ("advantages", "token_advantages", "selection", "objective")

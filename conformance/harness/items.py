@@ -1,9 +1,11 @@
 """The one pytest test, which `plugin` runs for each scenario."""
 
+import gc
 import json
 import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,12 @@ from ..private.pytest import is_worker
 from ..subjects import load_subject
 
 LEAST_TIME_TO_IMPORT = 60
+
+
+@cache
+def spare_from_collection() -> None:
+    """accelerate collects garbage in every run, and would walk the libraries' million objects each time."""
+    gc.freeze()
 
 
 def test_it(scenario: Scenario, request: pytest.FixtureRequest) -> None:
@@ -38,6 +46,7 @@ def test_it(scenario: Scenario, request: pytest.FixtureRequest) -> None:
         from ..checks.dispatch import judge
         from ..subjects.loaded import LoadedSubject
 
+        spare_from_collection()
         request.node.user_properties.append(("subject", description := LoadedSubject.of(subject).described()))
         if scratch:  # A worker that dies reports nothing.
             (scratch / f"subject-{os.getpid()}.json").write_text(json.dumps(description))

@@ -43,7 +43,7 @@ class NeuronSubject:
             backend != "eager",
         )
         self.applies_tuning = {option.name for option in fields(neuron_impl.NeuronGRPOConfig)}
-        refused = ("router_loss", "activated_lora", *["experts"] * (backend != "eager"))
+        refused = ("router_loss", "activated_lora", *["experts", "linear_attention"] * (backend != "eager"))
         inputs = [name for name in INPUTS if name not in refused]
         self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS, *inputs]}, classes[0])
 

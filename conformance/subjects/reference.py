@@ -8,7 +8,17 @@ from ..api.declaration import EXTRAS, merged
 from ..api.job import Job, Unsupported
 from ..oracle.recording import recording
 
-IN_THE_CORE = ("env_mask", "correction", "text", "models", "experts", "peft", "loading", "epochs")
+IN_THE_CORE = (
+    "env_mask",
+    "correction",
+    "text",
+    "default_attention",
+    "linear_attention",
+    "experts",
+    "peft",
+    "loading",
+    "epochs",
+)
 IN_THE_EXTRAS = (*EXTRAS, "parsing", "reward_kinds", "reward_model")
 # A gradient that is not finite is a fault to report, and not a step to skip.
 STRICT = {"max_skipped_steps": 0, "save_strategy": "no"}
