@@ -14,7 +14,7 @@ from ..api.results import Crash, Finding, Mismatch, NotChecked
 from ..compare.controls import WIDEST_BOUNDS, jump_within
 from ..compare.diagnosis import diagnose
 from ..compare.inputs import input_findings
-from ..compare.stages import Comparison, comparison_for
+from ..compare.stages import Comparison, comparison_for, flattened
 from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
 from .parity import describe_update, require_order
@@ -25,6 +25,7 @@ DRAWS = 3
 # A bound rests on one run's rounding, which another's may pass by luck. It never does by this much.
 WITHIN_LUCK = {"fp32": 30, "bf16": 2}
 NEAR = 2e-5  # To a threshold. fp32 moves a log-prob by a tenth of this.
+NOISE = 1e-4
 COMPARED_ANYWAY = ("loss", "step", "reward")
 
 
@@ -72,7 +73,7 @@ class CaseCheck:
         scenario = Parity("", "", replayed(planned, found), {})
         comparison = comparison_for(scenario, declaration, found)
         comparison.metrics = () if "metrics" in self.ignored else metrics_of(run, comparison.exact)
-        findings = comparison.findings(found)
+        findings = without_noise(comparison.findings(found), comparison.exact, found)
         if not (failures := [finding for finding in findings if finding.fails]):
             return replace(closest_to_failing(findings, comparison), not_checked=dict(found.not_checked))
 
@@ -111,9 +112,26 @@ def replayed(run: Run, found: Observation) -> Run:
 def metrics_of(run: Run, exact: Observation) -> tuple[str, ...]:
     names = dict.fromkeys(name for step in exact.steps for name in step.log)
     # Trainers differ on whether a group is flat before RLOO's KL penalty or after, and with one scored completion.
-    if run.algorithm == "rloo" or run.rewards[0] == "sometimes":
+    # Sampled completions may all be the same by chance, which is no test of how a trainer rounds.
+    if run.algorithm == "rloo" or run.rewards[0] == "sometimes" or run.live:
         names.pop("frac_reward_zero_std")
     return tuple(name for name in names if name not in COMPARED_ANYWAY)
+
+
+def without_noise(findings: list[Finding], exact: Observation, found: Observation) -> list[Finding]:
+    """A tensor that is 0, or only what is left of terms that cancel, has no size to take a bound from.
+
+    That happens where a step has no advantage and no KL yet. It is then held to the size of the run's largest update.
+    """
+    pairs = [[flattened(each.update(index).values()) for each in (found, exact)] for index in range(len(exact.steps))]
+    largest = max(right.norm() for _, right in pairs)
+    if not all((given - right).norm() <= NOISE * largest for given, right in pairs):
+        return findings
+    return [
+        each
+        for each in findings
+        if not (each.stage in ("gradient", "update") and each.fails and (each.details or (each.bound or 0) > 0.1))
+    ]
 
 
 def closest_to_failing(findings: list[Finding], comparison: Comparison) -> Finding:

@@ -1,5 +1,6 @@
 """Fitting a case to a subject. A case has many values, and one that the subject lacks must not cost all the others."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class Fitted(NamedTuple):
 
 @dataclass
 class Fitter:
-    declined: list[tuple[Case, Gap]] = field(default_factory=list)
+    declined: list[tuple[Case, str, Gap]] = field(default_factory=list)  # Values, and the axis among them to leave out
     has_fault: dict[str, bool] = field(default_factory=dict)  # Of those that it may have inherited, by their case
 
     def fitted(self, scenario: Generated, launcher: Launcher) -> Fitted:
@@ -54,7 +55,7 @@ class Fitter:
         yield from ((name, gap) for name in case if (gap := lack_of(name, case[name], launcher.subject)))
         if not is_mix:
             return
-        yield from ((list(part)[-1], gap) for part, gap in self.declined if part.items() <= case.items())
+        yield from ((name, gap) for part, name, gap in self.declined if part.items() <= case.items())
         for text, stage in self.known_failures(case, launcher):
             if stage not in ONLY_LOGGED:
                 gap = Gap(f"It is known to fail with {text}.", "fix the known failures")
@@ -82,6 +83,13 @@ class Fitter:
 
     def learn_of(self, refusal: Unsupported, case: Case, check: CaseCheck) -> None:
         """A subject need not say in advance what it declines. If that is every case, this raises its refusal."""
+        words = re.findall(r"\w+", str(refusal))
+        named = [
+            name for word in words for name in case if word in AXES[name].values[case[name]].settings and "_" in word
+        ]
+        if named:  # A refusal takes no time, so nothing more need be learnt from it.
+            self.declined.append((case, named[0], gap_of(refusal, {named[0]: case[named[0]]})))
+            return
         refusals = [refusal]
 
         def is_declined(smaller: Case) -> bool:
@@ -96,7 +104,11 @@ class Fitter:
 
         if not (part := shrunk(case, is_declined)):
             raise refusals[-1]
-        self.declined.append((part, Gap(str(refusals[-1]), remedy_of(refusals[-1]) or f"train with {written(part)}")))
+        self.declined.append((part, list(part)[-1], gap_of(refusals[-1], part)))
+
+
+def gap_of(refusal: Unsupported, part: Case) -> Gap:
+    return Gap(str(refusal), remedy_of(refusal) or f"train with {written(part)}")
 
 
 def lack_of(name: str, value: str, subject: LoadedSubject) -> Gap | None:

@@ -47,7 +47,7 @@ def evaluation_findings(run: Run, found: Observation) -> Iterator[Finding]:
 
 def metrics_of(run: Run, given: list[RewardInput]) -> dict[str, float]:
     """The means over these completions. One that no function scores is in none."""
-    metrics = {"eval_completions/mean_length": fmean(len(each.ids) for each in given)}
+    metrics = {} if run.recording.tools else {"eval_completions/mean_length": fmean(len(each.ids) for each in given)}
     names = run.rewards
     scores = [[REWARDS[name](plain_text(each.ids), each.key) for name in names] for each in given]
     for name, column in zip(names, zip(*scores, strict=True), strict=True):

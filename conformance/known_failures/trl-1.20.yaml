@@ -59,10 +59,10 @@ evaluation/short-batch:
   when: [evaluation=short-batch, "evaluation,reward=unscored", "evaluation,second_reward=partial"]
   reason: >
     TRL's eval_reward is the mean of each batch's mean, so a row counts for more in a batch that is short or partly unscored.
-case/adapter=embeddings,kl:
+case/adapter=embeddings|ia3,kl:
   stage: loss
   reason: >
-    TRL copies a trained adapter to make the reference policy, and leaves out its LoRA on the embeddings.
+    TRL copies a trained adapter to make the reference policy, and leaves out IA3's vectors and LoRA on embeddings.
 case/batches=accumulated|singles|two-rollouts|straddling,entropy:
   stage: metrics
   reason: >

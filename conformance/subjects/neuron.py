@@ -12,9 +12,10 @@ from torch import Tensor
 import neuron_impl
 from neuron_impl.parallel.manual_tp_fsdp import ManualPlacement
 
-from ..api.declaration import EXTRAS, INPUTS, merged
+from ..api.declaration import EXTRAS, merged
 from ..api.job import Job, TrainedSample
 from ..api.settings import Settings
+from .arguments import inputs_for, optional_arguments
 from .callback import QUIET, Reporter
 from .configs import config_class_of
 from .reference import STRICT
@@ -44,7 +45,7 @@ class NeuronSubject:
         )
         self.applies_tuning = {option.name for option in fields(neuron_impl.NeuronGRPOConfig)}
         refused = ("router_loss", "activated_lora", *["experts", "linear_attention"] * (backend != "eager"))
-        inputs = [name for name in INPUTS if name not in refused]
+        inputs = [name for name in inputs_for(classes[0]) if name not in refused]
         self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS, *inputs]}, classes[0])
 
     def train(self, job: Job) -> None:
@@ -78,12 +79,10 @@ class NeuronSubject:
                 output_dir=job.output_dir, backend=self.backend, use_cpu=self.backend != "xla", **options
             ),
             job.rows,
-            job.eval_rows,
             processing_class=None if job.by_name else job.load_tokenizer(),
-            peft_config=job.peft_config,
             callbacks=[Reporter(job, take_samples, seen)],
             sampler=job.sampler,
-            rollout_func=job.rollout_func,
+            **optional_arguments(job),
         )
         self.check(trainer)
         job.after_setup()

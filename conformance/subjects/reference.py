@@ -7,6 +7,7 @@ from typing import Any
 from ..api.declaration import EXTRAS, merged
 from ..api.job import Job, Unsupported
 from ..oracle.recording import recording
+from .arguments import inputs_for, optional_arguments
 
 IN_THE_CORE = (
     "env_mask",
@@ -35,7 +36,8 @@ class ReferenceSubject:
     @property
     def conformance(self) -> dict[str, Any]:
         algorithms = self.algorithms()
-        supports = [*algorithms, *IN_THE_CORE, *(() if self.is_core else IN_THE_EXTRAS)]
+        features = [*IN_THE_CORE, *(() if self.is_core else IN_THE_EXTRAS)]
+        supports = [*algorithms, *(each for each in features if each in (*EXTRAS, *inputs_for(self.trainer_class)))]
         takes = {option.name for _, config in algorithms.values() for option in fields(config)}
         return merged({"supports": supports, "takes": takes}, self.trainer_class)
 
@@ -81,9 +83,8 @@ class ReferenceSubject:
             config = config_class(use_cpu=True, **options)
         except ValueError as refusal:
             raise Unsupported(str(refusal)) from refusal
-        source: dict[str, Any] = {"rollout_func": job.rollout_func} if job.rollout_func else {"sampler": job.sampler}
+        source = optional_arguments(job) | ({} if job.rollout_func else {"sampler": job.sampler})
         model, tokenizer = (job.model_path, None) if job.by_name else (self.load_model(job), job.load_tokenizer())
-        source |= {"peft_config": job.peft_config} if job.peft_config else {}
         trainer = recording(trainer_class)(
             model, job.reward_funcs, config, job.rows, processing_class=tokenizer, **source
         )

@@ -77,7 +77,9 @@ AXES: dict[str, Axis] = {
         "system": value("system messages", form="system", is_text=True),
         "history": value("an earlier reply in the chat", form="history", is_text=True),
         "tools": value("a tool's call and result in the chat", form="tools", is_text=True),
-        "templated": value("text that is already templated", form="templated", is_text=True),
+        # Trainers differ on whether such a reply ends with its turn, unless the checkpoint says so.
+        "templated": value("text that is already templated", form="templated", is_text=True,
+                           stop_ids=(EOS, END_OF_TURN)),
     }),
 
     "family": axis("models", "model families", "llama", {
@@ -295,8 +297,22 @@ AXES: dict[str, Axis] = {
                        lr_scheduler_kwargs={"min_lr_rate": 0.3}),
     }),
     "weight_decay": axis("objective", "optimizer and schedule", "0", {"0.1": value("weight_decay", weight_decay=0.1)}),
-    "max_grad_norm": axis("objective", "gradient clipping", "0", {"0.3": value("max_grad_norm", max_grad_norm=0.3)}),
+    "max_grad_norm": axis("objective", "gradient clipping", "0", {
+        "0.3": value("max_grad_norm", max_grad_norm=0.3, step=3),
+    }),
 
+    "precision": axis("objective", "bf16 updates", "fp32", {
+        "bf16": value("bf16", {**RECORDED, "family": DENSE, "entropy_quantile": ("1",), "correction": ("none",),
+                               "passes": ("1",), "batches": ("one", "accumulated", "one-prompt", "two-rollouts")},
+                      is_slow=True, bf16=True),
+    }),
+    "devices": axis("sharding", "updates across devices", "1", {
+        "replicas": value("two data-parallel ranks", is_slow=True, devices=2),
+        "fsdp": value("FSDP", is_slow=True, devices=2, fsdp=True),
+        "tensor-parallel": value("tensor parallelism", {"family": ("llama", "qwen2", "qwen3")}, is_slow=True, devices=2,
+                                 tensor_parallel_size=2),
+        "zero1": value("ZeRO-1", {"optimizer": ("adamw", "fused")}, is_slow=True, devices=2, zero1=True),
+    }, {**RECORDED, "evaluation": ("none",), "batches": ("one", "two-rollouts")}),
     "memory": axis("invariance", "options that save memory", "plain", {
         "recomputed": value("gradient_checkpointing", tuning={"gradient_checkpointing": True}),
         "kept": value("gradient_checkpointing=False", tuning={"gradient_checkpointing": False}),

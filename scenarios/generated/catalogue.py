@@ -8,6 +8,7 @@ from .cases import Case, described, drawn, pairwise, parsed, slow_cases, written
 from .runs import run_of
 
 OF_A_CASE = "case/"
+NAMED = {"precision", "devices", "epochs"}  # Named scenarios have the slow values of these alone.
 
 
 def named(scenario_id: str, claim: str, text: str) -> Generated:
@@ -28,7 +29,7 @@ def mixed(scenario_id: str, case: Case) -> Generated:
 @cache
 def default_scenarios() -> dict[str, Generated]:
     scenarios = [mixed(f"generated/{index:03}", case) for index, case in enumerate(pairwise(), 1)]
-    scenarios += [alone("generated/", written(case)) for case in slow_cases()]
+    scenarios += [alone("generated/", written(case)) for case in slow_cases() if not case.keys() & NAMED]
     return {each.id: each for each in scenarios}
 
 

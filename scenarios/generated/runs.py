@@ -27,7 +27,9 @@ def run_of(case: Mapping[str, str], text: bool = True, draw: int = 0) -> Run:
     model["options"] = (("max_position_embeddings", 4096), *settings.pop("config", {}).items())
 
     base = RLOO if settings.pop("algorithm", "") == "rloo" else BASE
-    step = settings.pop("step", 1) / (settings.get("max_completion_length", 8) if settings.pop("sums_tokens", 0) else 1)
+    step = settings.pop("step", 1)
+    if settings.pop("sums_tokens", False) and "max_grad_norm" not in settings:
+        step /= min(settings.get("max_completion_length", 8), 16)
     rewards = (settings.pop("reward", "spread"), *filter(None, [settings.pop("second_reward", None)]))
     rows = lay_out(settings) + recording.get("held_out", 0)
     words = list(islice(cycle(PROMPT_WORDS), rows))
@@ -64,7 +66,8 @@ def lay_out(settings: dict[str, Any]) -> int:
     if settings.pop("singles", False):
         micro_batches = settings["gradient_accumulation_steps"] = group * prompts
     accumulation = settings.get("gradient_accumulation_steps", 1)
-    settings["per_device_train_batch_size"] = group * prompts // micro_batches
+    replicas = settings.get("devices", 1) // settings.get("tensor_parallel_size", 1)
+    settings["per_device_train_batch_size"] = group * prompts // micro_batches // replicas
     if settings.pop("by_size", False):
         settings["generation_batch_size"] = group * prompts
     elif micro_batches != accumulation:

@@ -14,11 +14,12 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from scenarios.vocabulary import EOS
 
-from ...api.declaration import INPUTS, merged
+from ...api.declaration import merged
 from ...api.job import Job, Unsupported
 from ...api.known_failures import Known, read_known, trl_known_path
 from ...api.results import CannotRun
 from ...private.trl import attach_vllm
+from ..arguments import inputs_for, optional_arguments
 from ..callback import QUIET
 from ..configs import config_class_of
 from .options import options_of, preferred_options, translated
@@ -39,7 +40,8 @@ class TrlSubject:
 
     @cached_property
     def conformance(self) -> dict[str, Any]:
-        supports, options = [*self.trainer_classes, "resume", "streaming", *filter(has_feature, INPUTS)], {}
+        inputs = inputs_for(self.trainer_class)
+        supports, options = [*self.trainer_classes, "resume", "streaming", *filter(has_feature, inputs)], {}
         if "grpo" in self.trainer_classes:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
@@ -69,10 +71,8 @@ class TrlSubject:
                 reward_funcs=list(job.reward_funcs),  # It replaces a folder with its model.
                 args=config_class(output_dir=job.output_dir, use_cpu=True, **options),
                 train_dataset=Dataset.from_list(job.rows) if isinstance(job.rows, list) else job.rows,
-                eval_dataset=job.eval_rows and Dataset.from_list(job.eval_rows),
                 processing_class=None if job.by_name else job.load_tokenizer(),
-                peft_config=job.peft_config,
-                **({"rollout_func": job.rollout_func} if job.rollout_func else {}),
+                **optional_arguments(job),
             )
         except NotImplementedError as refusal:
             if not str(refusal):  # An abstract method, and not an option that is refused
