@@ -290,8 +290,9 @@ def run_and_print(
             while len(report.results) < len(selected) and (ready := results.get(selected[len(report.results)])):
                 if not report.results:
                     show(heading(report.facts()))
+                row = table_row(ready, report.results)
                 report.results.append(ready)
-                show(table_row(ready))
+                show(row)
 
         collector.on_result, collector.on_subject = on_result, on_subject
         # A server holds one policy at a time, and a worker needs a Neuron core.

@@ -10,6 +10,8 @@ from conformance.reporting.coverage import coverage_of, items_of
 from neuron_impl.config import StaticOptions
 from neuron_impl.trl_options import HONOURED, REFUSED, WITHOUT_EFFECT
 from scenarios import CATALOGUE
+from scenarios.generated.axes import AXES
+from scenarios.generated.catalogue import default_scenarios
 
 TABLES = Path(__file__).parent.parent / "docs/tables"
 MADE = "`python -m proofs.pages` writes this page."
@@ -23,13 +25,27 @@ def scenarios_page() -> str:
         "",
         "`--require TOPIC` needs the basic kinds. Any kind can be required by its id.",
     ]
-    lines += ["", "| Id | Basic | Scenarios |", "| --- | --- | --- |"]
+    lines += ["", "| Id | Basic | Scenarios | [Axes](axes.md) |", "| --- | --- | --- | --- |"]
     for kind in coverage_of(items_of([])):
         names = listed([gap.source.partition("/")[2] for gap in kind.gaps if gap.source in CATALOGUE])
-        lines.append(f"| `{kind.id}` | {'yes' if kind.is_basic else ''} | {names} |")
+        axes = listed(list(dict.fromkeys(gap.source.partition("=")[0] for gap in kind.gaps if "=" in gap.source)))
+        lines.append(f"| `{kind.id}` | {'yes' if kind.is_basic else ''} | {names} | {axes} |")
     for topic, scenarios in groupby(CATALOGUE.values(), lambda scenario: scenario.id.partition("/")[0]):
         lines += ["", f"## {topic}", "", "| Scenario | What must hold |", "| --- | --- |"]
         lines += [f"| `{each.id}`{' *' * each.full_only} | {each.claim} |" for each in scenarios]
+    return "\n".join([*lines, ""])
+
+
+def axes_page() -> str:
+    count = len(default_scenarios())
+    lines = ["# Axes", "", f"The space of [generated cases](../guide/explore.md). The default run has {count}. {MADE}"]
+    lines += ["", "A value marked * is slow, so it is not paired with every other.", ""]
+    lines += ["| Axis | Value | Meaning | Only with |", "| --- | --- | --- | --- |"]
+    for name, axis in AXES.items():
+        for key, value in axis.values.items():
+            limits = ", ".join(f"`{other}`: {' '.join(values)}" for other, values in value.only_with.items())
+            first = f"`{name}`" if key == axis.default else ""
+            lines.append(f"| {first} | `{key}`{' *' * value.is_slow} | {value.text or 'the default'} | {limits} |")
     return "\n".join([*lines, ""])
 
 
@@ -63,7 +79,7 @@ def listed(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-PAGES = {"scenarios.md": scenarios_page, "options.md": options_page}
+PAGES = {"scenarios.md": scenarios_page, "axes.md": axes_page, "options.md": options_page}
 
 if __name__ == "__main__":
     for file, page in PAGES.items():

@@ -83,10 +83,8 @@ class Fitter:
 
     def learn_of(self, refusal: Unsupported, case: Case, check: CaseCheck) -> None:
         """A subject need not say in advance what it declines. If that is every case, this raises its refusal."""
-        words = re.findall(r"\w+", str(refusal))
-        named = [
-            name for word in words for name in case if word in AXES[name].values[case[name]].settings and "_" in word
-        ]
+        words = [word for word in re.findall(r"\w+", str(refusal)) if word in run_of(case).options]
+        named = [name for word in words for name in case if word in AXES[name].values[case[name]].settings]
         if named:  # A refusal takes no time, so nothing more need be learnt from it.
             self.declined.append((case, named[0], gap_of(refusal, {named[0]: case[named[0]]})))
             return

@@ -53,9 +53,10 @@ def check_generated(scenario: Generated, launcher: Launcher) -> Finding:
 def with_smallest_case(failure: Finding, case: Case, check: CaseCheck, learnt: Learnt, deadline: float) -> Finding:
     def fails(smaller: Case) -> bool:
         try:
-            return time.monotonic() < deadline and check.outcome(smaller).fails
+            outcome = check.outcome(smaller) if time.monotonic() < deadline else None
         except (Unsupported, ScenarioError):
             return False
+        return bool(outcome and outcome.fails and (outcome.stage == "run") == (failure.stage == "run"))
 
     parts = [each for each in learnt.smallest if each[0].items() <= case.items()]
     # One that fails at the same stage, or else any, since a fault shows at different stages in different cases

@@ -72,7 +72,8 @@ def check_sampled(run: Run, found: Observation) -> Finding:
         parts += [logits_at_tokens(model, found.weights_before(index), sequences)] if sequences else []
     if not parts:
         raise Mismatch("masks", "No completion was rewarded.")
-    finding = fit(*map(torch.cat, zip(*parts, strict=True)), run.options)
+    logits_NV, tokens_N = map(torch.cat, zip(*parts, strict=True))
+    finding = fit(logits_NV, tokens_N, run.options)
     if finding.fails:
         everything = [each for sequences in found.rewarded for each in sequences]
         is_stale = not fit(*logits_at_tokens(model, found.start, everything), run.options).fails

@@ -12,7 +12,7 @@ from scenarios.kinds import AheadOfTime, Compilable, Run
 from ..api.capabilities import Capabilities
 from ..api.job import Job, Subject
 from ..api.results import Finding, Mismatch, NotChecked
-from ..fixtures.observation import Sequences
+from ..fixtures.observation import RewardInput
 from ..fixtures.runs import make_job, train
 from ..fixtures.vllm.proxy import served_if_needed
 from ..launch.distributed import NO_COMPILE_CACHE, Launcher
@@ -62,7 +62,7 @@ def in_new_process(function: Callable[[str, Run], T], run: Run, launcher: Launch
     return launcher.on_ranks(function, run, extra=NO_COMPILE_CACHE)[0]
 
 
-def job_for(subject_name: str, run: Run) -> tuple[Subject, Job, list[list[Sequences]]]:
+def job_for(subject_name: str, run: Run) -> tuple[Subject, Job, list[RewardInput]]:
     subject = load_subject(subject_name)
     job, rewarded = make_job(declaration_of(subject).applied_to(run), inspecting=False)
     job.options = declaration_of(subject).given(job.options)

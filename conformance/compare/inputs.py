@@ -11,6 +11,8 @@ from ..api.results import Finding
 from ..fixtures.bpe import bpe_tokenizer
 from ..fixtures.dataset import COLUMNS, recorded_prompts, rows_of, without_nones
 from ..fixtures.observation import Observation, RewardInput
+from ..fixtures.tokens import shown
+from ..oracle import load as oracle
 from ..oracle.rewards import completion_of
 from .evaluation import evaluation_findings
 
@@ -22,11 +24,25 @@ def input_findings(run: Run, found: Observation) -> Iterator[Finding]:
     if run.model.tokenizer:
         rows, prompts = rows_of(run), recorded_prompts(run)
         for given in found.reward_inputs:
+            if not run.live and not run.recording.tools:
+                yield from spelling_findings(run, given, prompts[given.key])
             yield from reward_input_findings(run, given, rows[given.key], prompts[given.key])
     if run.options["shuffle_dataset"] and not run.streamed:
         yield from order_findings(run, found)
     if run.recording.held_out:
         yield from evaluation_findings(run, found)
+
+
+def spelling_findings(run: Run, given: RewardInput, prompt: RecordedPrompt) -> Iterator[Finding]:
+    """Any other change to the sampled tokens shows when the run is compared with the oracle's."""
+    decode, cut = bpe_tokenizer(run.model).decode, oracle.module("sampling").cut_at_stop
+    if list(given.ids) in (sampled := [cut(list(raw), run.stop_ids) for raw in prompt.completions]):
+        return
+    for ids in sampled:
+        if (text := decode(ids)) == decode(given.ids):
+            spellings = f"was sampled as {shown(tuple(ids))}, and became {shown(given.ids)}"
+            message = f"Step {given.step + 1}: {text!r:.200} {spellings}."
+            yield Finding("masks", None, None, message, cause="The completion is decoded and tokenised again.")
 
 
 def reward_input_findings(

@@ -7,11 +7,12 @@ logprobs/gpt2:
     so a model with absolute positions is trained at shifted ones.
 logprobs/dropout:
   stage: log-probs
-  when: dropout
+  when: dropout=lora
   reason: >
     TRL leaves dropout on unless disable_dropout is set, so the ratio and the KL measure noise.
 logprobs/attention-dropout-disabled:
   stage: log-probs
+  when: dropout=attention
   reason: >
     TRL's disable_dropout reaches only torch.nn.Dropout layers, and most models keep attention_dropout as a number.
 masks/overflow-in-tool-tokens:
@@ -72,3 +73,8 @@ case/adapter=activated,evaluation:
   when: ["adapter=activated,kl", "adapter=activated,passes", "adapter=activated,batches=two-steps|straddling", "adapter=activated,correction"]
   reason: >
     With gradient checkpointing, which is on by default, PEFT refuses the passes that TRL makes without a backward pass.
+case/truncated=masked,group=2,batches=accumulated:
+  stage: metrics
+  when: truncated
+  reason: >
+    In a micro-batch that is one token wide, TRL logs the entropy and the KL of masked tokens too.

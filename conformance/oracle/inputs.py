@@ -73,3 +73,9 @@ class InputsTrainer(OracleTrainer):
 
     def loss(self, batch: "LossInputs") -> Tensor:
         return super().loss(batch) + self.router_loss
+
+    def micro_batch_metrics(self, batch: "LossInputs", loss: Tensor) -> dict[str, Tensor]:
+        logged = super().micro_batch_metrics(batch, loss)
+        if "policy_loss" in logged:
+            logged["policy_loss"] = (logged["policy_loss"] - self.router_loss).detach()
+        return logged

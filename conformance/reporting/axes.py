@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from scenarios.generated.axes import AXES
+from scenarios.generated.catalogue import NAMED
 
 from ..api.results import Result
 from .item import DROP_K, Item
@@ -20,9 +21,11 @@ def axis_items(results: Iterable[Result], has_k: bool) -> Iterator[Item]:
         gaps |= result.details.get("left_out", {})
     unreached = {"reason": "No case that has it was judged.", "remedy": DROP_K if has_k else UNREACHED}
     for name, axis in AXES.items():
-        values = [f"{name}={value}" for value in axis.values if value != axis.default]
-        # A value that needs another is left out with it, and for its reason.
-        for value, own in zip(values, list(axis.values.values())[1:], strict=True):
+        for key, own in axis.values.items():
+            value = f"{name}={key}"
+            if key == axis.default or (own.is_slow and name in NAMED):
+                continue
+            # A value that needs another is left out with it, and for its reason.
             needed = (f"{other}={each}" for other, allowed in own.only_with.items() for each in allowed[:1])
             gap = next((gaps[each] for each in (value, *needed) if each in gaps), unreached)
             gap = {"reason": "", "remedy": ""} if value in checked else gap

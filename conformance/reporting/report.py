@@ -7,6 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from grpo_runtime.terminal import printable
+from scenarios.generated.catalogue import OF_A_CASE
 
 from ..api.declaration import FUNCTIONS
 from ..api.lookup import scenario_named
@@ -86,6 +87,10 @@ class Report:
     def advice(self) -> list[str]:
         """What is worth saying once, and not of each scenario."""
         notes = [text] if (text := proposal(self.results)) else []
+        failures = [result for result in self.results if result.status in ("fail", "error")]
+        if smallest := Counter(each.details["smallest"] for each in failures if "smallest" in each.details):
+            lines = "".join(f"\n    {OF_A_CASE}{case} ({count})" for case, count in smallest.most_common())
+            notes.append(f"The generated cases that fail come down to these. --known takes each as an id.{lines}")
         if self.results and all(result.status == "unsupported" for result in self.results):
             core = [result for result in self.results if scenario_named(result.scenario).core]
             ((reason, _),) = Counter(result.message for result in core or self.results).most_common(1)

@@ -30,13 +30,16 @@ def number(value: float | None) -> str:
     return "" if value is None else str(value) if isinstance(value, int) else f"{value:.1e}"
 
 
-def table_row(result: Result) -> str:
+def table_row(result: Result, earlier: Iterable[Result] = ()) -> str:
     is_bad = result.status in ("fail", "error")
     row = f"{result.scenario:{ID_WIDTH}}  {result.status.upper() if is_bad else result.status:11}  "
     if result.status == "unsupported" or not result.has_run:  # On one line, as there may be many
         return printable(row + " ".join(result.message.split())[:300])
     row += f"{result.stage or '':10}  {number(result.error):>7}  {number(result.bound):>7}  {result.seconds:5.1f}s"
-    notes = [result.message, *not_checked_notes(result)]
+    smallest = result.details.get("smallest") if is_bad else None
+    if first := smallest and next((each for each in earlier if each.details.get("smallest") == smallest), None):
+        return printable(f"{row}  as {first.scenario}")  # One fault may fail a hundred generated cases.
+    notes = [result.message, *not_checked_notes(result), f"Likely cause: {result.cause}" if smallest else ""]
     if result.status == "fail":
         notes = [
             f"Expected: {scenario_named(result.scenario).claim}",

@@ -25,9 +25,9 @@ LINEAR_ATTENTION = {"layer_types": ("linear_attention", "full_attention"), "line
 LINEAR_ATTENTION |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
 LINEAR_ATTENTION |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 0.0}
-ADAM = {"adam_epsilon": 0.03, "step": 0.25}  # A large epsilon keeps rounding from becoming a whole step.
-EVALUATED = {"eval_strategy": "steps", "eval_steps": 1}
-RANGE = {"sampler_gap": 0.4, "vllm_importance_sampling_clip_min": 0.75, "vllm_importance_sampling_clip_max": 1.3}
+ADAM: dict[str, Any] = {"adam_epsilon": 0.03, "step": 0.25}  # The epsilon keeps rounding from making a whole step.
+EVALUATED: dict[str, Any] = {"eval_strategy": "steps", "eval_steps": 1}
+RANGE: dict[str, Any] = {"vllm_importance_sampling_clip_min": 0.75, "vllm_importance_sampling_clip_max": 1.3}
 
 
 def family(name: str, text: str, **config: Any) -> Value:
@@ -42,7 +42,7 @@ def checkpoint(text: str, samplers: tuple[str, ...], **generation: Any) -> Value
 
 def correction(mode: str) -> Value:
     only_with: Condition = {} if mode.startswith("token") else {"loss": (*CLIPPED, "cispo", "sapo")}
-    return value(f"the sampler's correction {mode}", only_with, vllm_importance_sampling_mode=mode, **RANGE)
+    return value(f"the correction {mode}", only_with, sampler_gap=0.4, vllm_importance_sampling_mode=mode, **RANGE)
 
 
 # fmt: off
@@ -153,8 +153,8 @@ AXES: dict[str, Axis] = {
         }, tools="masked"),
     }, RECORDED),
     "prompt_length": axis("text", "long prompts", "short", {
-        "long": value("a prompt of over 128 tokens", longest_prompt=115),
-        "longest": value("a prompt of over 1,024 tokens", {"family": ("llama",)}, is_slow=True, longest_prompt=850,
+        "long": value("a prompt of over 128 tokens", longest_prompt=85),
+        "longest": value("a prompt of over 1,024 tokens", {"family": ("llama",)}, is_slow=True, longest_prompt=750,
                          num_generations=2, prompts=1),
     }),
     "completion_length": axis("masks", "completion lengths", "8", {
@@ -170,7 +170,7 @@ AXES: dict[str, Axis] = {
         "protected": value("protected tokens", max_prompt_length=11, protected_tokens=[BOS, ASSISTANT]),
     }, {"parsing": ("none",), "replies": ("plain", "padded", "specials")}),
     "truncated": axis("masks", "truncated completions", "kept", {
-        "masked": value("mask_truncated_completions", mask_truncated_completions=True),
+        "masked": value("mask_truncated_completions", RECORDED, mask_truncated_completions=True),
     }),
     "router_loss": axis("models", "balancing loss", "none", {
         "option": value("router_aux_loss_coef", router_aux_loss_coef=0.5),
@@ -211,6 +211,10 @@ AXES: dict[str, Axis] = {
         "short-batch": value("an evaluation whose last batch is short", held_out=3, eval_prompts=2, eval_delay=2,
                              **EVALUATED),
     }, {"epochs": ("part", "wrapping", "counted", "fraction")}),
+    "pass_threshold": axis("evaluation", "pass@k", "1", {
+        "0.4": value("eval_pass_threshold", {"evaluation": ("steps", "own-group", "short-batch")},
+                     eval_pass_threshold=0.4),
+    }),
     "resume": axis("resume", "lost training state", "no", {
         "after-1": value("a resume after step 1", interrupted_after=1),
         "after-2": value("a resume after step 2", interrupted_after=2),
@@ -315,11 +319,14 @@ AXES: dict[str, Axis] = {
     }, {**RECORDED, "evaluation": ("none",), "batches": ("one", "two-rollouts")}),
     "memory": axis("invariance", "options that save memory", "plain", {
         "recomputed": value("gradient_checkpointing", tuning={"gradient_checkpointing": True}),
-        "kept": value("gradient_checkpointing=False", tuning={"gradient_checkpointing": False}),
+        "kept": value("gradient_checkpointing=False",
+                      tuning={"gradient_checkpointing": False, "activation_checkpointing": False}),
         "offloaded": value("activation_offloading", activation_offloading=True),
         "small-chunks": value("small chunks and waves", tuning={
-            "logit_chunk_tokens": 5, "sampling_chunk_tokens": 3, "pad_to_multiple_of": 16,
+            "logit_chunk_tokens": 5, "sampling_chunk_tokens": 3, "max_cache_bytes": 400_000, "pad_to_multiple_of": 16,
         }),
+        "buckets": value("the user's own buckets", {"prompt_length": ("short",), "completion_length": ("8", "5")},
+                         tuning={"prompt_buckets": [24, 112], "row_buckets": [64, 128], "max_row_tokens": 128}),
     }),
 }
 # fmt: on

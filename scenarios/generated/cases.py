@@ -55,6 +55,8 @@ def described(case: Case) -> str:
 
 def parsed_condition(text: str) -> Condition:
     """Written as a case is. An axis may have several values, as in `a|b`, or stand alone for all but its default."""
+    if not text.strip(", "):
+        raise ValueError(f"The case is empty. That with every axis at its default is {PLAIN!r}.")
     condition = {}
     for part in text.replace(",", " ").split() if text.strip() != PLAIN else ():
         name, has_value, values = part.partition("=")

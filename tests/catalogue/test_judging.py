@@ -33,7 +33,8 @@ class Adapter:
 
 
 OFF_XLA = {name: each for name, each in CATALOGUE.items() if not name.startswith(("graphs/", "trainium/"))}
-NOT_FOR_THE_REFERENCE = ("sharding/zero1", "sync/overlap", *ABOUT_TUNING)
+LACKED_BY_THE_REFERENCE = ("evaluation/", "models/router-loss", "models/activated-lora")
+NOT_FOR_THE_REFERENCE = ("sharding/zero1", "sync/overlap", *ABOUT_TUNING, *LACKED_BY_THE_REFERENCE)
 # The trainers share one vLLM client, and `grpo-check xla --full` gives it every server fault. In these the trainer
 # has a part too: it sends its weights again, merges its adapter, or saves before it stops.
 FAULTS_THAT_REACH_THE_TRAINER = ("sync/killed", "sync/no-adapters", "sync/stale")

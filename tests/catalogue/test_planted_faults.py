@@ -1,6 +1,7 @@
 """Every scenario must fail on a fault of the kind that it is there for, and name the right stage."""
 
 import pytest
+from test_input_faults import IN_TRL
 from test_static_trainer_faults import IN_THE_STATIC_TRAINER, ON_XLA
 
 from conformance.checks.dispatch import judge
@@ -10,7 +11,7 @@ from scenarios import CATALOGUE
 
 def test_every_scenario_has_a_fault():
     planted = [fault.scenario for fault in FAULTS.values()] + [fault[0] for fault in IN_THE_STATIC_TRAINER + ON_XLA]
-    assert set(planted) == set(CATALOGUE)
+    assert {*planted, *IN_TRL} == set(CATALOGUE)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # A faulty trainer has much to warn of.

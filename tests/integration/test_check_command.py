@@ -15,6 +15,7 @@ from conformance.oracle import load as oracle
 from conformance.reporting.report import Report
 from proofs.forks import FAULTS, edit, write_fork
 from scenarios import CATALOGUE
+from scenarios.generated.catalogue import default_scenarios
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -32,7 +33,7 @@ def check(tmp_path):
 
 
 def test_list(check):
-    assert [line.split()[0] for line in check("--list").stdout.splitlines()] == list(CATALOGUE)
+    assert [line.split()[0] for line in check("--list").stdout.splitlines()] == [*CATALOGUE, *default_scenarios()]
     assert len(check("--list", "-k", "objective/kl and not kl-").stdout.splitlines()) == 1
 
 
