@@ -136,7 +136,7 @@ def evidence(session: nox.Session) -> None:
     session.notify("conformance-vllm", ["-k", SERVER_SCENARIOS])
     for release in TRL["releases"]:
         session.notify(f"conformance-trl({release})", [])
-    for name in ("conformance-gmpo", "vllm-crash", "mutation", "fault-matrix"):
+    for name in ("conformance-gmpo", "explore", "vllm-crash", "mutation", "fault-matrix"):
         session.notify(name, [])
 
 
@@ -152,6 +152,14 @@ def conformance_cpu(session: nox.Session) -> None:
     check(session, "xla", name="xla")
     if not session.posargs:
         check(session, "reference", *matching(REFERENCE_EXTRAS), name="reference")
+
+
+@nox.session(venv_backend="none")
+def explore(session: nox.Session) -> None:
+    """Draw 2,000 generated cases for TRL and for each of our trainers. Give --explore or --seed to draw others."""
+    use_shared_environment(session, "xla")
+    for subject, *known in (["trl", "--known=trl"], ["reference"], ["eager"], ["xla"]):
+        check(session, subject, *known, "--explore=2000", "-k", "explored", name=f"explore-{subject}")
 
 
 @nox.session(name="conformance-trainium", venv_backend="none")
@@ -257,7 +265,7 @@ def conformance_trl(session: nox.Session, release: str) -> None:
             # This is the one job that has the newest torch.
             check(session, "compile", "--compiler=aot_eager", "-k", "objective/one-step", name="compile-newest")
     else:
-        check(session, "trl", name=f"trl-{release}", statuses=(0, 1))
+        check(session, "trl", "-k", "not generated", name=f"trl-{release}", statuses=(0, 1))
     run(session, "python", "-m", "proofs.trl_releases", release)
 
 

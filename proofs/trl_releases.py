@@ -22,7 +22,8 @@ INTRODUCTION = """# TRL's releases
 ## Results
 
 ✗ fails, ! raises, and · is unsupported. A release without `dapo` runs `grpo` where the scenario is about something
-else. Most scenarios that only one release fails are left out, since one fault makes 0.22.1 fail nearly all.
+else. Most scenarios that only one release fails are left out, since one fault makes 0.22.1 fail nearly all. So are
+generated cases, and scenarios that have been run only on the newest release: [TRL's faults](../guide/trl.md) has all of its.
 """
 
 
@@ -46,7 +47,7 @@ def table() -> str:
     results = {release: results_of(release) for release in PLAN["releases"]}
     newest = list(results.values())[-1]
     rows = [["Scenario", *results], ["---"] * (len(results) + 1)]
-    for scenario in newest:
+    for scenario in (name for name in newest if all(name in each for each in results.values())):
         statuses = [each[scenario]["status"] for each in results.values()]
         failures = sum(status not in ("pass", "unsupported") for status in statuses)
         if failures > 1 or any(fix["scenario"] == scenario for fix in PLAN["fixes"]):

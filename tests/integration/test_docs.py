@@ -182,7 +182,8 @@ def test_the_table_of_releases_agrees_with_the_fixes_and_the_known_failures():
     for fix in plan["fixes"]:
         assert [marks[fix["scenario"]][release] for release in fix["releases"]] == [failed, passed]
     failing = {scenario for scenario, by_release in marks.items() if by_release[releases[-1]] == failed}
-    assert failing == set(read_known(SHIPPED / "trl-1.20.yaml"))
+    run_on_all = {*marks, *(ROOT / "tests/released/cf895fe/scenarios.txt").read_text().split()}
+    assert failing == set(read_known(SHIPPED / "trl-1.20.yaml")) & run_on_all
 
 
 def test_a_release_is_held_to_its_side_of_a_fix():

@@ -80,7 +80,8 @@ def test_a_report_serves_as_a_baseline_and_its_known_failures_hold(tmp_path):
     files = [f"--known={STORED / 'known-failures.yaml'}", f"--baseline={STORED / 'report.json'}"]
     report = check("trl", "-k", " or ".join(statuses(stored)), *files, cwd=tmp_path)
     assert statuses(report) == statuses(stored)
-    assert [change for change in report["changes"] if change["scenario"] != "versions"] == []
+    changes = [(each["text"], each["fails"]) for each in report["changes"] if each["scenario"] != "versions"]
+    assert changes == [("decay_by_name: none -> True", False)]  # Which the suite has since learnt of TRL
     assert set(stored) <= set(report)
     for old, new in zip(stored["results"], report["results"], strict=True):
         assert set(old) <= set(new) and set(old["details"]) <= set(new["details"])
