@@ -10,7 +10,7 @@ from scenarios.kinds import Parity, Run
 from scenarios.vocabulary import PAD
 
 from ..api.declaration import Declaration
-from ..api.results import Crash, Finding, Mismatch, NotChecked
+from ..api.results import Crash, Finding, Mismatch, NotChecked, ScenarioError
 from ..compare.controls import WIDEST_BOUNDS, jump_within
 from ..compare.diagnosis import diagnose
 from ..compare.inputs import input_findings
@@ -51,9 +51,15 @@ class CaseCheck:
             except Mismatch as error:
                 return Finding(error.stage, None, None, str(error), cause=error.cause)
             except Crash as crash:
-                return Finding(
-                    "run", None, None, str(crash), {"traceback": crash.traceback, "ended_by": crash.ended_by}
-                )
+                details = {"traceback": crash.traceback, "ended_by": crash.ended_by}
+                failure = Finding("run", None, None, str(crash), details)
+                if crash.ended_by != FloatingPointError.__name__:
+                    return failure
+                doubts.append(Doubt("The run diverges.", failure))
+            except ScenarioError as error:
+                if FloatingPointError.__name__ not in str(error):
+                    raise
+                doubts.append(Doubt("The run diverges."))
             except Doubt as doubt:
                 doubts.append(doubt)
         if len(failures := [each.failure for each in doubts if each.failure]) > 1:
@@ -110,12 +116,15 @@ def replayed(run: Run, found: Observation) -> Run:
 
 
 def metrics_of(run: Run, exact: Observation) -> tuple[str, ...]:
-    names = dict.fromkeys(name for step in exact.steps for name in step.log)
-    # Trainers differ on whether a group is flat before RLOO's KL penalty or after, and with one scored completion.
-    # Sampled completions may all be the same by chance, which is no test of how a trainer rounds.
-    if run.algorithm == "rloo" or run.rewards[0] == "sometimes" or run.live:
-        names.pop("frac_reward_zero_std")
-    return tuple(name for name in names if name not in COMPARED_ANYWAY)
+    """Without those on which trainers may differ in this run."""
+    names = [
+        name for name in dict.fromkeys(name for step in exact.steps for name in step.log) if name not in COMPARED_ANYWAY
+    ]
+    if {"sometimes", "seldom"} & set(run.rewards):  # The spread of one scored completion is 0, or is none.
+        names = [name for name in names if not name.endswith("std")]
+    if run.algorithm == "rloo" or run.live:  # A group is flat before RLOO's KL or after, and by chance if sampled.
+        names = [name for name in names if name != "frac_reward_zero_std"]
+    return tuple(names)
 
 
 def without_noise(findings: list[Finding], exact: Observation, found: Observation) -> list[Finding]:

@@ -70,11 +70,10 @@ case/batches=accumulated|singles|two-rollouts|straddling,entropy:
     TRL logs policy_loss after dividing it by gradient_accumulation_steps.
 case/adapter=activated,evaluation:
   stage: run
-  when: ["adapter=activated,kl", "adapter=activated,passes", "adapter=activated,batches=two-steps|straddling", "adapter=activated,correction"]
   reason: >
-    With gradient checkpointing, which is on by default, PEFT refuses the passes that TRL makes without a backward pass.
+    With gradient checkpointing, which is on by default, PEFT refuses the passes that TRL makes to evaluate.
 case/truncated=masked,group=2,batches=accumulated:
   stage: metrics
   when: truncated
   reason: >
-    In a micro-batch that is one token wide, TRL logs the entropy and the KL of masked tokens too.
+    In a micro-batch that is one token wide, TRL counts masked completions in the means that it logs.

@@ -252,8 +252,8 @@ AXES: dict[str, Axis] = {
     }),
 
     "kl": axis("objective", "KL term", "0", {
-        "0.2": value("a KL term", beta=0.2),
-        "uncorrected": value("a KL term without its ratio", GRPO, beta=0.2, use_bias_correction_kl=False),
+        "0.2": value("a KL term", beta=0.2, step=0.5),
+        "uncorrected": value("a KL term without its ratio", GRPO, beta=0.2, use_bias_correction_kl=False, step=0.5),
     }),
     "reference": axis("objective", "reference policy", "fixed", {
         "synced": value("sync_ref_model", WITH_KL, sync_ref_model=True, ref_model_sync_steps=2,

@@ -12,7 +12,7 @@ from ..runs import BASE, RLOO
 from ..text import SIZE, Tokenizer
 from .axes import AXES
 
-STEPS, LEARNING_RATE = 3, 0.1
+STEPS, LEARNING_RATE = 3, 0.06
 PROMPT_WORDS = (3, 11, 7, 14, 9, 5, 12)
 SHUFFLED_ROWS = 40  # Enough that a few steps show whether they were shuffled
 

@@ -1,6 +1,7 @@
 """Which kinds of fault a report says were checked, and --require."""
 
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -14,6 +15,8 @@ from conformance.reporting.terminal import coverage_summary, table_row
 from grpo_cli import check
 from scenarios import CATALOGUE, TOPICS
 from scenarios.fault_kinds import FAULT_KINDS, kinds_of
+from scenarios.generated.cases import written
+from scenarios.generated.catalogue import default_scenarios
 
 FRESH, STALE = "sampling/fresh-weights", "sampling/stale-sampler-weights"
 
@@ -21,7 +24,12 @@ FRESH, STALE = "sampling/fresh-weights", "sampling/stale-sampler-weights"
 def report_with(*changed, without="\0", **fields):
     """Of a default run in which the other scenarios pass."""
     results = {name: Result(name, "pass") for name, each in CATALOGUE.items() if not each.full_only}
+    results |= {
+        name: Result(name, "pass", details={"case": written(each.case)}) for name, each in default_scenarios().items()
+    }
     results |= {result.scenario: result for result in changed}
+    # The two scenarios of stale weights go together.
+    results[f"{FRESH}-unfiltered"] = replace(results[FRESH], scenario=f"{FRESH}-unfiltered")
     return Report("s", "cpu", {}, results=[each for name, each in results.items() if without not in name], **fields)
 
 
