@@ -71,7 +71,7 @@ case/batches=accumulated|singles|two-rollouts|straddling,entropy:
 case/adapter=activated,evaluation:
   stage: run
   reason: >
-    With gradient checkpointing, which is on by default, PEFT refuses the passes that TRL makes to evaluate.
+    With gradient checkpointing, which is on by default, activated LoRA's hooks outlive an evaluation's passes.
 case/truncated=masked,group=2,batches=accumulated:
   stage: metrics
   when: truncated

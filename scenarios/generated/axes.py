@@ -192,7 +192,9 @@ AXES: dict[str, Axis] = {
     "rollout_size": axis("data", "micro-batches and accumulation", "by-steps", {
         "by-size": value("generation_batch_size", {"batches": ("two-steps", "straddling")}, by_size=True),
     }),
-    "passes": axis("data", "several passes over a rollout", "1", {"2": value("num_iterations=2", num_iterations=2)}),
+    "passes": axis("data", "several passes over a rollout", "1", {
+        "2": value("num_iterations=2", num_iterations=2, step=0.4),  # So that ratios lie on both sides of the clip
+    }),
     "epochs": axis("data", "epochs and long runs", "part", {
         "wrapping": value("max_steps beyond the first epoch", epochs=2),
         "counted": value("num_train_epochs", epochs=2, by_epochs=True),
@@ -316,7 +318,7 @@ AXES: dict[str, Axis] = {
         "tensor-parallel": value("tensor parallelism", {"family": ("llama", "qwen2", "qwen3")}, is_slow=True, devices=2,
                                  tensor_parallel_size=2),
         "zero1": value("ZeRO-1", {"optimizer": ("adamw", "fused")}, is_slow=True, devices=2, zero1=True),
-    }, {**RECORDED, "evaluation": ("none",), "batches": ("one", "two-rollouts")}),
+    }, {**RECORDED, "evaluation": ("none",), "batches": ("one",), "dynamic_sampling": ("off",)}),
     "memory": axis("invariance", "options that save memory", "plain", {
         "recomputed": value("gradient_checkpointing", tuning={"gradient_checkpointing": True}),
         "kept": value("gradient_checkpointing=False",

@@ -84,7 +84,8 @@ ACTING = [
 @pytest.mark.evidence
 @pytest.mark.parametrize(("name", "value"), ACTING)
 def test_a_value_changes_the_update(name, value):
-    case = completed({name: value})
+    off_policy = {"batches": "accumulated", "passes": "2"} if name == "loss" else {}  # Or several are DAPO's.
+    case = completed({name: value} | off_policy)
     run = run_of(case)
     other = run_of(without(case, [name])).but(learning_rate=run.options["learning_rate"])
     found, control = (by_oracle(each, Declaration(), None) for each in (run, other))
