@@ -39,6 +39,9 @@ def spelling_findings(run: Run, given: RewardInput, prompt: RecordedPrompt) -> I
     if list(given.ids) in (sampled := [cut(list(raw), run.stop_ids) for raw in prompt.completions]):
         return
     for ids in sampled:
+        if (extra := given.ids[: -len(ids)]) and given.ids == (*prompt.ids[-len(extra) :], *ids):
+            message = f"Step {given.step + 1}: a completion begins with {decode(extra)!r:.200}, which was not sampled."
+            yield Finding("masks", None, None, message, cause="The end of the prompt is taken for the model's reply.")
         if (text := decode(ids)) == decode(given.ids):
             spellings = f"was sampled as {shown(tuple(ids))}, and became {shown(given.ids)}"
             message = f"Step {given.step + 1}: {text!r:.200} {spellings}."

@@ -7,6 +7,7 @@ import trl
 from conformance.checks.dispatch import judge
 from conformance.subjects.trl.trainer import TrlSubject
 from scenarios import CATALOGUE
+from scenarios.vocabulary import ASSISTANT
 
 IN_TRL = {}
 
@@ -66,6 +67,15 @@ class ThroughText(trl.GRPOTrainer):
         return [self._tokenizer.encode(self._tokenizer.decode(each)) for each in ids], *others
 
 
+@fault("text/history", "masks", "The end of the prompt is taken")
+class FromTheFirstReply(trl.GRPOTrainer):
+    def _generate(self, prompts):
+        prompt_ids, completion_ids, *others = super()._generate(prompts)
+        starts = [ids.index(ASSISTANT) + 2 if ASSISTANT in ids else len(ids) for ids in prompt_ids]
+        rows = list(zip(prompt_ids, completion_ids, starts, strict=True))
+        return [ids[:start] for ids, _, start in rows], [ids[start:] + reply for ids, reply, start in rows], *others
+
+
 @rewarded("text/sampled-tokens", "Whitespace is stripped")
 def stripped(self, rows, prompts, completions, ids):
     return rows, prompts, [text.strip() for text in completions]
@@ -98,7 +108,7 @@ def role_and_content(message):
     return {"role": message["role"], "content": message["content"]}
 
 
-@built("text/template-options", "masks", "enable_thinking")
+@built("text/template-options", "masks", "do not reach the template")
 def no_template_options(trainer):
     trainer.chat_template_kwargs.clear()
 
