@@ -52,7 +52,7 @@ def stand_in(
     **sampling: Any,
 ) -> None:
     """On-policy GRPO, a group at a time."""
-    optimizer = torch.optim.AdamW(model.parameters(), learning_rate)
+    optimizer = torch.optim.AdamW(model.eval().parameters(), learning_rate)
     stops = torch.tensor(model.generation_config.eos_token_id)
     for step in range(steps):
         optimizer.zero_grad()
@@ -60,7 +60,7 @@ def stand_in(
         for index in range(step * prompts_per_step, (step + 1) * prompts_per_step):
             row = rows[index % len(rows)]
             prompt = tokenizer(row["prompt"], return_tensors="pt")
-            sequences = model.generate(**prompt, do_sample=True, top_k=0, top_p=1.0, **sampling)
+            sequences = model.generate(**prompt, do_sample=True, top_k=0, top_p=1.0, min_p=0.0, **sampling)
             tokens = sequences[:, prompt["input_ids"].shape[1] :]
             is_stop = torch.isin(tokens, stops).int()
             mask = is_stop.cumsum(1) - is_stop == 0

@@ -16,6 +16,7 @@ OF_THE_POINT = {
     "wrapped": "offload/*names sync/wrappers*",
     "split": "sharding/sampling sync/fsdp-* trainium/tensor-parallel",
     "lost_in_bf16": "objective/bf16-small-step",
+    "rounded_to_bf16": "objective/bf16-scale*",
     "has_dropout": "logprobs/*dropout*",
     "merged": "sync/merged sync/fsdp-merged",
     "stopped_otherwise": "sync/stop-tokens",

@@ -59,7 +59,7 @@ class Run:
     as_neuron: bool = False  # On XLA's CPU device, with PyTorch set up as AWS's libraries set it up
     default_attention: bool = False  # What transformers chooses, and not eager
     by_name: bool = False  # The trainer is given the model's folder.
-    reward_kind: str = "function"  # Of the first: or "async", "object" or "array"
+    reward_kind: str = "function"  # Of the first: or "async", "object", "array" or "booleans"
 
     def but(self, **changes: Any) -> "Run":
         """A copy with other fields or options."""

@@ -1,5 +1,6 @@
 """Checking one generated case. Nobody has looked at its data, so a verdict that may be chance is drawn again."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -35,6 +36,7 @@ class Doubt(Exception):
 
     reason: str
     failure: Finding | None = None
+    step: float = 1  # A factor on the learning rate of the draws that follow
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ class CaseCheck:
     explains: bool = False
 
     def outcome(self, case: Case) -> Finding:
-        doubts = []
+        doubts: list[Doubt] = []
         for draw in range(DRAWS):
             try:
-                return self.of_draw(case, draw)
+                return self.of_draw(case, draw, math.prod(each.step for each in doubts))
             except Mismatch as error:
                 return Finding(error.stage, None, None, str(error), cause=error.cause)
             except Crash as crash:
@@ -55,20 +57,21 @@ class CaseCheck:
                 failure = Finding("run", None, None, str(crash), details)
                 if crash.ended_by != FloatingPointError.__name__:
                     return failure
-                doubts.append(Doubt("The run diverges.", failure))
+                doubts.append(Doubt("The run diverges.", failure, step=0.2))
             except ScenarioError as error:
                 if FloatingPointError.__name__ not in str(error):
                     raise
-                doubts.append(Doubt("The run diverges."))
+                doubts.append(Doubt("The run diverges.", step=0.2))
             except Doubt as doubt:
                 doubts.append(doubt)
         if len(failures := [each.failure for each in doubts if each.failure]) > 1:
             return failures[0]
         raise NotChecked(f"None of {DRAWS} draws of the data could decide. {doubts[0].reason}", "explore further")
 
-    def of_draw(self, case: Case, draw: int) -> Finding:
+    def of_draw(self, case: Case, draw: int, step: float) -> Finding:
         declaration = self.launcher.subject.declaration
         planned = run_for(case, declaration, draw)
+        planned = planned.but(learning_rate=step * planned.options["learning_rate"])
         run = declaration.applied_to(planned)
         found = self.launcher.observe(run)
         if failure := next((each for each in input_findings(run, found) if each.stage not in self.ignored), None):
@@ -146,7 +149,7 @@ def without_noise(findings: list[Finding], exact: Observation, found: Observatio
 def closest_to_failing(findings: list[Finding], comparison: Comparison) -> Finding:
     bounds = sorted(each.bound or 0 for each in findings if each.stage == "update" and not each.details)
     if not bounds or not bounds[len(bounds) // 2] <= WIDEST_BOUNDS[comparison.precision]:
-        raise Doubt("The run moves the weights too little for a wrong update to show.")
+        raise Doubt("The run moves the weights too little for a wrong update to show.", step=5)
     closest = max(findings, key=lambda finding: finding.excess)
     precision = {"precision": "bf16"} if comparison.precision == "bf16" else {}
     stages = list(dict.fromkeys(each.stage for each in findings))

@@ -83,6 +83,8 @@ def require_support(scenario: Scenario, subject: LoadedSubject) -> None:
         raise NotChecked(message, f"declare support for {' and '.join(names)}")
     if run.as_neuron and not capabilities.on_xla:
         raise NotChecked("Only a subject on XLA can be run as Neuron runs it.", "run on XLA")
+    if isinstance(scenario, Graphs) and not capabilities.is_compiled:
+        raise NotChecked("Graphs are counted on XLA devices and under torch.compile only.", "run on XLA")
     if capabilities.world_sizes is not None and run.devices not in capabilities.world_sizes:
         raise NotChecked(f"AWS documents no run on {run.devices} cores of one trn1 host.", "run on XLA's CPU device")
     subject.declaration.require_options(run)

@@ -15,9 +15,12 @@ from scenarios.kinds import Run, Scenario, Sharded
 from scenarios.vocabulary import EOS
 
 from ..api.results import Result
+from ..compare.controls import WIDEST_BOUNDS
+from ..compare.stages import update_error
 from ..fixtures.observation import Observation
 from ..fixtures.runs import make_job
 from ..launch.distributed import Launcher
+from ..oracle.run import by_oracle
 from ..private.torch import WRAPPER_ATTRIBUTES
 from .offloading import Copies
 
@@ -175,6 +178,13 @@ def lost_in_bf16(scenario: Scenario, witness: Witness) -> Missing | None:
     return Missing("update", "The step is large enough for weights in bf16 to keep it.", "take a plain step")
 
 
+def rounded_to_bf16(scenario: Scenario, witness: Witness) -> Missing | None:
+    exact = by_oracle(scenario.run, witness.subject.declaration, witness.found)
+    if update_error(witness.found, exact) > WIDEST_BOUNDS["fp32"]:
+        return None
+    return Missing("bf16", "The update is as exact as one in fp32.", "apply bf16")
+
+
 @torch.no_grad()
 def has_dropout(scenario: Scenario, witness: Witness) -> Missing | None:
     model, ids_BL = make_job(scenario.run)[0].load_model().train(), torch.arange(16)[None]
@@ -207,6 +217,6 @@ EVIDENCE: dict[str, Callable[[Any, Witness], Missing | None]] = {
     each.__name__: each
     for each in (
         *(shuffled, saved_to_resume, tuned, offloaded, memory_measured, wrapped, split, moments_reported),
-        *(loss_compared, lost_in_bf16, has_dropout, merged, stopped_otherwise, shared_a_block),
+        *(loss_compared, lost_in_bf16, rounded_to_bf16, has_dropout, merged, stopped_otherwise, shared_a_block),
     )
 }

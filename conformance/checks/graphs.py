@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from scenarios.kinds import Graphs, Run
 
-from ..api.results import Crash, Finding, Mismatch, NotChecked, ScenarioError
+from ..api.results import Crash, Finding, Mismatch, ScenarioError
 from ..fixtures.vllm.proxy import served_if_needed
 from ..launch.distributed import NO_COMPILE_CACHE, Launcher
 from .counting import Counts, count
@@ -15,8 +15,6 @@ MOST_SETUP_READS = 1  # For a trainer to check its model on the device
 
 def check_graphs(scenario: Graphs, launcher: Launcher) -> Finding:
     capabilities = launcher.subject.capabilities
-    if not capabilities.is_compiled:
-        raise NotChecked("Graphs are counted on XLA devices and under torch.compile only.", "run on XLA")
     with served_if_needed(scenario.run) as (run, _):
         counts = counts_of_busiest_rank(launcher, run)
     failure = first_excess(scenario, counts)

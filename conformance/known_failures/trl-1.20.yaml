@@ -77,3 +77,6 @@ case/truncated=masked,group=2,batches=accumulated:
   when: truncated
   reason: >
     In a micro-batch that is one token wide, TRL counts masked completions in the means that it logs.
+case/family=moe,adapter=none|merged,resume:
+  reason: >
+    transformers' Trainer saves a mixture's experts under other names than it loads them by, so a resume loses their training.

@@ -39,13 +39,9 @@ def table_row(result: Result, earlier: Iterable[Result] = ()) -> str:
     smallest = result.details.get("smallest") if is_bad else None
     if first := smallest and next((each for each in earlier if each.details.get("smallest") == smallest), None):
         return printable(f"{row}  as {first.scenario}")  # One fault may fail a hundred generated cases.
-    notes = [result.message, *not_checked_notes(result), f"Likely cause: {result.cause}" if smallest else ""]
-    if result.status == "fail":
-        notes = [
-            f"Expected: {scenario_named(result.scenario).claim}",
-            *notes,
-            result.cause and f"Likely cause: {result.cause}",
-        ]
+    notes = [f"Expected: {scenario_named(result.scenario).claim}"] if result.status == "fail" else []
+    notes += [result.message, *not_checked_notes(result)]
+    notes += [f"Likely cause: {result.cause}"] if result.cause and (result.status == "fail" or smallest) else []
     lines = [
         line for note in notes for line in textwrap.wrap(shortened(note, LONGEST_MESSAGE), 110, break_long_words=False)
     ]

@@ -226,7 +226,7 @@ AXES: dict[str, Axis] = {
     }),
 
     "reward": axis("rewards", "kinds of reward value", "spread", {
-        "binary": value("rewards that are True or False", reward="right_or_wrong"),
+        "binary": value("rewards that are 0 or 1", reward="right_or_wrong"),
         "unscored": value("completions that are not scored", reward="sometimes"),
         "flat": value("groups of equal rewards", reward="flat_for_some"),
     }),
@@ -239,6 +239,7 @@ AXES: dict[str, Axis] = {
         "async": value("an async reward", reward_kind="async"),
         "object": value("a reward that is an object", reward_kind="object"),
         "array": value("a reward that returns an array", reward_kind="array"),
+        "booleans": value("a reward that returns True or False", {"reward": ("binary",)}, reward_kind="booleans"),
     }),
     "advantages": axis("rewards", "advantage scale", "group", {
         "batch": value("scale_rewards='batch'", GRPO, scale_rewards="batch"),

@@ -124,6 +124,11 @@ def test_a_scenario_that_has_lost_its_case_is_not_checked(scenario, change, part
     assert (result.status, list(result.not_checked)) == ("unsupported", [part]), result.message
 
 
+def test_a_subject_that_ignores_bf16_is_not_checked_in_it():
+    result = judge(CATALOGUE["objective/bf16-scale"], Changed(lambda job: job.options.update(bf16=False)))
+    assert (result.status, result.remedy) == ("unsupported", "apply bf16")
+
+
 def test_a_sync_whose_steps_are_too_small_to_tell_stale_weights_is_no_pass():
     scenario = CATALOGUE["sync/full"]
     result = judge(replace(scenario, run=scenario.run.but(learning_rate=1e-3)), REFERENCE)

@@ -100,7 +100,7 @@ def test_a_required_topic_that_the_subject_declines_fails_the_check(check, tmp_p
     chosen = ("-n", "0", "-k", "objective/dapo or fresh-weights", "--junit", "a.xml")
     process = check(*chosen, "--require", "objective/gradient-scale", "sampling", "mine.py:Mine")
     assert process.returncode == 1, process.stdout + process.stderr
-    assert "was not checked for all that is required (sampling): 1 pass" in process.stdout
+    assert "was not checked for all that is required (sampling): 2 unsupported, 1 pass" in process.stdout
     assert "not checked (stale sampler weights" in process.stdout
     cases = ElementTree.parse(tmp_path / "a.xml").findall(".//testcase[@classname='require']")
     assert [len(case) for case in cases] == [0, 1]
