@@ -60,6 +60,7 @@ class Run:
     default_attention: bool = False  # What transformers chooses, and not eager
     by_name: bool = False  # The trainer is given the model's folder.
     reward_kind: str = "function"  # Of the first: or "async", "object", "array" or "booleans"
+    skips_self_checks: bool = False  # A trainer's own, at start-up. They change no result, and compile graphs.
 
     def but(self, **changes: Any) -> "Run":
         """A copy with other fields or options."""
@@ -251,6 +252,7 @@ class Generated(Scenario):
 
     case: Mapping[str, str]
     is_mix: bool = False  # A subject is then run on as much of the case as it supports, and is not known to fail.
+    skips_self_checks: bool = False  # As a run's
 
 
 def of_function(function: str, *scenarios: Parity) -> list[Parity]:

@@ -75,6 +75,7 @@ class Job:
     by_name: bool = False  # Give it `model_path` alone, in place of the model and the tokenizer.
     peft_config: Any = None
     start: dict[str, Tensor] = field(default_factory=dict)
+    skips_self_checks: bool = False  # The trainer may leave out checks of its own at start-up, to save time.
     # What `load_model` does
     default_attention: bool = False  # Or else eager
     merges_adapter: bool = False

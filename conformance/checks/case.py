@@ -44,6 +44,7 @@ class CaseCheck:
     launcher: Launcher
     ignored: Collection[str] = ()  # Stages at which the case is known to fail, and that no update depends on
     explains: bool = False
+    skips_self_checks: bool = False
 
     def outcome(self, case: Case) -> Finding:
         doubts: list[Doubt] = []
@@ -73,7 +74,7 @@ class CaseCheck:
         planned = run_for(case, declaration, draw)
         planned = planned.but(learning_rate=step * planned.options["learning_rate"])
         run = declaration.applied_to(planned)
-        found = self.launcher.observe(run)
+        found = self.launcher.observe(replace(run, skips_self_checks=self.skips_self_checks))
         if failure := next((each for each in input_findings(run, found) if each.stage not in self.ignored), None):
             return failure
         if run.live and (sampled := check_sampled(run, found)).fails:

@@ -34,7 +34,7 @@ def check_generated(scenario: Generated, launcher: Launcher) -> Finding:
     learnt = LEARNT.setdefault(name, Learnt()) if name else Learnt()
     while True:
         fitted = learnt.fitter.fitted(scenario, launcher)
-        check = CaseCheck(launcher, fitted.ignored)
+        check = CaseCheck(launcher, fitted.ignored, skips_self_checks=scenario.skips_self_checks)
         try:
             finding = check.outcome(fitted.case)
             break

@@ -79,6 +79,7 @@ def compile_quickly() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if os.environ["PJRT_DEVICE"] == "CPU" and "xla_backend_optimization_level" not in flags:
         os.environ["XLA_FLAGS"] = f"{QUICK_CODE} {flags}".strip()
+        os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "128")  # Or a worker keeps gigabytes of used graphs.
 
 
 def require_xla(name: str) -> None:

@@ -70,6 +70,8 @@ class NeuronSubject:
         options, trainer_class = STRICT | job.options | job.tuning | QUIET, self.trainer_classes[job.algorithm]
         # A recorded run may never reach its largest bucket, which would be compiled for nothing.
         options |= {"compiler": self.compiler, "try_largest_first": job.sampler is None}
+        if job.skips_self_checks:
+            options |= {"verify_model": False, "try_largest_first": False}
         if job.devices > 1 and "WORLD_SIZE" not in os.environ:
             options["spmd_devices"] = job.devices
         trainer = trainer_class(

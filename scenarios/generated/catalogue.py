@@ -1,6 +1,7 @@
 """Cases as scenarios. Those of the default run are `generated/N`, drawn ones `explored/SEED-N`, and any `case/...`."""
 
 import re
+from dataclasses import replace
 from functools import cache
 
 from ..kinds import Generated
@@ -29,6 +30,7 @@ def mixed(scenario_id: str, case: Case) -> Generated:
 @cache
 def default_scenarios() -> dict[str, Generated]:
     scenarios = [mixed(f"generated/{index:03}", case) for index, case in enumerate(pairwise(), 1)]
+    scenarios = [replace(each, skips_self_checks=True) for each in scenarios]
     scenarios += [alone("generated/", written(case)) for case in slow_cases() if not case.keys() & NAMED]
     return {each.id: each for each in scenarios}
 
