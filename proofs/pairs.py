@@ -4,6 +4,7 @@ A case keeps its number, as users' baselines have it, so this only adds cases fo
 """
 
 import random
+from collections import Counter
 from itertools import combinations, product
 
 from scenarios.generated.axes import AXES
@@ -48,15 +49,45 @@ def candidate(first: Pair, wanted: set[Pair], generator: random.Random) -> Case:
     return normalised(values)
 
 
+def with_pair_moved(pair: Pair, cases: list[Case], counts: Counter[Pair]) -> bool:
+    """Give it to a case that loses no pair which only it has."""
+    for index, case in enumerate(cases):
+        whole = {name: case.get(name, axis.default) for name, axis in AXES.items()}
+        replaced = [(name, whole[name]) for name, key in pair if whole[name] != key]
+        if any(counts[frozenset((old, other))] == 1 for old in replaced for other in whole.items() if other != old):
+            continue
+        if changed := case_with(whole | dict(pair)):
+            counts.subtract(pairs_in(case))
+            counts.update(pairs_in(changed))
+            cases[index] = changed
+            return True
+    return False
+
+
+def compacted(fixed: list[Case], added: list[Case]) -> list[Case]:
+    """The last cases of a greedy search have a few pairs each, which the others have room for."""
+    counts = Counter(pair for case in fixed + added for pair in pairs_in(case))
+    for index in reversed(range(len(added))):
+        case = added.pop(index)
+        own = (pair for pair in sorted(pairs_in(case), key=sorted) if counts[pair] == 1)
+        if all(with_pair_moved(pair, added, counts) for pair in own) and all(
+            counts[each] > 1 for each in pairs_in(case)
+        ):
+            counts.subtract(pairs_in(case))
+        else:
+            added.insert(index, case)
+    return added
+
+
 def covering(cases: list[Case]) -> list[Case]:
-    cases, wanted, generator = list(cases), uncovered(cases), random.Random(0)
+    added, wanted, generator = list[Case](), uncovered(cases), random.Random(0)
     while wanted:
         # The pairs of the axes with most values need a case each, so those come first.
         hardest = sorted(wanted, key=lambda pair: (-sum(len(CHOICES[name]) for name, _ in pair), sorted(pair)))
         tries = [candidate(first, wanted, generator) for first in generator.choices(hardest[:100], k=CANDIDATES)]
-        cases.append(max(tries, key=lambda case: len(pairs_in(case) & wanted)))
-        wanted -= pairs_in(cases[-1])
-    return cases
+        added.append(max(tries, key=lambda case: len(pairs_in(case) & wanted)))
+        wanted -= pairs_in(added[-1])
+    return cases + compacted(cases, added)
 
 
 if __name__ == "__main__":
