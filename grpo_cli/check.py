@@ -15,7 +15,7 @@ import psutil
 from conformance.api.known_failures import Known, known_path, read_known, with_known
 from conformance.api.lookup import scenario_named
 from conformance.api.results import NOT_RUN, CannotRun, Result
-from conformance.api.settings import Settings
+from conformance.api.settings import KnownCase, Settings
 from conformance.fixtures.vllm.remote import checked_url, version_at
 from conformance.harness import runner
 from conformance.harness.signals import signals_caught
@@ -186,7 +186,7 @@ def with_cases(settings: Settings, arguments: argparse.Namespace, known: dict[st
         settings,
         cases=list(dict.fromkeys(cases)),
         more_cases=[name for name in known if name.startswith(OF_A_CASE)],
-        known_cases=[(condition, entry.stage) for entry in known.values() for condition in entry.when],
+        known_cases=[KnownCase(case, entry.stage, entry.metrics) for entry in known.values() for case in entry.when],
         explore=arguments.explore,
         seed=arguments.seed or 0,
     )

@@ -33,6 +33,7 @@ class Model:
     tokenizer: Tokenizer | None = None  # Byte-level BPE, in place of one token to a word
     adapter: str = ""  # In place of `lora`, a kind in `conformance.fixtures.adapters`
     lora_dropout: float = 0.0
+    frozen: tuple[str, ...] = ()  # Parts of the names of weights that the user has frozen
     stops_often: bool = False  # Or a sampled completion would seldom end before the limit.
 
     def but(self, **options: Any) -> "Model":
@@ -60,6 +61,7 @@ class Run:
     default_attention: bool = False  # What transformers chooses, and not eager
     by_name: bool = False  # The trainer is given the model's folder.
     reward_kind: str = "function"  # Of the first: or "async", "object", "array" or "booleans"
+    one_reward_name: bool = False  # As lambdas have
     skips_self_checks: bool = False  # A trainer's own, at start-up. They change no result, and compile graphs.
 
     def but(self, **changes: Any) -> "Run":
@@ -85,7 +87,7 @@ class Run:
             "interrupted_after": None,
             "as_neuron": False,
         }
-        plain |= {"default_attention": False, "by_name": False}
+        plain |= {"default_attention": False, "by_name": False, "one_reward_name": False}
         run = self.but(options=options, model=replace(self.model, wrappers=()), reward_kind="function", **plain)
         return replace(run, pinned=self.pinned.intersection(options))
 
@@ -115,7 +117,8 @@ class Run:
             "peft": model.adapter not in ("", "lora", "merged"),
             "activated_lora": model.adapter == "activated",
             "loading": self.by_name or model.adapter in NEW_ADAPTERS,
-            "reward_kinds": self.reward_kind != "function",
+            "frozen_layers": model.frozen,
+            "reward_kinds": self.reward_kind != "function" or self.one_reward_name,
             "reward_model": "model" in self.rewards,
             "epochs": options["max_steps"] < 0,
             "evaluation": self.recording.held_out,

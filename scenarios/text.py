@@ -24,34 +24,10 @@ PADDED_SIZE = SIZE + 37  # As a model's is, to suit its hardware
 # What replies are made of: words, letters that would merge, whitespace, and the two bytes of "é" apart
 REPLY_PIECES: tuple[bytes, ...] = (
     *(f" {word}".encode() for word in WORDS),
-    *(
-        each.encode()
-        for each in [
-            "the",
-            "to",
-            "th",
-            "t",
-            "h",
-            "e",
-            "o",
-            "n",
-            "s",
-            "i",
-            "I",
-            "T",
-            "0",
-            "1",
-            "7",
-            ".",
-            ",",
-            "?",
-            "'",
-            "-",
-        ]
-    ),
+    *(b"the", b"to", b"th", *(letter.encode() for letter in "theonsiIT017.,?'-")),
     *(b" ", b" ", b" ", b" ", b"\n", b"\n", b"\n", b"\t", b"\xc3", b"\xa9"),
 )
-PROMPT_WORDS = (*WORDS, *WORDS, "The", "17", "3.5", ",", ".", "\n", "", "é", "两", "{x}")
+PROMPT_WORDS = (*WORDS, *WORDS, "The", "²", "3.5", ",", ".", "\n", "", "é", "两", "{x}")
 
 CHAT_TEMPLATE = """\
 {{- bos_token }}

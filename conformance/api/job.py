@@ -79,12 +79,13 @@ class Job:
     # What `load_model` does
     default_attention: bool = False  # Or else eager
     merges_adapter: bool = False
+    frozen: tuple[str, ...] = ()  # Parts of the names of the weights that `load_model` freezes
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""
         from .loading import load_model, wrapped
 
-        model = load_model(self.model_path, self.adapter_path, self.default_attention, self.merges_adapter)
+        model = load_model(self.model_path, self.adapter_path, self.default_attention, self.merges_adapter, self.frozen)
         return wrapped(model, self.wrappers)
 
     def load_tokenizer(self) -> Any:

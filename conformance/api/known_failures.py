@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from scenarios import CATALOGUE
-from scenarios.generated.cases import parsed
+from scenarios.generated.cases import holds, parsed, parsed_condition
 from scenarios.generated.catalogue import OF_A_CASE
 
 from .lookup import is_scenario, scenario_named
@@ -24,6 +24,7 @@ class Known(NamedTuple):
     reason: str
     stage: str | None = None  # If set, a failure at any other is not this one. A crash is known only as "run".
     when: tuple[str, ...] = ()  # The generated cases that have the same fault, each as `axis=value,axis=value`
+    metrics: tuple[str, ...] = ()  # The logged values that it spoils in those, if not all
 
     def covers(self, result: Result) -> bool:
         if result.status == "pass":  # It has a stage too: the one nearest its bound.
@@ -66,26 +67,39 @@ def entry_of(scenario: Any, entry: Any, path: Path) -> Known:
         raise CannotRun(f"{path} lists {scenario!r}, which is not a scenario.{hint}")
     entry = entry if isinstance(entry, dict) else {"reason": entry}
     if unknown := [str(key) for key in entry if key not in Known._fields]:
-        raise CannotRun(
-            f"{path} has {', '.join(unknown)} for {scenario}. Give `reason`, `stage` and `when`, or quote it."
-        )
+        fields = ", ".join(f"`{name}`" for name in Known._fields)
+        raise CannotRun(f"{path} has {', '.join(unknown)} for {scenario}. Give some of {fields}, or quote it.")
     reason, stage = entry.get("reason"), entry.get("stage")
     if not isinstance(reason, str) or not reason.strip():
         raise CannotRun(f"{path} gives no reason for {scenario}. Say in words why it fails.")
     if stage is not None and stage not in STAGES:
         raise CannotRun(f"{path} has the stage {stage!r} for {scenario}. The stages are {', '.join(STAGES)}.")
-    when = entry.get("when") or []
-    conditions = (*own, *map(str, when if isinstance(when, list) else [when]))
+    conditions, metrics = (*own, *texts_of(entry.get("when"))), texts_of(entry.get("metrics"))
+    if metrics and stage != "metrics":
+        raise CannotRun(f"{path} has `metrics` for {scenario}, which goes only with `stage: metrics`.")
     for text in conditions:
         try:
             parsed(text)
         except ValueError as error:
             raise CannotRun(f"{path} has the case {text!r}. {error}") from error
-    return Known(reason.strip(), stage, conditions)
+    return Known(reason.strip(), stage, conditions, metrics)
+
+
+def texts_of(given: Any) -> tuple[str, ...]:
+    return tuple(map(str, given if isinstance(given, list) else [given] if given else []))
+
+
+def known_for_a_case(result: Result, known: Mapping[str, Known]) -> Known | None:
+    """A case that the user gave may have a listed fault among its values."""
+    if not result.scenario.startswith(OF_A_CASE):
+        return None
+    case = parsed(result.details.get("smallest", result.scenario.removeprefix(OF_A_CASE)))
+    having = (entry for entry in known.values() if any(holds(parsed_condition(text), case) for text in entry.when))
+    return next((entry for entry in having if entry.covers(result) and not entry.metrics), None)
 
 
 def with_known(result: Result, known: Mapping[str, Known]) -> Result:
-    entry = known.get(result.scenario)
+    entry = known.get(result.scenario) or known_for_a_case(result, known)
     if not entry or result.status == "unsupported" or not result.has_run:
         return result
     # The list was written in fp32. In bf16 a fault may be lost in the rounding, or show first at a later stage.

@@ -5,10 +5,19 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 VARIABLE = "GRPO_CHECK_SETTINGS"
 
 Environment = Mapping[str, str | None]  # None removes a variable.
+
+
+class KnownCase(NamedTuple):
+    """Where generated cases are known to fail."""
+
+    case: str
+    stage: str | None = None
+    metrics: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,7 @@ class Settings:
     bf16: bool = False  # Run each scenario in bf16.
     cases: Sequence[str] = ()  # The ids of generated scenarios to run in place of all others
     more_cases: Sequence[str] = ()  # And to run beside them
-    known_cases: Sequence[tuple[str, str | None]] = ()  # Where generated cases are known to fail, and at what stage
+    known_cases: Sequence[KnownCase] = ()
     explore: int = 0
     seed: int = 0
     proves_soundness: bool = False  # Run each scenario's controls, even where the project's tests have run them.

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import torch
 
 from scenarios.generated.axes import AXES
 from scenarios.generated.cases import Case, without
@@ -22,11 +25,13 @@ from .parity import describe_update, require_order
 from .precision import in_precision
 from .sampling import check_sampled
 
-DRAWS = 3
+DRAWS, MOST_DRAWS = 3, 8  # One that has no advantage does not count among the first.
+NO_ADVANTAGE = "No completion has an advantage, so the weights do not move."
 # A bound rests on one run's rounding, which another's may pass by luck. It never does by this much.
 WITHIN_LUCK = {"fp32": 30, "bf16": 2}
 NEAR = 2e-5  # To a threshold. fp32 moves a log-prob by a tenth of this.
 NOISE = 1e-4
+BY_TENSOR = ("gradient", "update")
 COMPARED_ANYWAY = ("loss", "step", "reward")
 
 
@@ -45,10 +50,13 @@ class CaseCheck:
     ignored: Collection[str] = ()  # Stages at which the case is known to fail, and that no update depends on
     explains: bool = False
     skips_self_checks: bool = False
+    ignored_metrics: Collection[str] = ()  # Likewise, as patterns such as `clip_ratio/*`
 
     def outcome(self, case: Case) -> Finding:
         doubts: list[Doubt] = []
-        for draw in range(DRAWS):
+        for draw in range(MOST_DRAWS):
+            if sum(each.reason != NO_ADVANTAGE for each in doubts) == DRAWS:
+                break
             try:
                 return self.of_draw(case, draw, math.prod(each.step for each in doubts))
             except Mismatch as error:
@@ -67,7 +75,7 @@ class CaseCheck:
                 doubts.append(doubt)
         if len(failures := [each.failure for each in doubts if each.failure]) > 1:
             return failures[0]
-        raise NotChecked(f"None of {DRAWS} draws of the data could decide. {doubts[0].reason}", "explore further")
+        raise NotChecked(f"None of {len(doubts)} draws of the data could decide. {doubts[0].reason}", "explore further")
 
     def of_draw(self, case: Case, draw: int, step: float) -> Finding:
         declaration = self.launcher.subject.declaration
@@ -82,9 +90,12 @@ class CaseCheck:
         require_order(run, declaration, found, bool(declaration.conventions.get("metrics_by_micro_batch")))
         scenario = Parity("", "", replayed(planned, found), {})
         comparison = comparison_for(scenario, declaration, found)
-        comparison.metrics = () if "metrics" in self.ignored else metrics_of(run, comparison.exact)
+        comparison.metrics = metrics_of(run, comparison.exact, self.ignored_metrics)
         findings = without_noise(comparison.findings(found), comparison.exact, found)
-        if not (failures := [finding for finding in findings if finding.fails]):
+        failures = [finding for finding in findings if finding.fails]
+        if is_still(comparison.exact) and is_still(found) and all(each.stage in BY_TENSOR for each in failures):
+            raise Doubt(NO_ADVANTAGE)
+        if not failures:
             return replace(closest_to_failing(findings, comparison), not_checked=dict(found.not_checked))
 
         describe_update(failures[0], findings, comparison, found)
@@ -98,7 +109,8 @@ class CaseCheck:
                 found,
             )
         if run.live and any(tokens[-1] == PAD for step in found.rewarded for _, tokens in step):
-            raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.", failures[0])
+            failure = None if failures[0].stage == "metrics" else failures[0]  # That is enough to change the log.
+            raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.", failure)
         if all(each.excess < WITHIN_LUCK[comparison.precision] for each in failures):
             raise Doubt("Its difference may be rounding.", failures[0])
         if meets_a_threshold(failures[0], scenario.run, declaration, comparison, found):
@@ -119,16 +131,23 @@ def replayed(run: Run, found: Observation) -> Run:
     return run.but(live=False, recording=replace(run.recording, answers=answers))
 
 
-def metrics_of(run: Run, exact: Observation) -> tuple[str, ...]:
+def metrics_of(run: Run, exact: Observation, ignored: Collection[str]) -> tuple[str, ...]:
     """Without those on which trainers may differ in this run."""
-    names = [
-        name for name in dict.fromkeys(name for step in exact.steps for name in step.log) if name not in COMPARED_ANYWAY
-    ]
+    left_out = [*COMPARED_ANYWAY, *ignored, *["rewards/*"] * run.one_reward_name]
+    logged = dict.fromkeys(name for step in exact.steps for name in step.log)
+    names = [name for name in logged if not any(fnmatchcase(name, pattern) for pattern in left_out)]
     if {"sometimes", "seldom"} & set(run.rewards):  # The spread of one scored completion is 0, or is none.
         names = [name for name in names if not name.endswith("std")]
     if run.algorithm == "rloo" or run.live:  # A group is flat before RLOO's KL or after, and by chance if sampled.
         names = [name for name in names if name != "frac_reward_zero_std"]
     return tuple(names)
+
+
+def is_still(observation: Observation) -> bool:
+    """Whether no step moves the weights by more than fp32 rounds them."""
+    updates = [observation.update(index) for index in range(len(observation.steps))]
+    size = flattened(observation.start[name] for name in updates[0]).norm()
+    return all(flattened(update.values()).norm() <= torch.finfo(torch.float32).eps * size for update in updates)
 
 
 def without_noise(findings: list[Finding], exact: Observation, found: Observation) -> list[Finding]:
@@ -143,7 +162,7 @@ def without_noise(findings: list[Finding], exact: Observation, found: Observatio
     return [
         each
         for each in findings
-        if not (each.stage in ("gradient", "update") and each.fails and (each.details or (each.bound or 0) > 0.1))
+        if not (each.stage in BY_TENSOR and each.fails and (each.details or (each.bound or 0) > 0.1))
     ]
 
 

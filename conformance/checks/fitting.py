@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from scenarios.generated.axes import AXES
 from scenarios.generated.cases import Case, holds, parsed, parsed_condition, without, written
+from scenarios.generated.catalogue import OF_A_CASE
 from scenarios.generated.runs import run_of
 from scenarios.kinds import Generated
 
 from ..api.job import Unsupported
 from ..api.results import NotChecked
-from ..api.settings import Settings
+from ..api.settings import KnownCase, Settings
 from ..launch.distributed import Launcher
 from ..subjects.loaded import LoadedSubject
 from .case import CaseCheck, run_for
@@ -33,6 +34,7 @@ class Fitted(NamedTuple):
     case: Case
     left_out: dict[str, Gap]  # By `axis=value`
     ignored: dict[str, str]  # By stage, why it is not compared
+    ignored_metrics: list[str]
 
 
 @dataclass
@@ -47,8 +49,17 @@ class Fitter:
             if not scenario.is_mix:
                 raise NotChecked(*gap)
             left_out[f"{name}={case[name]}"], case = gap, without(case, [name])
-        known = self.known_failures(case, launcher) if scenario.is_mix else ()
-        return Fitted(case, left_out, {stage: f"It is known to fail with {text}." for text, stage in known if stage})
+        own = scenario.id.removeprefix(OF_A_CASE)
+        is_listed = scenario.id in launcher.subject.inherited_failures or own in listed_cases()
+        is_free = scenario.is_mix or (own != scenario.id and not is_listed)
+        known = [each for each in self.known_failures(case, launcher) if each.stage in ONLY_LOGGED] if is_free else []
+        ignored = {
+            each.stage: f"{', '.join(each.metrics) or 'It'} is known to fail with {each.case}."
+            for each in known
+            if each.stage
+        }
+        patterns = [pattern for each in known if each.stage == "metrics" for pattern in each.metrics or ["*"]]
+        return Fitted(case, left_out, ignored, patterns)
 
     def gaps(self, case: Case, is_mix: bool, launcher: Launcher) -> Iterator[tuple[str, Gap]]:
         """The axes whose values must go."""
@@ -56,21 +67,21 @@ class Fitter:
         if not is_mix:
             return
         yield from ((name, gap) for part, name, gap in self.declined if part.items() <= case.items())
-        for text, stage in self.known_failures(case, launcher):
+        for text, stage, _ in self.known_failures(case, launcher):
             if stage not in ONLY_LOGGED:
                 gap = Gap(f"It is known to fail with {text}.", "fix the known failures")
                 if not (names := [name for name in AXES if name in case and name in parsed_condition(text)]):
                     raise NotChecked(*gap)
                 yield names[-1], gap
 
-    def known_failures(self, case: Case, launcher: Launcher) -> Iterator[tuple[str, str | None]]:
-        """Those that the case has, with their stages."""
-        listed = dict(Settings.current().known_cases)
-        yield from ((text, stage) for text, stage in listed.items() if holds(parsed_condition(text), case))
+    def known_failures(self, case: Case, launcher: Launcher) -> Iterator[KnownCase]:
+        """Those that the case has."""
+        listed = listed_cases()
+        yield from (known for text, known in listed.items() if holds(parsed_condition(text), case))
         for known in launcher.subject.inherited_failures.values():
             for text in (text for text in known.when if text not in listed and holds(parsed_condition(text), case)):
                 if self.inherits(known.when[0], launcher):
-                    yield text, known.stage
+                    yield KnownCase(text, known.stage, known.metrics)
 
     def inherits(self, text: str, launcher: Launcher) -> bool:
         """A subclass of TRL's trainer may have mended one of its faults, and is then held to that."""
@@ -103,6 +114,10 @@ class Fitter:
         if not (part := shrunk(case, is_declined)):
             raise refusals[-1]
         self.declined.append((part, list(part)[-1], gap_of(refusals[-1], part)))
+
+
+def listed_cases() -> dict[str, KnownCase]:
+    return {each[0]: KnownCase(*each) for each in Settings.current().known_cases}
 
 
 def gap_of(refusal: Unsupported, part: Case) -> Gap:

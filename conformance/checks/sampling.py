@@ -76,9 +76,25 @@ def check_sampled(run: Run, found: Observation) -> Finding:
     finding = fit(logits_NV, tokens_N, run.options)
     if finding.fails:
         everything = [each for sequences in found.rewarded for each in sequences]
-        is_stale = not fit(*logits_at_tokens(model, found.start, everything), run.options).fails
-        finding.cause = STALE if is_stale else inherited_settings(run)
+        stale_NV = logits_at_tokens(model, found.start, everything)[0]
+        finding.cause = inherited_settings(run) or likeliest_cause(logits_NV, stale_NV, tokens_N, run.options)
     return finding
+
+
+def likeliest_cause(logits_NV: Tensor, stale_NV: Tensor, tokens_N: Tensor, options: Mapping[str, Any]) -> str:
+    """Few tokens fit many samplers. Of those that they fit, the one that makes them likeliest."""
+    samplers = {STALE: stale_NV} | {
+        f"The tokens fit a temperature near {options['temperature'] * factor:.2g}.": logits_NV / factor
+        for factor in (0.25, 0.4, 0.6, 0.8, 1.25, 1.7, 2.5)
+    }
+
+    def log_likelihood(cause: str) -> float:
+        filters = (options["temperature"], options["top_k"], options["top_p"], options.get("min_p"))
+        probs_NV = oracle.module("sampling").next_token_probs(samplers[cause], *filters)
+        return probs_NV.gather(1, tokens_N[:, None]).log().sum().item()
+
+    fitting = [cause for cause, each_NV in samplers.items() if not fit(each_NV, tokens_N, options).fails]
+    return max(fitting, key=log_likelihood, default="")
 
 
 def exact_policy(run: Run) -> Any:

@@ -22,6 +22,7 @@ masks/overflow-in-tool-tokens:
 metrics/flat-groups:
   stage: metrics
   when: ["reward=flat,advantages=batch", "reward=binary|flat"]
+  metrics: frac_reward_zero_std
   reason: >
     With scale_rewards="batch", TRL tests the spread of the whole rollout, and not that of each group.
     And in fp32, equal rewards can have a spread that it does not take for zero.
@@ -66,6 +67,7 @@ case/adapter=embeddings|ia3,kl:
     TRL copies a trained adapter to make the reference policy, and leaves out IA3's vectors and LoRA on embeddings.
 case/batches=accumulated|singles|two-rollouts|straddling,entropy:
   stage: metrics
+  metrics: policy_loss
   reason: >
     TRL logs policy_loss after dividing it by gradient_accumulation_steps.
 case/adapter=activated,evaluation:
@@ -75,6 +77,7 @@ case/adapter=activated,evaluation:
 case/truncated=masked,group=2,batches=accumulated:
   stage: metrics
   when: truncated
+  metrics: [kl, entropy, "clip_ratio/*", cispo_clip_ratio, "vespo/*"]
   reason: >
     In a micro-batch that is one token wide, TRL counts masked completions in the means that it logs.
 case/family=moe,adapter=none|merged,resume:

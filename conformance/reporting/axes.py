@@ -18,6 +18,8 @@ def axis_items(results: Iterable[Result], has_k: bool) -> Iterator[Item]:
         # In a case that fails, the other values could hide a second fault.
         shown = {"pass": "case", "fail": "smallest"}.get(result.status, "")
         checked.update(str(result.details.get(shown, "")).split(","))
+        if result.status == "pass" and "case" in result.details and (reason := result.not_checked.get("metrics")):
+            yield Item("metrics", "logged values", False, "fix the known failures", result.scenario, reason)
         gaps |= result.details.get("left_out", {})
     unreached = {"reason": "No case that has it was judged.", "remedy": DROP_K if has_k else UNREACHED}
     for name, axis in AXES.items():

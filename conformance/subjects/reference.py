@@ -18,6 +18,7 @@ IN_THE_CORE = (
     "experts",
     "peft",
     "loading",
+    "frozen_layers",
     "epochs",
 )
 IN_THE_EXTRAS = (*EXTRAS, "parsing", "reward_kinds", "reward_model")

@@ -112,6 +112,10 @@ AXES: dict[str, Axis] = {
     "loading": axis("models", "models given by name", "loaded", {
         "by-name": value("a model that is given by name", {"adapter": ("none", "new", "pissa")}, by_name=True),
     }),
+    "frozen": axis("models", "frozen layers", "none", {
+        "some": value("a frozen layer and final norm", {"adapter": ("none", "merged"), "loading": ("loaded",)},
+                      frozen=(".0.", "model.norm.")),
+    }),
     "dropout": axis("logprobs", "dropout", "none", {
         "lora": value("lora_dropout", {"adapter": LORAS}, lora_dropout=0.3),
         "attention": value("attention_dropout", {"family": DENSE[:5]}, config={"attention_dropout": 0.3}),
@@ -235,6 +239,9 @@ AXES: dict[str, Axis] = {
         "partial": value("a second reward that is often None", second_reward="seldom"),
         "model": value("a reward model", {"evaluation": ("none",)}, second_reward="model", is_text=True),
     }),
+    "reward_names": axis("rewards", "several rewards", "distinct", {
+        "same": value("two rewards with one name", {"second_reward": ("weighted", "partial")}, one_reward_name=True),
+    }),
     "reward_kind": axis("rewards", "forms of a reward function", "function", {
         "async": value("an async reward", reward_kind="async"),
         "object": value("a reward that is an object", reward_kind="object"),
@@ -302,6 +309,9 @@ AXES: dict[str, Axis] = {
         "warm-up": value("a warm-up and a cosine", lr_scheduler_type="cosine", warmup_steps=1),
         "floor": value("a schedule with options of its own", lr_scheduler_type="cosine_with_min_lr",
                        lr_scheduler_kwargs={"min_lr_rate": 0.3}),
+    }),
+    "warm_up": axis("objective", "optimizer and schedule", "steps", {
+        "fraction": value("warmup_steps as a fraction of the run", {"schedule": ("warm-up",)}, warmup_steps=0.3),
     }),
     "weight_decay": axis("objective", "optimizer and schedule", "0", {"0.1": value("weight_decay", weight_decay=0.1)}),
     "max_grad_norm": axis("objective", "gradient clipping", "0", {

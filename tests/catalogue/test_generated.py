@@ -1,14 +1,17 @@
 """Generated cases: that their values act, that they fit a subject, and what a failure says."""
 
+import unicodedata
 from dataclasses import replace
 
 import pytest
+import torch
 import trl
 from transformers import AutoTokenizer
 
 import reference
 from conformance import Unsupported
 from conformance.api.declaration import Declaration
+from conformance.api.known_failures import with_known
 from conformance.api.lookup import scenario_named
 from conformance.api.settings import Settings, environment
 from conformance.checks.dispatch import judge
@@ -70,7 +73,7 @@ def test_long_prompts_are_as_long_as_they_say(value, least):
 
 # These axes must change no update, or change only what is sampled, rewarded or logged.
 NEUTRAL = "sampler checkpoint attention loading dropout parsing evaluation pass_threshold resume reward_kind memory"
-NEUTRAL += " rollout_size precision devices epochs"
+NEUTRAL += " rollout_size reward_names warm_up precision devices epochs"
 NEUTRAL_VALUES = "tokenizer=pad-is-eos tokenizer=no-pad tokenizer=pads-left replies=padded batches=accumulated"
 NEUTRAL_VALUES += " batches=singles order=streamed correction=off"
 ACTING = [
@@ -117,6 +120,12 @@ def test_a_failure_is_shrunk_to_the_values_that_matter_and_reruns():
     assert table_row(replace(result, scenario="explored/0-1"), [result]).endswith("as explored/0-0")
 
 
+def test_a_draw_without_an_advantage_is_no_verdict():
+    case = "group=2,passes=2,epochs=wrapping,seed=3407,reward=unscored,second_reward=partial,advantages=batch,kl=0.2"
+    result = judge(scenario_named(f"case/family=granite,thinking=text,{case}"), TrlSubject())
+    assert result.status == "pass", result.message
+
+
 def test_a_crash_is_shrunk_too():
     result = judge(MIX, Changed(lambda job: 1 / (job.options["num_generations"] - 3)))
     assert (result.status, result.stage, result.details["smallest"]) == ("error", "run", "group=3")
@@ -128,6 +137,82 @@ def test_a_known_failure_is_left_out_and_hides_no_other():
         result = judge(MIX, Changed(too_fast_for_groups_of_three_when_warm))
         assert (result.status, list(result.details["left_out"])) == ("pass", ["group=3"])
         assert judge(MIX, Changed(too_fast)).status == "fail"
+
+
+def test_a_known_metric_hides_no_other():
+    def misreporting(name):
+        def change(job):
+            job.report = lambda model, log, *others, report=job.report, **more: report(
+                model, {**log, name: 9}, *others, **more
+            )
+
+        return Changed(change)
+
+    with environment(Settings(known_cases=[("kl", "metrics", ["kl"])]).as_environment()):
+        for scenario in (MIX, scenario_named("case/kl=0.2,group=3")):
+            result = judge(scenario, misreporting("kl"))
+            assert (result.status, result.not_checked) == ("pass", {"metrics": "kl is known to fail with kl."})
+            assert judge(scenario, misreporting("completions/clipped_ratio")).stage == "metrics"
+    gaps = next(each.gaps for each in coverage_of(items_of([result])) if each.id == "metrics/logged-values")
+    assert result.scenario in [gap.source for gap in gaps]
+
+
+def test_a_case_that_has_a_listed_fault_is_known():
+    result = judge(scenario_named("case/family=gpt2,group=3"), TrlSubject())
+    assert with_known(result, TrlSubject().inherited_failures).status == "known"
+
+
+def test_shrinking_keeps_to_the_fault_that_is_shown():
+    def two_faults(job):
+        if job.options["num_generations"] == 3:
+            job.options["lr_scheduler_type"] = "cosine"  # From step 2
+        if job.options["beta"]:
+            too_fast(job)
+
+    assert judge(MIX, Changed(two_faults)).details["smallest"] == "kl=0.2"
+
+
+class Cold(trl.GRPOTrainer):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.generation_config.temperature = self.generation_kwargs["temperature"] = 0.5
+
+
+class Unfreezes(trl.GRPOTrainer):
+    def __init__(self, model, **arguments):
+        super().__init__(model.requires_grad_(), **arguments)
+
+
+class RewardsByName(trl.GRPOTrainer):
+    def _calculate_rewards(self, *given):
+        columns = dict(zip(self.reward_func_names, super()._calculate_rewards(*given).T, strict=True))
+        return torch.stack([columns[name] for name in self.reward_func_names], dim=1)
+
+
+class WholeWarmUp(trl.GRPOTrainer):
+    def create_scheduler(self, *args, **kwargs):
+        self.args.warmup_steps = int(self.args.warmup_steps)
+        return super().create_scheduler(*args, **kwargs)
+
+
+class Normalises(trl.GRPOTrainer):
+    def _tokenize_prompts(self, prompts):
+        return super()._tokenize_prompts([unicodedata.normalize("NFKC", each) for each in prompts])
+
+
+@pytest.mark.parametrize(
+    ("trainer_class", "case", "words"),
+    [
+        (Cold, "sampler=plain,group=16", "a temperature near"),
+        (Unfreezes, "frozen=some", "frozen=some"),
+        (RewardsByName, "reward_names=same", "reward_names=same"),
+        (WholeWarmUp, "warm_up=fraction", "warm_up=fraction"),
+        (Normalises, "prompt_length=long", ""),
+    ],
+)
+def test_a_fault_of_one_value(trainer_class, case, words):
+    result = judge(scenario_named(f"case/{case}"), TrlSubject(trainer_class))
+    assert result.status == "fail" and words in result.cause, result
 
 
 def declining(message):

@@ -39,6 +39,9 @@ def translated(job: Job, config_class: Any) -> dict[str, Any]:
             raise Unsupported("This release of TRL has no scale_rewards 'batch'.")
         options["scale_rewards"] = scale == "group"
 
+    if 0 < options.get("warmup_steps", 0) < 1 and "warmup_ratio" in known:  # As transformers 4 calls it
+        options |= {"warmup_ratio": options["warmup_steps"], "warmup_steps": 0}
+
     # What a job leaves out has the reference's default, whatever a subclass's default is.
     reference = configs.GRPOConfig if job.algorithm == "grpo" else configs.RLOOConfig
     defaults = {
