@@ -41,6 +41,7 @@ from scenarios.generated.cases import parsed, written
 from scenarios.generated.catalogue import OF_A_CASE
 
 from .new_adapter import new_adapter
+from .report_files import check_writable, write_report
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
 MOST_WORKERS, BYTES_PER_WORKER = 8, 2 << 30
@@ -246,10 +247,7 @@ def check(arguments: argparse.Namespace) -> int:
         status, verdict = report.verdict()
         show(printable(f"\n{verdict}"))
         for form, path in outputs.items():
-            try:
-                path.write_text(FORMS[form](report), encoding="utf-8")
-            except OSError as error:
-                raise CannotRun(f"The report could not be written to {path}: {error}") from error
+            write_report(path, FORMS[form](report))
     return status
 
 
@@ -320,16 +318,6 @@ def printing() -> Iterator[Callable[[str], None]]:
         yield show
     finally:
         os.close(copy)
-
-
-def check_writable(path: Path) -> None:
-    """Now, and not after the run."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise CannotRun(f"The report cannot be written to {path}: {error}") from error
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise CannotRun(f"The report cannot be written to {path}. Give a file that you may write.")
 
 
 if __name__ == "__main__":

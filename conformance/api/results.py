@@ -7,12 +7,13 @@ from typing import Any, Literal, get_args
 from .job import Unsupported
 from .text import LONGEST_MESSAGE, shortened, storable
 
-Stage = Literal[
+ScenarioStage = Literal[
     "run", "masks", "rewards", "advantages", "log-probs", "loss", "gradient", "update", "metrics", "saved", "memory",
     "gathers", "sampling", "compiles", "fallbacks", "reads", "padding", "rules", "ahead of time", "sync", "recovery",
     "refusal", "order", "evaluation",
 ]  # fmt: skip
-STAGES = get_args(Stage)
+STAGES = get_args(ScenarioStage)
+Stage = Literal[ScenarioStage, "prompts", "optimizer state"]  # An audit tells these apart too.
 DEATH, HANG = "the end of its process", "the time limit"
 NOT_RUN = "The check stopped before this ran."
 

@@ -39,6 +39,7 @@ def suspect_factors(options: Mapping[str, Any]) -> dict[str, float]:
         "gradient_accumulation_steps": accumulation,
         "(steps_per_generation / gradient_accumulation_steps)": options.get("steps_per_generation", accumulation)
         / accumulation,
+        "the number of processes": options.get("processes", 1),
         "sqrt(G / (G - 1))": math.sqrt(group / (group - 1)),
         "(G / (G - 1))": group / (group - 1),
         **{name: options[name] for name in ("num_generations", "per_device_train_batch_size", "temperature")},

@@ -1,35 +1,28 @@
 """The private API of TRL's trainers."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
+from .hooks import Hook, after
+
+# Methods. The first takes the rows from the data loader, and gives a micro-batch.
+PREPARE_MICRO_BATCH, ROLL_OUT, CALL_REWARDS = "_prepare_inputs", "_generate_and_score_completions", "_calculate_rewards"
 SCORING_ARGUMENTS = ("model", "input_ids", "attention_mask")
 
 
-def after_preparing_micro_batch(trainer: Any, hook: Callable[[Any], None]) -> None:
-    after_each_call(trainer, "_prepare_inputs", lambda inputs, *_: hook(inputs))
-
-
-def after_computing_log_probs(trainer: Any, hook: Callable[[Any, Any, Any], None]) -> None:
+def after_computing_log_probs(stack: ExitStack, trainer: Any, hook: Hook) -> None:
     """Give `hook` the ids and the attention mask that were scored, and the log-probs of the last of those tokens."""
 
-    def unpack(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def unpack(result: Any, /, *args: Any, **kwargs: Any) -> None:
         given = dict(zip(SCORING_ARGUMENTS, args, strict=False)) | kwargs
         hook(given.get("input_ids"), given.get("attention_mask"), result[0] if isinstance(result, tuple) else None)
 
-    after_each_call(trainer, "_get_per_token_logps_and_entropies", unpack)
+    after(stack, trainer, "_get_per_token_logps_and_entropies", unpack)
 
 
-def after_each_call(trainer: Any, name: str, hook: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:
-    """Give `hook` each result of a method and its arguments, if this release has the method."""
-    if method := getattr(trainer, name, None):
-
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            hook(result, args, kwargs)
-            return result
-
-        setattr(trainer, name, hooked)
+def unlogged_metrics(trainer: Any) -> dict[str, list[float]]:
+    """Of training. The next log has the mean of each list."""
+    return trainer._metrics["train"]
 
 
 def attach_vllm(trainer: Any, generation: object) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from grpo_runtime.terminal import printable
 
@@ -22,15 +22,22 @@ MARKS = {"pass": "✓", "fail": "✗", "error": "!", "known": "k", "unsupported"
 COVERAGE_MARKS = {CHECKED: ("checked", "●"), IN_PART: ("part", "◐"), NOT_CHECKED: ("unsupported", "○")}
 
 
+def rendered(template: Path, **values: Any) -> str:
+    """Every value is escaped."""
+    loader = FileSystemLoader([template.parent, Path(__file__).parent])
+    options: dict[str, Any] = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+    environment = Environment(loader=loader, autoescape=True, **options)
+    return printable(environment.get_template(template.name).render(number=number, **values))
+
+
 def html(report: Report) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     topics: dict[str, list[Result]] = defaultdict(list)
     for result in report.results:
         topics[topic_of(result.scenario)].append(result)
     status, verdict = report.outcome()
     judged = [result for result in report.results if result.has_run]
-    page = template.render(
+    return rendered(
+        Path(__file__).with_name("page.html"),
         report=report,
         verdict=verdict,
         coverage_sentence=coverage_sentence(report.coverage()),
@@ -45,11 +52,9 @@ def html(report: Report) -> str:
         not_checked_notes=not_checked_notes,
         ticks={power: percent_of_axis(10.0**power) for power in range(LOWEST + 1, HIGHEST, 2)},
         marks=MARKS,
-        number=number,
-        position=position,
+        position=lambda result: position_of(result.error, result.bound),
         bound_position=percent_of_axis(1),
     )
-    return printable(page)
 
 
 def percent_of_axis(ratio: float) -> float:
@@ -57,10 +62,10 @@ def percent_of_axis(ratio: float) -> float:
     return round(100 * (min(max(power, LOWEST), HIGHEST) - LOWEST) / (HIGHEST - LOWEST), 2)
 
 
-def position(result: Result) -> float | None:
-    if result.error is None or result.bound is None:
+def position_of(error: float | None, bound: float | None) -> float | None:
+    if error is None or bound is None:
         return None
-    return percent_of_axis(result.error / result.bound if result.bound else math.inf if result.error else 0)
+    return percent_of_axis(error / bound if bound and error == error else math.inf if error else 0)
 
 
 def graph_runs(results: list[Result]) -> dict[str, Any]:

@@ -31,6 +31,18 @@ class Shard:
         self.numel, self.full_tensor = placement.full_shape(weight).numel, partial(placement.full_tensor, weight, shard)
 
 
+def samples_of(update: Any) -> list[TrainedSample]:
+    return [
+        TrainedSample(
+            each.prompt_ids,
+            list(compress(each.completion_ids, each.counted)),
+            each.advantage,
+            list(compress(values, each.counted)),
+        )
+        for each, values in zip(update.samples, update.values_BT.log_prob.tolist(), strict=True)
+    ]
+
+
 class NeuronSubject:
     def __init__(self, backend: str, trainer_class: Any = None) -> None:
         classes = [trainer_class] if trainer_class else [neuron_impl.NeuronGRPOTrainer, neuron_impl.NeuronRLOOTrainer]
@@ -49,19 +61,6 @@ class NeuronSubject:
         self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS, *inputs]}, classes[0])
 
     def train(self, job: Job) -> None:
-        def take_samples() -> list[TrainedSample]:
-            update = trainer.last_update
-            assert update
-            return [
-                TrainedSample(
-                    each.prompt_ids,
-                    list(compress(each.completion_ids, each.counted)),
-                    each.advantage,
-                    list(compress(values, each.counted)),
-                )
-                for each, values in zip(update.samples, update.values_BT.log_prob.tolist(), strict=True)
-            ]
-
         def seen(weight: Any, tensor: Any) -> Any:
             if tensor is not None and isinstance(trainer.placement, ManualPlacement):
                 return Shard(trainer.placement, weight, tensor)
@@ -74,7 +73,7 @@ class NeuronSubject:
             options |= {"verify_model": False, "try_largest_first": False}
         if job.devices > 1 and "WORLD_SIZE" not in os.environ:
             options["spmd_devices"] = job.devices
-        trainer = trainer_class(
+        trainer: Any = trainer_class(
             job.model_path if job.by_name else job.load_model(),
             job.reward_funcs,
             config_class_of(trainer_class, trainer_class.config_base)(
@@ -82,7 +81,7 @@ class NeuronSubject:
             ),
             job.rows,
             processing_class=None if job.by_name else job.load_tokenizer(),
-            callbacks=[Reporter(job, take_samples, seen)],
+            callbacks=[Reporter(job, lambda: samples_of(trainer.last_update), seen)],
             sampler=job.sampler,
             **optional_arguments(job),
         )

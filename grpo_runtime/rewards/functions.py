@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..options import Options
+from .answers import LeakDetector
 from .calls import Call, Loop, call_and_wait, takes_keyword
 from .copying import copy_data
 from .model import RewardModel
@@ -61,7 +62,7 @@ class RewardFunctions:
         for name, state in list(self.worker_states.items()):
             if error := pickling_error(state):
                 self.leave_state_in_worker(name, error)
-        self.failures = dict.fromkeys(self.names, 0)
+        self.failures, self.leaks = dict.fromkeys(self.names, 0), LeakDetector()
         self.scored: list[dict[str, Any]] = []  # The latest completions, for the log
 
     def __call__(
@@ -84,6 +85,7 @@ class RewardFunctions:
         if decoded:
             completions, turns = map(list, zip(*decoded, strict=True))
         columns = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
+        self.leaks.observe(rows)
         turns_add = adds_to_completions(turns)
         if TURNS_KEYWORD in columns and turns_add:
             warnings.warn(COLUMN_HIDES_TURNS, stacklevel=1)

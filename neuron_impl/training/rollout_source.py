@@ -33,7 +33,7 @@ class RolloutSource:
         run.rollouts_taken += 1
         run.progress.num_input_tokens_seen += rollout.tokens
         run.unlogged.add(rollout.metrics | {"num_tokens": run.progress.num_input_tokens_seen})
-        self.stalls.observe(rollout.metrics)
+        self.stalls.observe(rollout.metrics, self.generator.rewards.names)
         self.latest_metrics = rollout.metrics
         return rollout
 

@@ -209,7 +209,7 @@ class GRPOTrainer(Trainer, EarlierNames):
 
     def log_rollout(self, metrics: dict[str, float]) -> None:
         if "frac_reward_zero_std" in metrics:
-            self.stalls.observe(metrics)
+            self.stalls.observe(metrics, self.reward_names)
             metrics = {name: value for name, value in self.logged_by_rewards.items() if not math.isnan(value)} | metrics
         super().log_rollout(metrics)
 

@@ -1,13 +1,15 @@
 """Recording a TRL trainer's inputs and log-probs, for diagnosis and for the order of its micro-batches."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ...api.job import Job, TrainedSample
-from ...private.trl import after_computing_log_probs, after_each_call, after_preparing_micro_batch
+from ...private.hooks import after
+from ...private.trl import PREPARE_MICRO_BATCH, after_computing_log_probs
 from ..callback import Reporter
 
 
@@ -40,16 +42,17 @@ class MicroBatch:
     scored: list[Scored] = field(default_factory=list)
 
 
-class TrlReporter(Reporter):
-    def __init__(self, job: Job, trainer: Any) -> None:
-        super().__init__(job, self.take)
+class MicroBatches:
+    """Those that a trainer has trained on, and their losses."""
+
+    def __init__(self, stack: ExitStack, trainer: Any) -> None:
         self.batches: list[MicroBatch] = []
         self.losses: list[float] = []
-        after_preparing_micro_batch(trainer, self.record_micro_batch)
-        after_computing_log_probs(trainer, self.record_log_probs)
-        after_each_call(trainer, "training_step", lambda loss, *_: self.losses.append(float(loss)))
+        after(stack, trainer, PREPARE_MICRO_BATCH, self.record_micro_batch)
+        after_computing_log_probs(stack, trainer, self.record_log_probs)
+        after(stack, trainer, "training_step", lambda loss, *_, **__: self.losses.append(float(loss)))
 
-    def record_micro_batch(self, inputs: Any) -> None:
+    def record_micro_batch(self, inputs: Any, /, *_: Any, **__: Any) -> None:
         self.batches.append(MicroBatch(inputs, dict(inputs) if isinstance(inputs, Mapping) else {}))
 
     def record_log_probs(self, ids_BL: Any, mask_BL: Any, log_probs_BT: Any) -> None:
@@ -59,19 +62,29 @@ class TrlReporter(Reporter):
             batch, scored = self.batches[-1], Scored(ids_BL, mask_BL, log_probs_BT.detach())
             log_probs_BT.register_hook(lambda _: batch.scored.append(scored))
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
-        self.batches = []
-
-    def take(self) -> list[TrainedSample]:
+    def take(self) -> list[list[TrainedSample]]:
         taken, self.batches = self.batches, []
         try:
-            return [sample for batch in taken for sample in samples_of(batch)]
+            return list(map(samples_of, taken))
         except Exception:  # A subclass may keep anything there.
             return []
 
+    def take_loss(self) -> float:
+        loss, self.losses = sum(self.losses), []
+        return loss
+
+
+class TrlReporter(Reporter):
+    def __init__(self, job: Job, trainer: Any) -> None:
+        self.micro_batches = MicroBatches(ExitStack(), trainer)
+        super().__init__(job, lambda: [sample for batch in self.micro_batches.take() for sample in batch])
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self.micro_batches.batches = []
+
     def exact(self, logs: dict[str, Any]) -> dict[str, Any]:
         """transformers 4 rounds the logged loss to four places."""
-        loss, self.losses = sum(self.losses), []
+        loss = self.micro_batches.take_loss()
         was_rounded = logs["loss"] == round(logs["loss"], 4) and abs(logs["loss"] - loss) < 5.1e-5
         return logs | {"loss": loss} if was_rounded else logs
 

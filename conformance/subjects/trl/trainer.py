@@ -26,6 +26,8 @@ from .options import options_of, preferred_options, translated
 from .recording import TrlReporter
 from .releases import LOSS_TYPES_SINCE, has_feature
 
+CONVENTIONS = {"micro_batches": "observed", "metrics_by_micro_batch": True, "decay_by_name": True}
+
 
 class TrlSubject:
     def __init__(self, trainer_class: Any = None) -> None:
@@ -45,9 +47,8 @@ class TrlSubject:
         if "grpo" in self.trainer_classes:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
-        conventions = {"micro_batches": "observed", "metrics_by_micro_batch": True, "decay_by_name": True}
         own = options_of(map(self.config_class, self.trainer_classes))
-        return merged(conventions | own | {"supports": supports, "options": options}, self.trainer_class)
+        return merged(CONVENTIONS | own | {"supports": supports, "options": options}, self.trainer_class)
 
     @cached_property
     def applies_tuning(self) -> set[str]:

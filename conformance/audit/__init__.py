@@ -1,0 +1,1 @@
+"""Judging the trace of a real run, and saying why it may not be learning."""
