@@ -182,7 +182,7 @@ def conformance_trainium(session: nox.Session) -> None:
 
 @nox.session
 def wheel(session: nox.Session) -> None:
-    """Build the wheel, install it, and run both commands from a folder that has pytest settings of its own."""
+    """Build the wheel, install it, and run its commands from a folder that has pytest settings of its own."""
     folder, python = Path(session.create_tmp()).resolve(), str(shutil.which("python", path=session.bin))
     session.run(nox.virtualenv.UV, "build", "--wheel", "--clear", f"--out-dir={folder / 'dist'}", external=True)
     session.install("--no-deps", "--reinstall-package=grpo-conformance", *map(str, folder.glob("dist/*.whl")))

@@ -20,6 +20,15 @@ def final_number(completions: list[Any], answer: list[str], **_: Any) -> list[fl
     return [float(numbers_in(text_of(completion))[-1:] == numbers_in(str(right))[-1:]) for completion, right in pairs]
 
 
+def near_number(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    """Partial credit of up to 1, for a last number that is near the answer's."""
+    rewards = []
+    for completion, right in zip(completions, answer, strict=True):
+        found, expected = numbers_in(text_of(completion))[-1:], numbers_in(str(right))[-1]
+        rewards.append(1 / (1 + abs(found[0] - expected) / (1 + abs(expected))) if found else 0.0)
+    return rewards
+
+
 def bare_answer(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     """1 for a first line that is just the answer, and 0.2 for starting with it."""
     rewards = []

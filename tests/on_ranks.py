@@ -17,6 +17,7 @@ from helpers import ROWS, neuron_trainer, reference_trainer, varied
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
+import conformance
 from conformance.api.tensors import copies
 from conformance.fixtures.models import build_model
 from conformance.launch.distributed import environments_for
@@ -59,6 +60,12 @@ def train_reference(options, model=TIED):
     trainer = reference_trainer(SGD | options, model=build_model(model), peft_config=lora())
     trainer.train()
     return outcome(trainer)
+
+
+def record_training(build, options, folder):
+    options = options | {"beta": 0.1, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    conformance.record(trainer := build(options, model=build_model(TIED), peft_config=lora()), folder)
+    trainer.train()
 
 
 def train_own_adapter(build):

@@ -1,7 +1,7 @@
 """Every scenario must fail on a fault of the kind that it is there for, and name the right stage."""
 
 import pytest
-from test_input_faults import IN_TRL
+from trl_faults import IN_TRL
 from test_static_trainer_faults import IN_THE_STATIC_TRAINER, ON_XLA
 
 from conformance.checks.dispatch import judge

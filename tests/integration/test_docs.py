@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 
 import pytest
 import yaml
+from auditing import assert_right, audit_of
 from helpers import ROWS, varied
 
 from conformance.api.known_failures import SHIPPED, read_known
@@ -67,6 +68,13 @@ def test_the_first_example_of_a_trainer_trains(page, tmp_path, monkeypatch):
     source = blocks_of(page, "python")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", folder)
     exec(source, names := {"model": folder, "reward": varied, "rows": ROWS})
     assert names["trainer"].state.global_step == 2
+
+
+def test_the_example_of_writing_a_trace_audits_as_right(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (source,) = blocks_of("concepts/traces.md", "python")
+    exec(source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", saved_model(Model())[0]), {})
+    assert_right(audit_of(tmp_path / "trace"), "prompts", "rewards")
 
 
 def test_the_commands_that_fork_the_reference_work(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import neuron_trainer, reference_trainer, weights_of
 from peft import LoraConfig, get_peft_model
+from served import server
 
 import grpo_runtime.vllm.client
 from conformance.fixtures.models import build_model, build_tokenizer
@@ -25,15 +26,6 @@ from scenarios.runs import SERVED
 both = pytest.mark.parametrize("make", [neuron_trainer, reference_trainer])
 LORA = replace(SERVED, lora=True)
 BY_HOST = {"use_vllm": True, "vllm_mode": "server"}
-
-
-@contextmanager
-def server(between=lambda path, body: None):
-    """`between` may answer in the engine's place."""
-    engine = FakeVllm(build_model(SERVED), build_tokenizer())
-    engine.start_on(weights_to_serve(SERVED))
-    with listening(lambda path, body: between(path, body) or engine.answer(path, body)) as url:
-        yield {"use_vllm": True, "vllm_server_base_url": url}
 
 
 def adapted(dtype=torch.float32, **lora):

@@ -1,0 +1,51 @@
+"""Runs on several processes, and with a server. The server here is the suite's stand-in."""
+
+import pytest
+from auditing import assert_right, assert_wrong, audit_of, audited
+from helpers import evidence, neuron_trainer, reference_trainer
+from on_ranks import on_ranks, record_training
+from served import server
+
+from conformance.fixtures.models import build_model
+from conformance.fixtures.vllm.remote import Reply
+from scenarios.runs import SERVED
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+both = pytest.mark.parametrize("make", [neuron_trainer, reference_trainer])
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (neuron_trainer, {"fsdp": True}),
+        (reference_trainer, {"fsdp": True}),
+        evidence(neuron_trainer, {"zero1": True}),
+        evidence(neuron_trainer, {"tensor_parallel_size": 2}),
+        evidence(reference_trainer, {"tensor_parallel_size": 2}),
+        evidence(neuron_trainer, {"fsdp": True, "backend": "xla", "spmd_devices": 2}),
+    ],
+)
+def test_on_two_devices(make, options, tmp_path):
+    on_ranks(1 if "spmd_devices" in options else 2, record_training, make, options, tmp_path / "trace")
+    assert_right(audit_of(tmp_path / "trace"), "order", "rewards", "advantages", "loss", "optimizer state")
+
+
+@pytest.mark.parametrize(
+    ("make", "options"), [(neuron_trainer, {}), (reference_trainer, {}), (neuron_trainer, {"vllm_overlap": True})]
+)
+def test_with_a_server(make, options, tmp_path):
+    with server() as served:
+        trainer = make(served | options | {"max_steps": 4, "output_dir": str(tmp_path / "run")}, model=build_model(SERVED))
+        assert_right(audited(trainer, tmp_path / "trace"), "sampling", "loss")
+
+
+@both
+def test_a_server_that_ignores_its_syncs(make, tmp_path):
+    def between(path, body):
+        syncs.extend([path] * ("collective_rpc" in path))
+        return Reply(200, b"{}") if len(syncs) > 1 and "collective_rpc" in path else None
+
+    syncs = []
+    with server(between) as served:
+        options = served | {"max_steps": 3, "output_dir": str(tmp_path / "run"), "vllm_verify_sync": False}
+        assert_wrong(audited(make(options, model=build_model(SERVED)), tmp_path / "trace"), "sampling", "stale")
