@@ -5,6 +5,10 @@ grpo-audit --run examples/gsm8k.py [--bf16] [--trainer neuron_impl]
 GSM8K is by Cobbe et al. (arXiv:2110.14168), under the MIT licence. The sizes suit a CPU.
 """
 
+import os
+
+os.environ.setdefault("USE_TORCH_XLA", "0")  # Or TRL would move to XLA, wherever torch-xla is installed.
+
 import argparse
 from collections.abc import Sequence
 from importlib import import_module
@@ -45,7 +49,9 @@ def build_trainer(argv: Sequence[str] | None = None) -> Any:
         **options,
     )
     lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
-    return getattr(module, f"{prefix}GRPOTrainer")(model, [final_number, near_number], config, prompts, peft_config=lora)
+    return getattr(module, f"{prefix}GRPOTrainer")(
+        model, [final_number, near_number], config, prompts, peft_config=lora
+    )
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def parser() -> argparse.ArgumentParser:
     recording.add_argument(
         "--run",
         nargs=argparse.REMAINDER,
-        help="SCRIPT [ARGS ...]: run it, record its first steps, stop it and judge them. All that follows is the script's.",
+        help="SCRIPT [ARGS ...]: run it, record its first steps, stop it and judge them. The rest is the script's.",
     )
     return parser
 

@@ -79,7 +79,7 @@ def recording(folder, **options):
 
 
 def audit_of_a_case(subject, case, folder):
-    """A generated case has real inputs. Unless it names a sampler its completions are played, and so not the policy's."""
+    """Unless the case names a sampler, its completions are played back, and so are not the policy's."""
     with recording(folder, copy_base="adapter=merged" in case, try_answers=False):
         observe(subject, run_of(parsed(case)))
     return audit_of(folder)

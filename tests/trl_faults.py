@@ -106,7 +106,7 @@ def role_and_content(message):
 
 @built("text/template-options", "masks", "do not reach the template")
 def no_template_options(trainer):
-    trainer.chat_template_kwargs.clear()
+    trainer.chat_template_kwargs = {}
 
 
 @built("text/padded-vocabulary", "log-probs", "more logits than the tokenizer")

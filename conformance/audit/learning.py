@@ -154,8 +154,8 @@ class Learning:
             )
         if figures["flat_groups"] > MOSTLY:
             yield (
-                f"{figures['flat_groups']:.0%} of the groups have equal rewards, and teach nothing. Try easier or harder "
-                "prompts, a reward with partial credit, a higher temperature or more generations."
+                f"{figures['flat_groups']:.0%} of the groups have equal rewards, and teach nothing. Try easier or "
+                "harder prompts, a reward with partial credit, a higher temperature or more generations."
             )
         if figures["truncated"] > MOSTLY:
             yield (
@@ -171,12 +171,12 @@ class Learning:
         if figures["lost_updates"] > MOSTLY:
             yield (
                 f"{figures['lost_updates']:.0%} of the weights that should have moved did not, as the step is smaller "
-                "than the spacing of their type. Keep the trainable weights in fp32, and use bf16=True to compute in bf16."
+                "than the spacing of their type. Keep the trainable weights in fp32, and set bf16=True."
             )
         if self.dropout:
             yield (
-                f"Dropout is on, as in {self.dropout[0]}, so the ratio and the KL hold noise, and this audit's bounds are "
-                "wider. Set it to 0, or set disable_dropout=True."
+                f"Dropout is on, as in {self.dropout[0]}, so the ratio and the KL hold noise, and this audit's "
+                "bounds are wider. Set it to 0, or set disable_dropout=True."
             )
 
     def examples(self) -> list[Group]:

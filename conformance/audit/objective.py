@@ -15,7 +15,8 @@ from ..oracle import load as oracle
 from ..trace.folder import Tensors
 from ..trace.format import Step, Trained
 from .bounds import FLOOR, GAPS_OF_A_FACTOR, Sums, mean_gap, number_finding, tensor_findings, whole_findings
-from .ledger import differs, unchecked
+from .inputs import first_reward
+from .ledger import CannotJudge, differs, unchecked
 from .membership import RolloutInUse, advantages_of
 from .replay import Outcome, Part, Replay
 from .scoring import Precision, Scorer
@@ -153,6 +154,8 @@ class Objective:
         findings = list(tensor_findings("gradient", "The gradient", by_name, self.options)) if by_name else []
         if factor > 1 and findings and math.isclose(whole.factor, factor, rel_tol=whole.bound(GAPS_OF_A_FACTOR)):
             findings[0].cause = "The gradient is not clipped to max_grad_norm."
+        if not norm and not any(each.fails for each in findings):
+            raise CannotJudge("gradient", NO_SIGNAL)
         yield from findings
         if "grad_norm" in step.log:
             gap = (
@@ -163,8 +166,6 @@ class Objective:
             )
         elif factor > 1:
             yield unchecked("gradient", NO_NORM)
-        if not norm:
-            yield unchecked("gradient", NO_SIGNAL)
         if step.sampled_tensors is not None:
             yield unchecked("gradient", f"Apart from its norm, it is compared in a sample of {len(names)} tensors.")
 
@@ -181,6 +182,12 @@ class Objective:
 
 
 def rollout_metric_findings(step: Step, replay: Replay, options: Mapping[str, Any]) -> Iterator[Finding]:
+    pad = replay.processing_class.pad_token_id
+    ends = {each.given["completion_ids"][-1] for each in first_reward(step.draws[0])}
     for name, values in replay.rollout_metrics.items():
-        if name in step.log and (name in OF_A_ROLLOUT or (name.startswith("rewards/") and name.endswith("/mean"))):
+        if name == "completions/clipped_ratio" and pad in ends - replay.stop_ids:
+            yield unchecked(
+                "metrics", "A completion was cut off on the pad token, which some trainers take for a stop."
+            )
+        elif name in step.log and (name in OF_A_ROLLOUT or (name.startswith("rewards/") and name.endswith("/mean"))):
             yield number_finding("metrics", name, step.log[name], fmean(values), 0, options)

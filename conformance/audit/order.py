@@ -1,4 +1,4 @@
-"""Judging which rows a run takes: whole groups, in the dataset's order or a shuffle of it, and each once in an epoch."""
+"""Judging which rows a run takes: whole groups, in the dataset's order or a shuffle of it, each once in an epoch."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -87,13 +87,13 @@ def outcome(judge: Judge, stages: list[StageResult], first: StageResult | None) 
     header, steps = judge.header, judge.trace.steps
     if first and header.added_options:
         return 2, (
-            f"Step {first.step} differs at `{first.stage}`, but the run sets {', '.join(header.added_options)}, which the "
-            "oracle lacks. Declare what the trainer does on purpose in its `conformance`, and record again."
+            f"Step {first.step} differs at `{first.stage}`, but the run sets {', '.join(header.added_options)}, "
+            "which the oracle lacks. Declare what the trainer does on purpose in its `conformance`, and record again."
         )
     if first:
         return 1, f"The run is wrong. It first differs at `{first.stage}`, in step {first.step}."
     if (gradient := next(each for each in stages if each.stage == "gradient")).status == NOT_CHECKED:
-        return 2, f"Nothing that was checked is wrong, but the gradient could not be judged. {gradient.not_checked[0]}"
+        return 2, f"Nothing that was checked is wrong, but the gradient was not judged. {gradient.not_checked[0]}"
     unchecked = ", ".join(each.stage for each in stages if each.status == NOT_CHECKED)
     notes = [f"Not checked: {unchecked}."] * bool(unchecked)
     notes += [f"The oracle lacks {', '.join(header.added_options)}, which changed nothing."] * bool(

@@ -109,7 +109,7 @@ class Scorer:
 
     @contextmanager
     def passing(self, row: Sequences, precision: Precision) -> Iterator[None]:
-        """The run's dropout cannot be drawn again. So the rounded pass has a draw of its own, and the bounds allow it."""
+        """The run's dropout cannot be drawn again. So the rounded pass draws its own, and the bounds allow it."""
         self.precision = precision
         dropping = (
             [module for name, module in self.model.named_modules() if name in self.dropout] if self.dropout else []

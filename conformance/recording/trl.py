@@ -37,7 +37,7 @@ class TrlView(TrainerView):
         is_grpo = any(cls.__name__.endswith("GRPOTrainer") for cls in type(trainer).__mro__)
         self.algorithm, self.library_config = ("grpo", trl.GRPOConfig) if is_grpo else ("rloo", trl.RLOOConfig)
         self.data_parallel_size, self.is_rank_zero = trainer.accelerator.num_processes, trainer.is_world_process_zero()
-        self.all_gather = lambda value: gather_object([value])
+        self.all_gather = lambda value: gather_object([value]) if self.data_parallel_size > 1 else [value]
         self.adds_router_loss = hasattr(trainer.args, "router_aux_loss_coef")
         given = trainer.optimizer, trainer.lr_scheduler, trainer.optimizer_cls_and_kwargs
         # Loss scaling skips some steps, and the schedule waits for those.

@@ -34,6 +34,10 @@ def length(completion_ids, **_):
     return list(map(len, completion_ids))
 
 
+def of_any_length(prompts, seeds):
+    return [[9 + seed % 11] * (2 + index % 4) + [EOS] for index, seed in enumerate(seeds)]
+
+
 def collapsing():
     def sampler(prompts, seeds):
         lengths.append(70 if len(lengths) < 2 else 1)
@@ -64,13 +68,10 @@ def test_a_sound_run_gets_no_warning(make, tmp_path):
     def other(completion_ids, **_):
         return [ids[0] % 7 for ids in completion_ids]
 
-    def sampler(prompts, seeds):
-        return [[9 + seed % 11] * (2 + seed % 3) + [EOS] for seed in seeds]
-
     rows = [{"prompt": row["prompt"]} for row in ROWS]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        audit = audited(make({"max_steps": 6}, [varied, other], rows, sampler=sampler), tmp_path / "trace")
+        audit = audited(make({"max_steps": 6}, [varied, other], rows, sampler=of_any_length), tmp_path / "trace")
     assert not [each for each in caught if "grpo_runtime" in each.filename]
     assert not audit.warnings
 
@@ -84,8 +85,8 @@ def test_the_datasets_own_answer_tells_a_hard_task_from_a_broken_reward(tmp_path
 
 
 def test_shares_and_the_correlation_with_length(tmp_path):
-    options = {"max_completion_length": 40, "reward_weights": [1, 0.001], "max_steps": 3}
-    audit = audited(trl_trainer(options, [length, varied], model=build_model(Model(stops_often=True))), tmp_path / "t")
+    options = {"reward_weights": [1, 0.001], "max_steps": 3}
+    audit = audited(reference_trainer(options, [length, varied], sampler=of_any_length), tmp_path / "trace")
     assert [round(each.share, 2) for each in audit.rewards] == [1, 0]
     assert audit.rewards[0].length_correlation == pytest.approx(1)
     assert any("'varied'" in each and "drown" in each for each in audit.warnings)

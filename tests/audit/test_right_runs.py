@@ -35,7 +35,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @every_trainer
 def test_every_stage_is_judged(make, tmp_path):
     options = REUSED | {"gradient_accumulation_steps": 2, "weight_decay": 0.1, "warmup_steps": 1}
-    assert_right(audited(make(options), tmp_path / "trace"), *STAGES)
+    assert_right(audited(make(options, model=saved_model(Model())[0]), tmp_path / "trace"), *STAGES)
 
 
 @every_trainer
@@ -111,7 +111,7 @@ def test_nothing_is_hooked_outside_the_chosen_steps(tmp_path):
 
 @every_trainer
 def test_a_late_step_brings_the_one_that_sampled_its_rollout(make, tmp_path):
-    audit = audited(make(REUSED), tmp_path / "trace", [4])
+    audit = audited(make(REUSED, model=saved_model(Model())[0]), tmp_path / "trace", [4])
     assert audit.steps == [3, 4]
     assert_right(audit, "loss", "optimizer state")
 

@@ -7,7 +7,7 @@ from on_ranks import on_ranks, record_training
 from served import server
 
 from conformance.fixtures.models import build_model
-from conformance.fixtures.vllm.remote import Reply
+from grpo_runtime.vllm.server_state import Engine
 from scenarios.runs import SERVED
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -35,17 +35,19 @@ def test_on_two_devices(make, options, tmp_path):
 )
 def test_with_a_server(make, options, tmp_path):
     with server() as served:
-        trainer = make(served | options | {"max_steps": 4, "output_dir": str(tmp_path / "run")}, model=build_model(SERVED))
+        trainer = make(
+            served | options | {"max_steps": 4, "output_dir": str(tmp_path / "run")}, model=build_model(SERVED)
+        )
         assert_right(audited(trainer, tmp_path / "trace"), "sampling", "loss")
 
 
 @both
-def test_a_server_that_ignores_its_syncs(make, tmp_path):
-    def between(path, body):
-        syncs.extend([path] * ("collective_rpc" in path))
-        return Reply(200, b"{}") if len(syncs) > 1 and "collective_rpc" in path else None
+def test_a_server_that_is_synced_only_once(make, tmp_path, monkeypatch):
+    def only_the_first(engine, version):
+        return 0.0 if engine.version else switch_to(engine, version)
 
-    syncs = []
-    with server(between) as served:
-        options = served | {"max_steps": 3, "output_dir": str(tmp_path / "run"), "vllm_verify_sync": False}
-        assert_wrong(audited(make(options, model=build_model(SERVED)), tmp_path / "trace"), "sampling", "stale")
+    switch_to = Engine.switch_to
+    monkeypatch.setattr(Engine, "switch_to", only_the_first)
+    with server() as served:
+        trainer = make(served | {"max_steps": 3, "output_dir": str(tmp_path / "run")}, model=build_model(SERVED))
+        assert_wrong(audited(trainer, tmp_path / "trace"), "sampling", "stale")

@@ -57,11 +57,17 @@ DAMAGE = {
     "step-1.json is damaged, or was cut short": lambda trace: cut_short(trace / "step-1.json"),
     "trace.json is damaged at its top": lambda trace: (trace / "trace.json").write_text("[]"),
     "it holds step 1": lambda trace: shutil.copy(trace / "step-1.json", trace / "step-2.json"),
-    "damaged at draws.0.sampled": lambda trace: edit(trace / "step-1.json", lambda step: step["draws"][0].update(sampled=1)),
-    "has format 2, and this release reads 1": lambda trace: edit(trace / "trace.json", lambda it: it.update(format=2, model=0)),
+    "damaged at draws.0.sampled": lambda trace: edit(
+        trace / "step-1.json", lambda step: step["draws"][0].update(sampled=1)
+    ),
+    "has format 2, and this release reads 1": lambda trace: edit(
+        trace / "trace.json", lambda it: it.update(format=2, model=0)
+    ),
     "which is outside it": lambda trace: edit(trace / "trace.json", lambda it: it["checksums"].update({"../x": ""})),
     "cannot take the run's options": lambda trace: edit(trace / "trace.json", lambda it: it.update(options={})),
-    "If it has moved, give --base": lambda trace: edit(trace / "trace.json", lambda it: it["model"].update(name=str(trace / "gone"))),
+    "If it has moved, give --base": lambda trace: edit(
+        trace / "trace.json", lambda it: it["model"].update(name=str(trace / "gone"))
+    ),
 }
 
 

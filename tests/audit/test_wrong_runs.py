@@ -97,7 +97,10 @@ def test_a_gradient_one_percent_too_large_in_our_trainers(make, tmp_path):
     model = build_model(Model())
     model.lm_head.register_full_backward_pre_hook(lambda _, outer: (1.01 * outer[0],))
     model.model.norm.weight.register_hook(lambda gradient: 1.01 * gradient)
-    assert_wrong(audited(make({"verify_model": False} if make is neuron_trainer else {}, model=model), tmp_path / "trace"), "gradient")
+    assert_wrong(
+        audited(make({"verify_model": False} if make is neuron_trainer else {}, model=model), tmp_path / "trace"),
+        "gradient",
+    )
 
 
 def test_a_stale_sampler(tmp_path):
@@ -191,7 +194,9 @@ def test_a_resume_that_loses_the_optimizer(tmp_path):
 
 def test_a_declared_function_is_judged_only_with_its_class(tmp_path):
     class Signs(trl.GRPOTrainer):
-        conformance = {"advantages": lambda rewards_PG, config: (rewards_PG - rewards_PG.mean(1, keepdim=True)).sign()}
+        conformance = {
+            "advantages": lambda groups, _: (groups.rewards_PGF - groups.rewards_PGF.mean(1, True)).sign()[..., 0]
+        }
 
         def _generate_and_score_completions(self, inputs):
             batch = super()._generate_and_score_completions(inputs)

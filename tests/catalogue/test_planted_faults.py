@@ -1,8 +1,8 @@
 """Every scenario must fail on a fault of the kind that it is there for, and name the right stage."""
 
 import pytest
-from trl_faults import IN_TRL
 from test_static_trainer_faults import IN_THE_STATIC_TRAINER, ON_XLA
+from trl_faults import IN_TRL
 
 from conformance.checks.dispatch import judge
 from proofs.forks import FAULTS, faulty, name_of

@@ -23,6 +23,7 @@ def test_the_rewards(example):
     rewards = example("rewards")
     assert rewards.bare_answer([" 7\nNext", " 7 apples", " 70", ""], ["7"] * 4) == [1.2, 0.2, 0, 0]
     assert rewards.final_number(["3, so $1,200.", "1200 or 3", "none"], ["6*200\n#### 1200"] * 3) == [1, 0, 0]
+    assert rewards.near_number(["9", "19", "none"], ["#### 9"] * 3) == [1, 0.5, 0]
 
 
 @pytest.mark.parametrize(("build", "options"), [(reference_trainer, {}), (neuron_trainer, {"backend": "xla"})])

@@ -4,7 +4,6 @@ import json
 import threading
 import warnings
 import weakref
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -14,9 +13,7 @@ from peft import LoraConfig, get_peft_model
 from served import server
 
 import grpo_runtime.vllm.client
-from conformance.fixtures.models import build_model, build_tokenizer
-from conformance.fixtures.vllm.fake_server import FakeVllm
-from conformance.fixtures.vllm.proxy import listening, weights_to_serve
+from conformance.fixtures.models import build_model
 from conformance.fixtures.vllm.remote import Reply
 from grpo_runtime.vllm.options import url_from_host, warn_of_extremes
 from grpo_runtime.vllm.weight_files import write_weights
