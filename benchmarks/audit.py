@@ -12,7 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.memory import peak_mib
 from conformance.launch.processes import run_in_processes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -20,7 +19,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def figures(times: list[float]) -> tuple[float, float]:
     """Of the ends of the steps: seconds for one, and the peak in GiB."""
-    return (times[-1] - times[0]) / (len(times) - 1), peak_mib() / 1024
+    peak_kib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return (times[-1] - times[0]) / (len(times) - 1), peak_kib / 2**20
 
 
 def train(argv: list[str], folder: Path | None) -> tuple[float, float]:
@@ -67,7 +67,7 @@ def main() -> None:
             folder, sizes = Path(name, "trace"), [f"--gradient_accumulation_steps={batch // 8}"]
             argv = [*passed_on, *sizes, f"--max_steps={options.steps}", f"--output_dir={name}/run"]
             calls: list[Any] = [(train, (argv, None)), (train, (argv, folder)), (judge, (folder,))]
-            plain, recorded, judged = (run_in_processes(*call, [{}])[0] for call in calls)
+            plain, recorded, judged = (run_in_processes(call, given, [{}])[0] for call, given in calls)
             size = sum(path.stat().st_size for path in folder.glob("step-2.*")) / 2**20
         cells = plain[0], recorded[0], judged[0], plain[1], judged[1], size
         print(f"| {batch} |", *(f"{cell:.1f} |" for cell in cells), flush=True)

@@ -35,7 +35,8 @@ class Sums:
     def of(cls, found: Tensor, exact: Tensor, rounded: Tensor, flips: Tensor | None = None) -> "Sums":
         found, exact, rounded = (each.double() for each in (found, exact, rounded))
         squared = exact, found, found - exact, rounded - exact, torch.zeros(()) if flips is None else flips.double()
-        return cls(*(each.square().sum().item() for each in squared), (found * exact).sum().item(), exact.numel())
+        sums = [each.square().sum().item() for each in squared] + [(found * exact).sum().item(), exact.numel()]
+        return cls(*sums)
 
     @classmethod
     def total(cls, parts: Iterable["Sums"]) -> "Sums":

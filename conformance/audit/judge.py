@@ -59,8 +59,9 @@ class Judge:
         self.policies = Policies(trace, RecordedModel(trace, self.device, sources.base, sources.checkpoint))
         self.declaration, self.config = sources.declaration or Declaration(), config_for(self.header, {})
         self.replays = {
-            kind: Replay(self.config, self.declaration, kind, self.tokenizer) for kind in ("exact", "rounded")
-        }  # type: ignore[arg-type]
+            "exact": Replay(self.config, self.declaration, "exact", self.tokenizer),
+            "rounded": Replay(self.config, self.declaration, "rounded", self.tokenizer),
+        }
         self.ledger, self.order, self.samples = Ledger(), Order(self.header.dataset_rows), Samples()
         self.learning = Learning(self.tokenizer)
         self.rollout: RolloutInUse | None = None
@@ -251,7 +252,7 @@ class Judge:
         gradient = self.ledger.of_step("gradient")
         if not gradient or gradient.fails or self.ledger.has_gap("gradient"):
             return
-        for finding in filter(None, map(self.ledger.of_step, ("advantages", "log-probs"))):
+        for finding in filter(None, [self.ledger.of_step("advantages"), self.ledger.of_step("log-probs")]):
             if finding.fails and (finding.error or 0) > TOO_COARSE:  # The gradient would have shown that much.
                 self.ledger.excuse(finding, "The trainer keeps them in another form, and the gradient is right.")
 

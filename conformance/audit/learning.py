@@ -129,14 +129,9 @@ class Learning:
             values_PG, trials = rewards_PGF[..., index], self.answer_trials.get(name)
             share = (parts_PGF[..., index] * total_PG).sum() / total_PG.square().sum()
             best = max(trials, key=advantage_of) if trials else None
-            statistics = map(
-                or_none,
-                (values_PG.nanmean(), values_PG.isnan().double().mean(), share, correlation(values_PG, lengths_PG)),
-            )
-            mean, unscored, shared, correlated = statistics
-            found.append(
-                Reward(name, weight, mean, unscored or 0.0, shared, correlated, best and advantage_of(best) > 0, best)
-            )
+            mean, unscored = or_none(values_PG.nanmean()), values_PG.isnan().double().mean().item()
+            by_length, scores = or_none(correlation(values_PG, lengths_PG)), advantage_of(best) > 0 if best else None
+            found.append(Reward(name, weight, mean, unscored, or_none(share), by_length, scores, best))
         return found
 
     def warnings(self) -> Iterator[str]:

@@ -67,7 +67,7 @@ class RecordedModel:
         config = self.model_class.config_class.from_dict(without_code(self.described.config))
         recorded = [*self.described.frozen.values(), *self.described.start.values()]
         dtypes = {DTYPES.get(each.dtype, torch.float32) for each in recorded} or {torch.float32}
-        options = {
+        options: dict[str, Any] = {
             "dtype": min(dtypes, key=str) if len(dtypes) == 1 else torch.float32,
             # The others leave out some models' soft caps, or have no fp64.
             "attn_implementation": "sdpa" if self.described.attention == "sdpa" else "eager",

@@ -188,9 +188,8 @@ class Replay(OracleTrainer):
             "entropy_BT": size("entropy_BT") * signs_BT,
         }
         if inputs.sampler_log_probs_BT is not None:
-            sizes["sampler_log_probs_BT"] = -size(
-                "log_probs_BT", config.vllm_importance_sampling_mode.startswith("seq")
-            )
+            is_summed = vars(config)["vllm_importance_sampling_mode"].startswith("seq")
+            sizes["sampler_log_probs_BT"] = -size("log_probs_BT", is_summed)
         for sign in (1, -1):
             yield replace(inputs, logged={}, **{name: getattr(inputs, name) + sign * by for name, by in sizes.items()})
 

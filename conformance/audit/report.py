@@ -52,9 +52,19 @@ class Audit:
     def of(cls, judge: Judge) -> "Audit":
         stages = [stage_result(judge, stage) for stage in STAGES]
         first = min((each for each in stages if each.status == WRONG), key=lambda each: each.step or 0, default=None)
-        learning, status = judge.learning, outcome(judge, stages, first)
-        shown = list(learning.warnings()), learning.figures(), learning.by_reward(), learning.examples()
-        return cls(facts_of(judge), judge.trace.steps, stages, first, *status, *shown)
+        learning, (status, verdict) = judge.learning, outcome(judge, stages, first)
+        return cls(
+            facts_of(judge),
+            judge.trace.steps,
+            stages,
+            first,
+            status,
+            verdict,
+            list(learning.warnings()),
+            learning.figures(),
+            learning.by_reward(),
+            learning.examples(),
+        )
 
     def json(self) -> str:
         head: dict[str, Any] = {"schema": SCHEMA, "outcome": VERDICTS[self.status], "versions": installed_versions()}

@@ -5,7 +5,7 @@ passes 1/p with a chance of at most p (Ville's inequality), so the evidence is s
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,7 +62,8 @@ def at(values_TV: Tensor, tokens_T: Tensor) -> Tensor:
 
 @dataclass
 class Samples:
-    evidence: Counter[str] = field(default_factory=Counter)  # The log of the ratio for each other way
+    # The log of the ratio for each other way
+    evidence: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     distance: float = 0.0  # The evidence that sampling from the weights before training would be expected to give
     tokens: int = 0
 
@@ -88,7 +89,7 @@ class Samples:
         elif "start" in scorer.versions:
             for row, copies in rows.items():
                 self.weigh_stale(scorer.logits(row, "exact", "start").float(), row, own[row], copies, config)
-        way, evidence = self.evidence.most_common(1)[0]
+        way, evidence = max(self.evidence.items(), key=lambda pair: pair[1])
         message = f"The {self.tokens:,} tokens so far are e^{evidence:.0f} times as likely with {way}."
         cause = (
             STALE if way == EARLIER["start"] else "The sampler does not use the declared settings, or not this model."

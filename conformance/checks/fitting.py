@@ -54,7 +54,7 @@ class Fitter:
         is_free = scenario.is_mix or (own != scenario.id and not is_listed)
         known = [each for each in self.known_failures(case, launcher) if each.stage in ONLY_LOGGED] if is_free else []
         ignored = {
-            each.stage: f"{', '.join(each.metrics) or 'It'} is known to fail with {each.case}."
+            each.stage: f"It is known to fail{' in ' * bool(each.metrics)}{', '.join(each.metrics)} with {each.case}."
             for each in known
             if each.stage
         }

@@ -51,7 +51,7 @@ def metrics_of(run: Run, given: list[RewardInput]) -> dict[str, float]:
     names = run.rewards
     scores = [[REWARDS[name](plain_text(each.ids), each.key) for name in names] for each in given]
     for name, column in zip(names, zip(*scores, strict=True), strict=True):
-        if scored := [score for score in column if score is not None]:
+        if not run.one_reward_name and (scored := [score for score in column if score is not None]):
             metrics[f"eval_rewards/{name}/mean"] = fmean(scored)
     weights = run.options.get("reward_weights") or [1] * len(names)
     totals = [

@@ -151,7 +151,7 @@ def test_a_known_metric_hides_no_other():
     with environment(Settings(known_cases=[("kl", "metrics", ["kl"])]).as_environment()):
         for scenario in (MIX, scenario_named("case/kl=0.2,group=3")):
             result = judge(scenario, misreporting("kl"))
-            assert (result.status, result.not_checked) == ("pass", {"metrics": "kl is known to fail with kl."})
+            assert (result.status, result.not_checked) == ("pass", {"metrics": "It is known to fail in kl with kl."})
             assert judge(scenario, misreporting("completions/clipped_ratio")).stage == "metrics"
     gaps = next(each.gaps for each in coverage_of(items_of([result])) if each.id == "metrics/logged-values")
     assert result.scenario in [gap.source for gap in gaps]

@@ -43,7 +43,7 @@ class TrlSubject:
     @cached_property
     def conformance(self) -> dict[str, Any]:
         inputs = inputs_for(self.trainer_class)
-        supports, options = [*self.trainer_classes, "resume", "streaming", "saving", *filter(has_feature, inputs)], {}
+        supports, options = [*self.trainer_classes, "resume", "streaming", *filter(has_feature, inputs)], {}
         if "grpo" in self.trainer_classes:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
@@ -92,8 +92,6 @@ class TrlSubject:
             if loss_type in LOSS_TYPES_SINCE or is_declared or loss_type not in str(error):
                 raise
             raise Unsupported(f"This release of TRL has no loss_type {loss_type!r}.") from error
-        if job.saves:
-            trainer.save_model()
 
 
 @dataclass
