@@ -212,7 +212,7 @@ def vllm_python(session: nox.Session) -> str:
 
 @nox.session(name="conformance-vllm", venv_backend="none")
 def conformance_vllm(session: nox.Session) -> None:
-    """Run sync/ against real vLLM, on loopback. Or give the URL of a server as the first argument.
+    """Run sync/ and an audit against real vLLM, on loopback. Or give the URL of a server as the first argument.
 
     The reference runs only the scenarios of exporting weights, unless `-k sync/` is given.
     """
@@ -221,6 +221,7 @@ def conformance_vllm(session: nox.Session) -> None:
     def check_against(url: str) -> None:
         check(session, "xla", "--vllm", url, "--full", "-k", SERVER_SCENARIOS, name="vllm-xla")
         check(session, "reference", "--vllm", url, "--full", *matching(WEIGHT_EXPORT), name="vllm-reference")
+        run(session, "python", "-m", "proofs.vllm_audit", url)
 
     if session.posargs and "://" in session.posargs[0]:
         check_against(session.posargs.pop(0))

@@ -31,8 +31,11 @@ def steps_in(folder: Path) -> list[int]:
 
 
 def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise CannotRun(f"{path} cannot be read: {error.strerror}.") from error
 
 
 def write_record(path: Path, record: Record) -> None:
@@ -44,6 +47,7 @@ def write_record(path: Path, record: Record) -> None:
 
 def write_tensors(path: Path, kinds: Mapping[str, Tensors]) -> dict[str, str]:
     save_file({f"{kind}/{name}": each.contiguous() for kind in kinds for name, each in kinds[kind].items()}, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
     return {path.name: checksum(path)}
 
 

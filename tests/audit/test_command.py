@@ -65,7 +65,16 @@ def test_a_wrong_run_exits_1(tmp_path, capsys):
 
 def test_trl_on_two_processes_under_torchrun(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--standalone"]
-    command = [*launcher, "--local-addr=127.0.0.1", "-m", "--", "grpo_cli.audit", "trace", "--steps=2", *run_of(tmp_path)]
+    command = [
+        *launcher,
+        "--local-addr=127.0.0.1",
+        "-m",
+        "--",
+        "grpo_cli.audit",
+        "trace",
+        "--steps=2",
+        *run_of(tmp_path),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "on 2 data-parallel processes" in done.stdout and done.stdout.count("The run is right") == 1

@@ -1,12 +1,13 @@
 """Runs on several processes, and with a server. The server here is the suite's stand-in."""
 
 import pytest
-from auditing import assert_right, assert_wrong, audit_of, audited
+from auditing import assert_right, assert_wrong, audit_of, audit_of_a_case, audited
 from helpers import evidence, neuron_trainer, reference_trainer
 from on_ranks import on_ranks, record_training
 from served import server
 
 from conformance.fixtures.models import build_model
+from conformance.subjects.trl.trainer import TrlSubject
 from grpo_runtime.vllm.server_state import Engine
 from scenarios.runs import SERVED
 
@@ -39,6 +40,12 @@ def test_with_a_server(make, options, tmp_path):
             served | options | {"max_steps": 4, "output_dir": str(tmp_path / "run")}, model=build_model(SERVED)
         )
         assert_right(audited(trainer, tmp_path / "trace"), "sampling", "loss")
+
+
+def test_trl_with_a_samplers_log_probs(tmp_path):
+    """TRL reaches vLLM only over NCCL, so a recording stands in. Its tokens and log-probs are not the policy's."""
+    audit = audit_of_a_case(TrlSubject(), "correction=token_truncate", tmp_path / "trace")
+    assert [each.stage for each in audit.stages if not each.status.startswith("right")] == ["sampling"]
 
 
 @both

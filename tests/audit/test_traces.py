@@ -131,6 +131,10 @@ def test_no_code_of_a_trace_is_run(trace, tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
+def test_whoever_may_read_its_json_may_read_its_tensors(original):
+    assert len({path.stat().st_mode for path in (original / "trace").glob("*.*")}) == 1
+
+
 def test_a_trace_holds_no_credential(tmp_path):
     trainer = trl_trainer({"hub_token": "hf_secret", "output_dir": str(tmp_path / "hf_secret"), "max_steps": 1})
     audited(trainer, tmp_path / "trace")
