@@ -104,7 +104,7 @@ class Inputs:
             return agreed("prompts", "Every prompt is the row's.")
         cause = prompt_pattern(tuple(found), tuple(right), self.special)
         kept = {name: value for name, value in (options or {}).items() if name == "continue_final_message"}
-        if not cause and found == self.prompt_ids(row["prompt"], kept):
+        if found == self.prompt_ids(row["prompt"], kept):
             cause = "chat_template_kwargs do not reach the template."
         return self.other_tokens("prompts", "The sampler was not given the row's prompt.", found, right, cause)
 
