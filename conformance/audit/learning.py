@@ -128,7 +128,7 @@ class Learning:
         for index, (name, weight) in enumerate(self.weights.items()):
             values_PG, trials = rewards_PGF[..., index], self.answer_trials.get(name)
             share = (parts_PGF[..., index] * total_PG).sum() / total_PG.square().sum()
-            best = max(trials, key=advantage_of) if trials else None
+            best = max(trials, key=lambda each: (advantage_of(each), -len(each.completion))) if trials else None
             mean, unscored = or_none(values_PG.nanmean()), values_PG.isnan().double().mean().item()
             by_length, scores = or_none(correlation(values_PG, lengths_PG)), advantage_of(best) > 0 if best else None
             found.append(Reward(name, weight, mean, unscored, or_none(share), by_length, scores, best))
