@@ -44,6 +44,7 @@ def parser() -> argparse.ArgumentParser:
     recording = parser.add_argument_group("recording a script")
     recording.add_argument("--steps", metavar="N", type=positive, help=f"how many to record; default: {STEPS}")
     recording.add_argument("--copy-base", action="store_true", help="keep the frozen weights in the trace")
+    recording.add_argument("--no-try-answers", action="store_true", help="call no reward on the dataset's own answers")
     recording.add_argument(
         "--run",
         nargs=argparse.REMAINDER,
@@ -65,12 +66,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     script = [*(arguments.run or ()), *words[end + 1 :]]
     if not (script if arguments.run is not None else arguments.folder):
         parser().error("give the folder of a trace, or --run and a script")
-    if not script and (arguments.steps or arguments.copy_base):
-        parser().error("--steps and --copy-base are for --run")
+    if not script and (arguments.steps or arguments.copy_base or arguments.no_try_answers):
+        parser().error("--steps, --copy-base and --no-try-answers are for --run")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A completion may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         check_outputs(arguments, script)
+        check_folders(arguments)
         if script:
             arguments.folder = record_script(script, arguments)
         return judge(arguments) if int(os.environ.get("RANK", 0)) == 0 or not script else 0
@@ -92,6 +94,13 @@ def check_outputs(arguments: argparse.Namespace, script: list[str]) -> None:
         check_writable(path)
 
 
+def check_folders(arguments: argparse.Namespace) -> None:
+    base_folder = arguments.base if str(arguments.base).startswith(("/", ".")) else None  # Or a name on the Hub
+    for flag, name in {"--base": base_folder, "--checkpoint": arguments.checkpoint}.items():
+        if name and not Path(name).is_dir():
+            raise CannotRun(f"There is no folder {name}, for {flag}.")
+
+
 def record_script(script: list[str], arguments: argparse.Namespace) -> Path:
     from conformance.launch.reaper import reaping
 
@@ -103,7 +112,8 @@ def record_script(script: list[str], arguments: argparse.Namespace) -> Path:
     folder = arguments.folder or next(name for name in names if not name.exists())
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise CannotRun(f"{folder} exists. Give --run a new folder for its trace.")
-    settings = {"folder": str(folder.resolve()), "steps": arguments.steps or STEPS, "copy_base": arguments.copy_base}
+    settings = {"folder": str(folder.resolve()), "steps": arguments.steps or STEPS}
+    settings |= {"copy_base": arguments.copy_base, "try_answers": not arguments.no_try_answers}
     command = [sys.executable, "-P", "-m", "conformance.recording.script", json.dumps(settings), *script]
     with TemporaryDirectory(prefix="grpo-audit-") as scratch, reaping(Path(scratch)) as mark:
         status = subprocess.run(command, env=os.environ | mark).returncode

@@ -17,6 +17,8 @@ from .ledger import TOO_COARSE
 FLOOR = FLOORS["fp32"]
 GAPS_OF_A_TENSOR = 8  # A real model has hundreds, and one of them is always unlucky.
 GAPS_OF_A_FACTOR = 1.5  # Little of the rounding lies along the exact value.
+COARSE = "Rounding or dropout moves it so far"
+NAMEABLE = 0.05  # A factor that is known less well than this would fit some count by chance.
 
 
 @dataclass
@@ -67,6 +69,8 @@ class Sums:
         noise = self.bound(GAPS_OF_A_FACTOR)
         if abs(self.factor - 1) <= noise or left > max(FACTOR_FIT * abs(self.factor - 1), self.bound(GAPS_ALLOWED)):
             return ""
+        if noise > NAMEABLE:
+            return f"A constant factor of about {self.factor:.2g}."
         return constant_factor(self.factor, options, within=noise if noise > 2e-3 else 0)
 
 
@@ -74,7 +78,7 @@ def whole_findings(stage: Stage, what: str, sums: Sums, options: Mapping[str, An
     bound, cause = sums.bound(GAPS_ALLOWED), sums.cause(options)
     finding = Finding(stage, sums.relative(sums.error), bound, f"{what} {sums.described()}.", cause=cause)
     if bound > TOO_COARSE and sums.exact:
-        finding.not_checked = {stage: f"Rounding or dropout moves it so far that an error under {bound:.0%} may pass."}
+        finding.not_checked = {stage: f"{COARSE} that an error under {bound:.0%} may pass."}
     yield finding
 
 

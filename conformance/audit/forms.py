@@ -29,8 +29,10 @@ def figures_sentence(audit: Audit) -> str:
     figures = audit.figures
     return (
         f"Of {figures['groups']} groups, {figures['flat_groups']:.0%} have equal rewards. A completion has "
-        f"{figures['mean_length']:.3g} tokens on average, and {figures['truncated']:.0%} are cut off. "
-        f"Rounding loses {figures['lost_updates']:.0%} of the weights' updates."
+        f"{figures['mean_length']:.3g} tokens on average, and {figures['truncated']:.0%} are cut off."
+    ) + (
+        f" Rounding to 16 bits loses {figures['lost_updates']:.0%} of the weights' updates."
+        * bool(figures["lost_updates"])
     )
 
 

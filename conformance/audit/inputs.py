@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from ..fixtures.dataset import without_nones
 from ..fixtures.tokens import SpecialTokens, completion_pattern, contrasted, prompt_pattern
 from ..oracle import load as oracle
 from ..oracle.rewards import completion_of
-from ..trace.format import Draw, Header, Rewarded, Row, Sampled
+from ..trace.format import NOT_COLUMNS, Draw, Header, Rewarded, Row, Sampled
 from ..trace.values import as_data
 from .ledger import CannotJudge, agreed, differs, unchecked
 
@@ -82,9 +82,13 @@ class Inputs:
     def findings(self, draw: Draw, trajectories: list[Any]) -> Iterator[Finding]:
         for index, (row, sampled, right) in enumerate(zip(draw.rows, draw.sampled, trajectories, strict=True)):
             yield unchecked("prompts", EPISODES) if draw.is_episodes else self.of_prompt(row, sampled)
+            earlier = ""  # The last reward that was given the right values
             for name, entries in draw.rewards.items():
                 yield self.of_completion(entries[index], right, draw)
-                yield from self.of_reward(name, entries[index], right, draw.is_episodes)
+                for finding in self.of_reward(name, entries[index], right, draw.is_episodes):
+                    edited = f"The reward {earlier!r} before it was given the right value, and may edit it in place."
+                    yield replace(finding, cause=edited) if finding.fails and earlier else finding
+                earlier = name
         for name, entries in draw.rewards.items():
             yield from self.of_reward_model(name, entries)
 
@@ -151,6 +155,8 @@ class Inputs:
             yield unchecked("rewards", EPISODES)
             return
         expected |= {"prompts": right.row["prompt"], "completions": as_data(self.completion_for_rewards(right))}
+        if "prompts" in entry.given and (missing := expected.keys() - entry.given.keys() - set(NOT_COLUMNS)):
+            yield differs("rewards", f"The reward {name!r} was not given the column `{min(missing)}`.")
         for key in expected.keys() & entry.given.keys():
             found, value = without_nones(entry.given[key]), without_nones(expected[key])
             if found != value and not (key == "completions" and self.is_fair_parse(found, value, right)):

@@ -118,7 +118,7 @@ class Judge:
         elif "masks" not in ledger.blocked:
             self.judge_objective(step, *found)
         self.judge_update(step)
-        self.learning.observe_step(step)
+        self.learning.observe_step(step, self.config)
 
     def sampled_at(self, step: Step) -> int | None:
         """With vllm_overlap a rollout is sampled while the one before is trained on."""
@@ -225,7 +225,10 @@ class Judge:
             gradients, shapes = (self.trace.tensors(step.step, kind) for kind in ("gradient", "after"))
             if self.header.precision == "fp16" and not all(each.isfinite().all() for each in gradients.values()):
                 raise CannotJudge("gradient", "It overflowed in fp16, so loss scaling skips the step.")
-            ledger.add(objective.gradient_findings(gradients, shapes))
+            previous = self.trace.tensors(step.step - 1, "gradient") if step.step - 1 in self.trace.steps else {}
+            ledger.add(objective.gradient_findings(gradients, shapes, previous))
+            for finding in filter(None, [ledger.of_step("loss"), ledger.of_step("gradient")]):
+                finding.cause = finding.cause or objective.reference_cause(self.config)
             self.excuse_other_forms()
 
     def set_entropy_coef(self, step: Step) -> None:
@@ -261,7 +264,7 @@ class Judge:
             if "update" not in self.ledger.blocked:
                 update = Update(self.trace, step, self.config, self.options)
                 self.ledger.add(update.findings())
-                self.learning.lost_updates.append(update.lost)
+                self.learning.lost_updates += [] if update.lost is None else [update.lost]
         with self.judging("optimizer state"):
             if "optimizer state" not in self.ledger.blocked:
                 self.ledger.add(continuity_findings(self.trace, step))

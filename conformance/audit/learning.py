@@ -65,8 +65,11 @@ class Learning:
     lost_updates: list[float] = field(default_factory=list)
     dropout: list[str] = field(default_factory=list)
     mean_lengths: list[float] = field(default_factory=list)
+    masks_truncated: bool = False
+    learning_rate: float | None = None
 
-    def observe_step(self, step: Step) -> None:
+    def observe_step(self, step: Step, config: Any) -> None:
+        self.masks_truncated, self.learning_rate = config.mask_truncated_completions, config.learning_rate
         self.answer_trials |= step.answer_trials
         self.dropout = self.dropout or step.dropout
 
@@ -115,7 +118,7 @@ class Learning:
             "flat_groups": fmean(group.is_flat for group in self.groups),
             "truncated": fmean(each.is_truncated for each in self.completions),
             "mean_length": fmean(each.tokens for each in self.completions),
-            "lost_updates": max(self.lost_updates, default=0.0),
+            "lost_updates": min(self.lost_updates, default=0.0),
         }
 
     def by_reward(self) -> list[Reward]:
@@ -130,7 +133,7 @@ class Learning:
             share = (parts_PGF[..., index] * total_PG).sum() / total_PG.square().sum()
             best = max(trials, key=lambda each: (advantage_of(each), -len(each.completion))) if trials else None
             mean, unscored = or_none(values_PG.nanmean()), values_PG.isnan().double().mean().item()
-            by_length, scores = or_none(correlation(values_PG, lengths_PG)), advantage_of(best) > 0 if best else None
+            by_length, scores = or_none(correlation(values_PG, lengths_PG)), tells_apart(trials) if trials else None
             found.append(Reward(name, weight, mean, unscored, or_none(share), by_length, scores, best))
         return found
 
@@ -144,7 +147,7 @@ class Learning:
         if tried and not any(each.answer_scores for each in tried):
             yield (
                 f"No reward gives the dataset's own answer more than a wrong one, as it stands or in any usual form, "
-                f"such as {tried[0].best_answer and tried[0].best_answer.completion!r:.80}. "
+                f"such as {tried[0].best_answer and tried[0].best_answer.completion[-80:]!r}. "
                 "If one should, it reads the answer or the completion wrongly."
             )
         if figures["flat_groups"] > MOSTLY:
@@ -154,9 +157,12 @@ class Learning:
             )
         if figures["truncated"] > MOSTLY:
             yield (
-                f"{figures['truncated']:.0%} of the completions are cut off before they end. Raise "
+                f"{figures['truncated']:.0%} of the completions are cut off before they end"
+                f"{', and mask_truncated_completions leaves those out of the loss' * self.masks_truncated}. Raise "
                 "max_completion_length, or check the stop token and the chat template."
             )
+        if self.learning_rate == 0:
+            yield "learning_rate is 0, so the weights never move."
         yield from filter(None, [collapse_in(self.mean_lengths), leak_in(dict(list(self.answers.items())[:200]))])
         for token, count in self.doubled.items():
             yield (
@@ -188,7 +194,8 @@ def reward_warnings(reward: Reward, values_PG: Tensor, rewards: int) -> Iterator
         if reward.answer_scores and best and len(scored):
             yield (
                 f"The reward {name} gave every completion {reward.mean:g}, so it teaches nothing yet. It gives "
-                f"{best.completion!r:.80} {best.right:g} and a wrong answer {best.wrong}, so it can tell them apart."
+                f"{best.right:g} to {best.completion[-80:]!r} and {best.wrong} to a wrong answer, "
+                "so it can tell them apart."
             )
         else:
             yield constant_reward(reward.name, reward.mean)
@@ -222,6 +229,12 @@ def correlation(values_PG: Tensor, lengths_PG: Tensor) -> Tensor:
         centred(each).nan_to_num() for each in (values_PG, lengths_PG.masked_fill(values_PG.isnan(), math.nan))
     )
     return (one * other).sum() / (one.norm() * other.norm()) if one.norm() > 1e-9 else torch.tensor(math.nan)
+
+
+def tells_apart(trials: list[AnswerTrial]) -> bool:
+    """A reward that ignores the answer would win some trials by chance, and lose others."""
+    gains = [advantage_of(each) for each in trials if each.right is not None]
+    return bool(gains) and min(gains) >= 0 and max(gains) > 0
 
 
 def advantage_of(trial: AnswerTrial) -> float:

@@ -21,8 +21,12 @@ from .membership import RolloutInUse, advantages_of
 from .replay import Outcome, Part, Replay
 from .scoring import Precision, Scorer
 
-NO_SIGNAL = "Every advantage is 0, so the gradient is too, and a wrong scale would not show."
+NO_SIGNAL = "Every advantage is 0 or every completion is masked, so the gradient is 0, and no fault in it would show."
 NO_NORM = "The gradient was clipped and its norm is not in the log, so a wrong scale would not show."
+OTHER_REFERENCE = (
+    "The KL differs in step 1, so the reference policy is not the model that training began with. TRL has this "
+    "fault with PiSSA, and with a model that was changed in memory."
+)
 # Trainers differ on purpose over the others, such as what a reward's spread is taken over.
 OF_A_ROLLOUT = ("reward", "completions/mean_length", "completions/clipped_ratio")
 OF_TOKENS = ("kl", "entropy")
@@ -64,9 +68,19 @@ def advantage_findings(members: list[Member], options: Mapping[str, Any], tokeni
         range(len(members)), key=lambda index: (found[index] - exact[index]).abs().max().nan_to_num(math.inf).item()
     )
     for finding in whole_findings("advantages", "The vector of advantages", sums, options):
+        finding.cause = finding.cause or advantage_pattern(found, exact)
         text = f"for {tokenizer.decode(members[worst].sample.completion_ids)!r:.200}"
         finding.details = {"found": f"{found[worst].mean():.6g} {text}", "expected": f"{exact[worst].mean():.6g}"}
         yield finding
+
+
+def advantage_pattern(found: list[Tensor], exact: list[Tensor]) -> str:
+    found_B, exact_B = (torch.stack([each.mean() for each in values]) for values in (found, exact))
+    if torch.allclose(found_B.sort().values, exact_B.sort().values, atol=1e-4):
+        return "They are the right values, given to other completions."
+    if torch.allclose(found_B, exact_B.clamp(found_B.min(), found_B.max()), atol=1e-4):
+        return "They are clamped."
+    return "Look at reward_weights, scale_rewards, and whether the rewards stay in step with their completions."
 
 
 def log_prob_findings(
@@ -137,7 +151,8 @@ class Objective:
         norm = math.sqrt(sum(each.double().square().sum().item() for each in gradient.values()))
         return {name: gradient[name].cpu() for name in names if name in gradient}, norm
 
-    def gradient_findings(self, found: Tensors, shapes: Tensors) -> Iterator[Finding]:
+    def gradient_findings(self, found: Tensors, shapes: Tensors, previous: Tensors) -> Iterator[Finding]:
+        """`previous` is the gradient of the step before, if the trace has it."""
         names, step, limit = list(shapes), self.step, self.options["max_grad_norm"]
         rounded, rounded_norm = self.gradient_of(self.rounded, "rounded", names)
         flips, flips_norm = self.gradient_of(self.undecided, "rounded", names)
@@ -145,15 +160,18 @@ class Objective:
         # The clip is undone by the logged norm, which is judged too.
         clipped_from = step.log.get("grad_norm", norm) if step.gradient_is_clipped and limit else 0.0
         factor = max((clipped_from + 1e-6) / limit, 1) if clipped_from and math.isfinite(clipped_from) else 1.0
-        by_name = {}
+        by_name, less_previous = {}, 0.0
         for name in names:
             zeros = torch.zeros(shapes[name].shape)
             given = factor * found[name].double() if name in found else zeros
+            less_previous += (given - previous.get(name, zeros) - exact.get(name, zeros)).square().sum().item()
             by_name[name] = Sums.of(given, exact.pop(name, zeros), rounded.pop(name, zeros), flips.pop(name, None))
         whole = Sums.total(by_name.values())
         findings = list(tensor_findings("gradient", "The gradient", by_name, self.options)) if by_name else []
         if factor > 1 and findings and math.isclose(whole.factor, factor, rel_tol=whole.bound(GAPS_OF_A_FACTOR)):
             findings[0].cause = "The gradient is not clipped to max_grad_norm."
+        if findings and less_previous < whole.error / 100:
+            findings[0].cause = "The gradient of the step before is still in it: it is not zeroed."
         if not norm and not any(each.fails for each in findings):
             raise CannotJudge("gradient", NO_SIGNAL)
         yield from findings
@@ -179,6 +197,14 @@ class Objective:
             yield number_finding(
                 "metrics", name, self.step.log[name], means[name], mean_gap(exact, rounded), self.options
             )
+
+    def reference_cause(self, config: Any) -> str:
+        """Empty if the logged KL is right."""
+        if not any(each.fails and each.message.startswith("kl ") for each in self.metric_findings(config)):
+            return ""
+        return (
+            OTHER_REFERENCE if self.step.step == 1 else "The KL differs, so the reference policy or its estimator does."
+        )
 
 
 def rollout_metric_findings(step: Step, replay: Replay, options: Mapping[str, Any]) -> Iterator[Finding]:

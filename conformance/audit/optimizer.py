@@ -7,7 +7,7 @@ gradient, which the stage before has judged.
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -43,13 +43,23 @@ class Update:
     step: Step
     config: Any
     options: Mapping[str, Any]
-    lost: float = 0.0  # Of the weights that should have moved, the fraction that their type kept from moving
+    lost: float | None = None  # Of the weights that should move, the fraction that a 16-bit type keeps still
 
     def findings(self) -> Iterator[Finding]:
         step = self.step
         if step.optimizer not in ("adamw", "sgd"):
             reason = f"The oracle has AdamW and plain SGD, and the run has {step.optimizer}."
             yield from (unchecked("update", reason), unchecked("optimizer state", reason))
+            return
+        trainable = self.trace.header.model.trainable
+        if step.hyperparameters is not None and (
+            left := [name for name in trainable if name not in step.hyperparameters]
+        ):
+            message = f"{len(left)} of {len(trainable)} trainable weights are not in the optimizer, such as {left[0]}."
+            cause = (
+                "It was built before the adapter was added, or from part of the model. Freeze what it should not train."
+            )
+            yield differs("update", message, cause)
             return
         rate = step.log.get("learning_rate")
         planned = None if step.hyperparameters else planned_rate(self.config, step.step, self.trace.header.dataset_rows)
@@ -91,21 +101,23 @@ class Update:
                     stepped(self.step.optimizer, settings, before.to(dtype), gradient, clip, state)
                     for dtype in (torch.float64, before.dtype)
                 )
-                changes = (each.double() - before.double() for each in (after, exact["weights"], rounded["weights"]))
+                # Most of a step is under the spacing of a 16-bit weight, so the exact one is rounded to it too.
+                right = exact["weights"].to(before.dtype) if before.itemsize < 4 else exact["weights"]
+                changes = (each.double() - before.double() for each in (after, right, rounded["weights"]))
                 tries.append((Sums.of(*changes), exact, rounded))
             sums["weights"][name], exact, rounded = min(tries, key=lambda each: each[0].error)
             moves = exact["weights"] != before
-            should_move, stayed = should_move + int(moves.sum()), stayed + int((moves & (after == before)).sum())
+            should_move += int(moves.sum())
+            stayed += int((moves & (exact["weights"].to(before.dtype) == before)).sum()) * (before.itemsize < 4)
             for kind in (kind for kind in MOMENTS if kind in exact and name in tensors[f"after.{kind}"]):
                 sums[kind][name] = Sums.of(tensors[f"after.{kind}"][name], exact[kind], rounded[kind])
-        self.lost = stayed / should_move if should_move else 0.0
+        self.lost = stayed / should_move if should_move else None
         if not should_move:
             yield unchecked("update", "No weight should move in this step, so a wrong formula would not show.")
         for finding in (
             tensor_findings("update", "The update", sums.pop("weights"), self.options) if tensors["after"] else ()
         ):
-            finding.cause = f"{finding.cause} {WRONG_STEP}".strip()
-            yield finding
+            yield replace(finding, cause=f"{finding.cause} {WRONG_STEP}".strip())
         for kind, by_name in sums.items():
             yield from (
                 tensor_findings("optimizer state", f"Adam's {MOMENTS[kind]}", by_name, self.options) if by_name else ()
@@ -114,7 +126,7 @@ class Update:
     def hyperparameters(self, name: str, weight: Tensor, rate: float) -> list[Hyperparameters]:
         """Two, where transformers decides the decay by a layer's class, which the names do not tell."""
         if self.step.hyperparameters is not None:
-            return [self.step.hyperparameters.get(name, Hyperparameters(lr=0))]
+            return [self.step.hyperparameters[name]]
         config, decays = self.config, {weight.ndim > 1 or self.config.decay_all_weights}
         if self.trace.header.conventions.get("decay_by_name"):
             decays.add(not SPARED_BY_NAME.search(name))

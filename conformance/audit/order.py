@@ -10,6 +10,8 @@ from ..compare.inputs import FALSE_ALARM_RATE
 from ..trace.format import Draw
 from .ledger import CannotJudge, agreed, differs, unchecked
 
+VARIED = "A random transform of the dataset runs for each copy of a row, or the copies are not kept together."
+
 
 @dataclass
 class Order:
@@ -25,7 +27,9 @@ class Order:
         for index, row in enumerate(draw.rows):
             if row.get("prompt") != (first := draw.rows[index - index % size]).get("prompt"):
                 shown = {"found": f"{row.get('prompt')!r:.300}", "expected": f"{first.get('prompt')!r:.300}"}
-                yield differs("order", "A group has more than one prompt, so its rewards are not comparable.", **shown)
+                yield differs(
+                    "order", "A group has more than one prompt, so its rewards are not comparable.", VARIED, **shown
+                )
         yield agreed("order", "Each group has one prompt.")
         places = draw.places[::size]
         number = self.number_of(draw, step, config)

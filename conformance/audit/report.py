@@ -9,6 +9,7 @@ from ..api.results import Finding
 from ..api.text import storable
 from ..api.versions import installed_versions
 from ..trace.values import as_data
+from .bounds import COARSE
 from .judge import Judge
 from .learning import Group, Reward
 from .ledger import STAGES
@@ -105,12 +106,14 @@ def outcome(judge: Judge, stages: list[StageResult], first: StageResult | None) 
     if (gradient := next(each for each in stages if each.stage == "gradient")).status == NOT_CHECKED:
         return 2, f"Nothing that was checked is wrong, but the gradient was not judged. {gradient.not_checked[0]}"
     unchecked = ", ".join(each.stage for each in stages if each.status == NOT_CHECKED)
+    coarse = ", ".join(each.stage for each in stages if any(COARSE in reason for reason in each.not_checked))
     notes = [f"Not checked: {unchecked}."] * bool(unchecked)
+    notes += [f"Checked only for gross errors: {coarse}."] * bool(coarse)
     notes += [f"The oracle lacks {', '.join(header.added_options)}, which changed nothing."] * bool(
         header.added_options
     )
     if missing := sorted(set(header.steps) - set(steps)):
-        notes.append(f"The trace is partial: it lacks {named(missing)}, as the run had ended by then.")
+        notes.append(f"The trace is partial: it lacks {named(missing)}.")
     return 0, " ".join([f"The run is right in {named(steps)}.", *notes])
 
 

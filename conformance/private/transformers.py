@@ -2,6 +2,8 @@
 
 from typing import Any
 
+SAVE_CHECKPOINT = "_save_checkpoint"  # Of Trainer
+
 
 def attention_of(config: Any) -> str:
     return str(config._attn_implementation)

@@ -9,14 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from grpo_runtime.rewards.model import RewardModel
-from grpo_runtime.rewards.turns import TURNS_KEYWORD
 
 from ..api.job import TrainedSample
 from ..private.hooks import Hook, around
-from ..trace.format import Draw, Rewarded, Sampled, Step, Trained
+from ..trace.format import NOT_COLUMNS, Draw, Rewarded, Sampled, Step, Trained
 from ..trace.values import as_data
 
-NOT_COLUMNS = (TURNS_KEYWORD, "environments")
 RewardCall = tuple[Callable[..., Any], dict[str, Any]]  # A function and its arguments
 
 

@@ -47,9 +47,9 @@ class AfterImport(MetaPathFinder):
         return spec
 
 
-class Session:
-    def __init__(self, folder: str, steps: int, copy_base: bool) -> None:
-        self.folder, self.steps, self.copy_base, self.has_begun = Path(folder), steps, copy_base, False
+class ScriptRun:
+    def __init__(self, folder: str, steps: int, **keeping: Any) -> None:
+        self.folder, self.steps, self.keeping, self.has_begun = Path(folder), steps, keeping, False
 
     def patch(self, trainer_class: Any) -> None:
         train = trainer_class.train
@@ -68,7 +68,7 @@ class Session:
         from .recorder import FirstSteps, Keeping, Recorder
 
         self.has_begun = True
-        Recorder(trainer, self.folder, FirstSteps(self.steps, stop), Keeping(copy_base=self.copy_base))
+        Recorder(trainer, self.folder, FirstSteps(self.steps, stop), Keeping(**self.keeping)).view.stop_saving()
 
 
 def stop() -> None:
@@ -80,6 +80,6 @@ def stop() -> None:
 
 if __name__ == "__main__":
     settings, *sys.argv[:] = sys.argv[1:]
-    sys.meta_path.insert(0, AfterImport(Session(**json.loads(settings)).patch))
+    sys.meta_path.insert(0, AfterImport(ScriptRun(**json.loads(settings)).patch))
     sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -123,7 +123,8 @@ class TrlStep:
                 self.notes.draw.sampled.append(Sampled(prompt_ids=prompt, ids=ids, log_probs=log_probs))
 
     def note_inputs_of_models(self, rows: Any, prompts: Any, completions: Any, ids: Any) -> None:
-        arguments = {"prompts": prompts, "completions": completions, "completion_ids": ids}
+        arguments = {name: [row.get(name) for row in rows] for name in rows[0] if name != "prompt"}
+        arguments |= {"prompts": prompts, "completions": completions, "completion_ids": ids}
         for name, model in zip(self.names, self.trainer.reward_funcs, strict=True):
             if isinstance(model, nn.Module):
                 self.model_entries[name] = self.notes.given_to_reward(name, None, arguments)

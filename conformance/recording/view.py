@@ -10,10 +10,12 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ..api.tensors import full_tensor, unwrapped_name
+from ..private.transformers import SAVE_CHECKPOINT
 from ..trace.format import Hyperparameters
 from .notes import Notes
 
 STATE = ("exp_avg", "exp_avg_sq", "step")
+SAVING = (SAVE_CHECKPOINT, "save_checkpoint", "save_model", "push_to_hub")
 State = dict[str, dict[str, Tensor]]  # By its kind, and then by weight
 
 
@@ -43,6 +45,12 @@ class TrainerView(ABC):
     @abstractmethod
     def watch(self, stack: ExitStack, notes: Notes) -> None:
         """Listen to one step. Closing the stack completes the notes."""
+
+    def stop_saving(self) -> None:
+        """For a run that will be cut short. A checkpoint would push real ones out of `save_total_limit`."""
+        for owner in filter(None, [self.trainer, getattr(self.trainer, "loop", None)]):
+            for name in (name for name in SAVING if hasattr(owner, name)):
+                setattr(owner, name, lambda *_, **__: None)
 
     @property
     def model(self) -> Any:

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT = 1
+# A trainer passes rewards its own values under these names.
+NOT_COLUMNS = ("assistant_turns", "environments", "trainer_state", "log_extra", "log_metric")
 Token = Annotated[int, Field(ge=0)]
 Row = dict[str, Any]
 
@@ -62,7 +64,8 @@ class Sampled(Record):
 
 
 class Rewarded(Record):
-    given: dict[str, Any]  # This completion's item of each list that the function was called with
+    # This completion's item of each list that the function was called with. If `prompts` is there, all must be.
+    given: dict[str, Any]
     value: float | None
     alone: float | None = None  # What a reward model gives this text without padding
 

@@ -48,7 +48,7 @@ def leak_in(answers: Mapping[str, str]) -> str:
     if not leaking:
         return ""
     return (
-        f"{len(leaking)} of {len(answers)} prompts hold their own answer, such as {answers[leaking[0]]!r:.80} in "
+        f"{len(leaking)} of {len(answers)} prompts hold their own answer, such as {answers[leaking[0]][-80:]!r} in "
         f"{leaking[0][-160:]!r}. Unless the task is to find it there, the model can score by copying."
     )
 

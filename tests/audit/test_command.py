@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from helpers import evidence
 
 from conformance.fixtures.models import saved_model
 from grpo_cli.audit import main
@@ -22,8 +21,9 @@ assert __name__ == "__main__" and sys.argv[2:] == ["--json", "--", "a b"], sys.a
 def reward(completion_ids, **_):
     return [sum(ids) % 7 for ids in completion_ids]
 
-rows = Dataset.from_list([{{"prompt": "w9 " * (n + 1)}} for n in range(8)])
+rows = Dataset.from_list([{{"prompt": "w9 " * (n + 1), "answer": n}} for n in range(8)])
 options = dict(num_generations=4, per_device_train_batch_size=4, max_completion_length=5, learning_rate=0.01)
+options.update(save_strategy="steps", save_steps=1, save_total_limit=1)
 config = Config(output_dir="run", use_cpu=True, bf16=False, max_steps=1000, **options)
 trainer = Trainer(sys.argv[1], reward, config, rows, peft_config=LoraConfig(target_modules="all-linear"))
 {before}
@@ -47,11 +47,11 @@ def run_of(tmp_path, module="trl", before=""):
     return ["--run", "my train.py", saved_model(Model())[0], "--json", "--", "a b"]
 
 
-@pytest.mark.parametrize("module", ["trl", "reference", evidence("neuron_impl")])
+@pytest.mark.parametrize("module", ["trl", "reference", "neuron_impl"])
 def test_an_unchanged_script_is_recorded_stopped_and_judged(module, tmp_path, capsys):
     assert main(["--steps=2", "--json=a.json", "--html=a.html", *run_of(tmp_path, module)]) == 0
     assert "The run is right in steps 1, 2." in capsys.readouterr().out
-    assert not (tmp_path / "saved").exists()
+    assert not [*tmp_path.glob("saved"), *tmp_path.glob("run/checkpoint*")]
     assert "What is being taught" in (tmp_path / "a.html").read_text()
     assert main(["grpo-trace", "--json=b.json"]) == 0
     first, again = (json.loads((tmp_path / name).read_text()) for name in ("a.json", "b.json"))
@@ -59,7 +59,8 @@ def test_an_unchanged_script_is_recorded_stopped_and_judged(module, tmp_path, ca
 
 
 def test_a_wrong_run_exits_1(tmp_path, capsys):
-    assert main(["--steps=1", *run_of(tmp_path, before=TOO_LARGE)]) == 1
+    assert main(["--steps=1", "--no-try-answers", *run_of(tmp_path, before=TOO_LARGE)]) == 1
+    assert not json.loads((tmp_path / "grpo-trace/step-1.json").read_text())["answer_trials"]
     assert "It first differs at `gradient`, in step 1." in capsys.readouterr().out
 
 
@@ -89,6 +90,7 @@ def test_trl_on_two_processes_under_torchrun(tmp_path):
         ("pass", ["--run", "other.py"], "There is no script other.py"),
         ("pass", [".", "--run", "s.py"], "Give --run a new folder"),
         ("pass", ["--json=s.py", "--run", "s.py"], "must be different files"),
+        ("pass", [".", "--base=./gone"], "There is no folder ./gone, for --base"),
         ("pass", ["s.py"], "To record a script, use --run"),
         ("pass", [".", "--json=trace.json"], "among the files of the trace"),
     ],

@@ -93,6 +93,12 @@ def test_shares_and_the_correlation_with_length(tmp_path):
     assert any("teaches longer replies" in each for each in audit.warnings)
 
 
+def test_options_that_stop_all_learning(tmp_path):
+    options = {"learning_rate": 0, "max_completion_length": 2, "mask_truncated_completions": True}
+    warned = " ".join(audited(trl_trainer(options), tmp_path / "trace").warnings)
+    assert "learning_rate is 0" in warned and "mask_truncated_completions leaves those out" in warned
+
+
 def test_truncation_and_a_doubled_special_token(tmp_path):
     trainer = trl_trainer({"max_completion_length": 2})
     bos = trainer.processing_class.bos_token

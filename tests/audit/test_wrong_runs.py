@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import pytest
+import torch
 import trl
 from auditing import assert_right, assert_wrong, audit_of, audit_of_a_case, audited, trl_trainer
-from helpers import neuron_trainer, reference_trainer
+from helpers import neuron_trainer, reference_trainer, varied
 from transformers import TrainerCallback
 from trl_faults import (
     FromTheFirstReply,
@@ -53,6 +54,7 @@ WITH_REAL_INPUTS = [
     (HalfTheSchedule, "sampler=plain,epochs=counted,schedule=linear", "update", "schedule"),
     # TRL's own
     (trl.GRPOTrainer, "sampler=plain,family=gpt2", "log-probs", "left padding"),
+    (trl.GRPOTrainer, "sampler=plain,adapter=pissa,kl=0.2", "loss", "reference policy is not"),
     (trl.GRPOTrainer, "sampler=plain,checkpoint=min-p", "sampling", "min_p=0.9"),
 ]
 
@@ -130,6 +132,11 @@ class StopTokenMasked(trl.GRPOTrainer):
         return batch
 
 
+class WithholdsAColumn(trl.GRPOTrainer):
+    def _calculate_rewards(self, rows, *others):
+        return super()._calculate_rewards([{"prompt": row["prompt"]} for row in rows], *others)
+
+
 class ForgetsMoments(trl.GRPOTrainer):
     def training_step(self, *args):
         for state in self.optimizer.state.values():
@@ -158,18 +165,48 @@ class LogsAnotherReward(trl.GRPOTrainer):
 
 
 @pytest.mark.parametrize(
-    ("trainer_class", "stage"),
+    ("trainer_class", "stage", "words"),
     [
-        (OtherAdvantages, "advantages"),
-        (StopTokenMasked, "masks"),
-        (KeepsGradients, "gradient"),
-        (OtherBetas, "optimizer state"),
-        (ForgetsMoments, "update"),
-        (LogsAnotherReward, "metrics"),
+        (OtherAdvantages, "advantages", "given to other completions"),
+        (WithholdsAColumn, "rewards", "not given the column `answer`"),
+        (StopTokenMasked, "masks", ""),
+        (KeepsGradients, "gradient", "not zeroed"),
+        (OtherBetas, "optimizer state", "second moment"),
+        (ForgetsMoments, "update", ""),
+        (LogsAnotherReward, "metrics", "reward is"),
     ],
 )
-def test_a_fault_in_a_step(trainer_class, stage, tmp_path):
-    assert_wrong(audited(trl_trainer(cls=trainer_class), tmp_path / "trace"), stage)
+def test_a_fault_in_a_step(trainer_class, stage, words, tmp_path):
+    assert_wrong(audited(trl_trainer(cls=trainer_class), tmp_path / "trace"), stage, words)
+
+
+@pytest.mark.parametrize("factor", [0, -1, 1])
+def test_the_step_of_weights_in_bf16(factor, tmp_path):
+    class Rescale(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            self.before = [each.detach().clone() for each in model.parameters()]
+
+        def on_optimizer_step(self, *_, model, **__):
+            for weight, before in zip(model.parameters(), self.before, strict=True):
+                weight.data = (before + factor * (weight.float() - before)).to(before)
+
+    trainer = trl_trainer({"learning_rate": 1e-5}, model=build_model(Model()).bfloat16(), callbacks=[Rescale()])
+    audit = audited(trainer, tmp_path / "trace")
+    assert_right(audit) if factor == 1 else assert_wrong(audit, "update")
+
+
+def test_an_optimizer_that_lacks_some_weights(tmp_path):
+    model = build_model(Model())
+    trainer = trl_trainer(model=model, optimizers=(torch.optim.AdamW(model.lm_head.parameters()), None))
+    assert_wrong(audited(trainer, tmp_path / "trace"), "update", "are not in the optimizer")
+
+
+def test_a_reward_that_edits_what_the_next_is_given(tmp_path):
+    def editing(completions, **_):
+        completions[:] = [text + "!" for text in completions]
+        return list(range(len(completions)))
+
+    assert_wrong(audited(trl_trainer(reward=[editing, varied]), tmp_path / "trace"), "rewards", "'editing' before it")
 
 
 def test_weights_that_change_between_steps(tmp_path):
