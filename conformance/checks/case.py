@@ -18,6 +18,7 @@ from ..api.results import Crash, Finding, Mismatch, NotChecked, ScenarioError
 from ..compare.controls import WIDEST_BOUNDS, jump_within
 from ..compare.diagnosis import diagnose
 from ..compare.inputs import input_findings
+from ..compare.spread import Spread
 from ..compare.stages import Comparison, comparison_for, flattened
 from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
@@ -180,13 +181,25 @@ def meets_a_threshold(
     failure: Finding, run: Run, declaration: Declaration, comparison: Comparison, found: Observation
 ) -> bool:
     """Whether a nudge makes the oracle's own update jump, by something like as much as the subject's is off."""
-    if failure.stage not in ("loss", "gradient", "update") or comparison.precision != "fp32":
+    if failure.stage not in ("loss", *BY_TENSOR, "metrics") or comparison.precision != "fp32":
         return False
-    return (
-        1
-        < comparison.excess(found.update, len(found.steps))
-        < 10 * jump_within(NEAR, run, declaration, comparison, found)
-    )
+    excess = comparison.excess(found.update, len(found.steps))
+    if excess <= 1:
+        return rounding_has_jumped(comparison.spread)
+    return failure.stage != "metrics" and excess < 10 * jump_within(NEAR, run, declaration, comparison, found)
+
+
+def rounding_has_jumped(spread: Spread) -> bool:
+    """Whether the oracle's own run in fp32 crosses one. The update's bound then allows for that, and no other does."""
+
+    def gap(index: int) -> float:
+        def update(observation: Observation) -> torch.Tensor:
+            return flattened(spread.update(observation, index).values())
+
+        return spread.gap(update) / size if (size := update(spread.exact).norm().item()) else 0
+
+    gaps = list(filter(None, map(gap, range(len(spread.exact.steps)))))
+    return bool(gaps) and max(gaps) > max(100 * min(gaps), 1e-3)
 
 
 def controls_of(case: Case, run: Run, declaration: Declaration, draw: int, found: Observation) -> dict[str, Run]:

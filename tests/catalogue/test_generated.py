@@ -126,6 +126,12 @@ def test_a_draw_without_an_advantage_is_no_verdict():
     assert result.status == "pass", result.message
 
 
+@pytest.mark.evidence
+def test_tokens_that_tie_at_the_entropys_quantile_are_no_verdict():
+    result = judge(scenario_named("explored/1-413"), TrlSubject())
+    assert result.status == "pass", result.message
+
+
 def test_a_crash_is_shrunk_too():
     result = judge(MIX, Changed(lambda job: 1 / (job.options["num_generations"] - 3)))
     assert (result.status, result.stage, result.details["smallest"]) == ("error", "run", "group=3")
