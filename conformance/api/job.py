@@ -26,6 +26,7 @@ class TrainedSample:
     completion_ids: Sequence[int]
     advantage: float | Sequence[float] | None = None  # Or one for each token
     log_probs: Sequence[float] | None = None
+    old_log_probs: Sequence[float] | None = None  # Under the policy that sampled it. Only an audit compares these.
 
 
 @dataclass

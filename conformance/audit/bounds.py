@@ -78,7 +78,8 @@ def whole_findings(stage: Stage, what: str, sums: Sums, options: Mapping[str, An
     bound, cause = sums.bound(GAPS_ALLOWED), sums.cause(options)
     finding = Finding(stage, sums.relative(sums.error), bound, f"{what} {sums.described()}.", cause=cause)
     if bound > TOO_COARSE and sums.exact:
-        finding.not_checked = {stage: f"{COARSE} that an error under {bound:.0%} may pass."}
+        error = f"an error under {bound:.0%}" if bound < 2 else "almost any error"
+        finding.not_checked = {stage: f"{COARSE} that {error} may pass."}
     yield finding
 
 

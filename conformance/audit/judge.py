@@ -17,7 +17,14 @@ from .learning import Learning
 from .ledger import TOO_COARSE, CannotJudge, Ledger, agreed, differs
 from .membership import RolloutInUse
 from .model import RecordedModel
-from .objective import Member, Objective, advantage_findings, log_prob_findings, rollout_metric_findings
+from .objective import (
+    Member,
+    Objective,
+    advantage_findings,
+    log_prob_findings,
+    old_log_prob_findings,
+    rollout_metric_findings,
+)
 from .optimizer import Update, continuity_findings
 from .options import config_for, for_patterns, lacking
 from .order import Order
@@ -152,7 +159,7 @@ class Judge:
                     else:
                         members.append(Member(sample, rollout, row))
                 share = 1 / len(step.micro_batches) / len(of_ranks)
-                parts.append((rollout, Part(None, [row for row in rows if row is not None], share, index)))
+                parts.append((rollout, Part(None, [row for row in rows if row is not None], share, index, samples)))
         ledger.add([agreed("masks", "The sampled tokens are those that are trained on.")])
         return members, parts
 
@@ -213,6 +220,10 @@ class Judge:
             )
         with self.judging("log-probs"):
             ledger.add(log_prob_findings(members, self.scorer, self.options, self.tokenizer) if self.scorer else ())
+            ledger.add(old_log_prob_findings(members, self.options) if self.scorer else ())
+        judged, is_noisy = ledger.of_step("log-probs"), bool(step.dropout or (self.scorer and not self.scorer.is_fp32))
+        for replay in self.replays.values():
+            replay.takes_ratios = is_noisy and judged is not None and not judged.fails
         with self.judging("loss"):
             if "loss" in ledger.blocked:
                 return

@@ -194,7 +194,7 @@ def reward_warnings(reward: Reward, values_PG: Tensor, rewards: int) -> Iterator
         if reward.answer_scores and best and len(scored):
             yield (
                 f"The reward {name} gave every completion {reward.mean:g}, so it teaches nothing yet. It gives "
-                f"{best.right:g} to {best.completion[-80:]!r} and {best.wrong} to a wrong answer, "
+                f"{best.right:g} to {best.completion[-80:]!r} and {best.wrong or 0:g} to a wrong answer, "
                 "so it can tell them apart."
             )
         else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -47,6 +47,10 @@ class Member:
     def log_probs(self, scorer: Scorer, precision: Precision) -> Tensor:
         found_T = scorer.scores(self.key, precision).log_probs_T
         return found_T[self.rollout.exact.mask_BT[self.row, : len(found_T)]].double()
+
+    def old_log_probs(self, precision: Precision) -> Tensor:
+        rollout = getattr(self.rollout, precision)
+        return rollout.old_log_probs_BT[self.row][rollout.mask_BT[self.row]].double()
 
 
 def advantage_findings(members: list[Member], options: Mapping[str, Any], tokenizer: Any) -> Iterator[Finding]:
@@ -106,6 +110,19 @@ def log_prob_findings(
         yield finding
 
 
+def old_log_prob_findings(members: list[Member], options: Mapping[str, Any]) -> Iterator[Finding]:
+    members = [each for each in members if each.rollout.has_log_probs and each.sample.old_log_probs]
+    if any(len(each.sample.old_log_probs or ()) != len(each.sample.completion_ids) for each in members):
+        yield differs("log-probs", "A completion has another number of old log-probs than of tokens.")
+    elif members:
+        found = [torch.tensor(each.sample.old_log_probs, dtype=torch.float64) for each in members]
+        exact, rounded = ([each.old_log_probs(precision) for each in members] for precision in ("exact", "rounded"))
+        sums = Sums.of(*map(torch.cat, (found, exact, rounded)))
+        for finding in whole_findings("log-probs", "The vector of old log-probs", sums, options):
+            finding.cause = finding.cause or "They are not those of the policy that sampled, as it scores in training."
+            yield finding
+
+
 @dataclass
 class Objective:
     """The loss and the gradient of a step."""
@@ -122,8 +139,7 @@ class Objective:
         cls, step: Step, replays: dict[str, Replay], parts: list[tuple[RolloutInUse, Part]], options: Any
     ) -> "Objective":
         exact, rounded = (
-            [Part(getattr(rollout, kind), part.rows, part.share, part.micro_batch) for rollout, part in parts]
-            for kind in ("exact", "rounded")
+            [replace(part, rollout=getattr(rollout, kind)) for rollout, part in parts] for kind in ("exact", "rounded")
         )
         scorer = replays["exact"].scorer
         assert scorer

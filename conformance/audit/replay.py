@@ -16,6 +16,7 @@ from ..fixtures.observation import Sequences
 from ..oracle import load as oracle
 from ..oracle.rounding import has_sequence_ratios
 from ..oracle.trainer import OracleTrainer, Variant
+from ..trace.format import Trained
 from .ledger import CannotJudge
 from .sampling import kept_log_mass
 from .scoring import Precision, Scorer, Scores
@@ -31,6 +32,7 @@ class Part:
     rows: list[int]
     share: float  # Of the step's loss
     micro_batch: int
+    samples: list[Trained]  # As the trainer had them
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Replay(OracleTrainer):
         self.scorer: Scorer | None = None  # Without one every log-prob is 0, which is enough for most advantages.
         self.draws: list[list[Any]] = []
         self.entropy_coef = 0.0
+        self.takes_ratios = False  # From the trainer's log-probs, once those have been found right
 
     def replayed(self, draws: list[list[Any]], reward_names: list[str], stop_ids: set[int]) -> Any:
         """The rollout that is made of these draws. It takes more than one only under dynamic sampling."""
@@ -107,9 +110,16 @@ class Replay(OracleTrainer):
             token_advantages_BT=batch.token_advantages_BT,
             kept_fraction=batch.kept_fraction,
         )
+        if self.has_ratios(part):
+            take_ratios(inputs, part.samples)
         return inputs, [
             (tuple(prompt), tuple(ids)) for prompt, ids in zip(batch.prompt_ids, batch.completion_ids, strict=True)
         ]
+
+    def has_ratios(self, part: Part) -> bool:
+        return self.takes_ratios and all(
+            not each.completion_ids or (each.log_probs and each.old_log_probs) for each in part.samples
+        )
 
     def differentiated(self, inputs: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The loss, and its gradient by the log-probs and by the entropies."""
@@ -155,7 +165,9 @@ class Replay(OracleTrainer):
         for part in parts:
             (inputs, rows), (other, _) = self.inputs_for(part), rounded.inputs_for(part)
             loss, (middle_BT, _) = self.differentiated(inputs)
-            (up, (up_BT, _)), (down, (down_BT, _)) = map(self.differentiated, self.nudged(inputs, other))
+            (up, (up_BT, _)), (down, (down_BT, _)) = map(
+                self.differentiated, self.nudged(inputs, other, self.has_ratios(part))
+            )
             jump_BT = up_BT + down_BT - 2 * middle_BT
             largest_BT = torch.stack([up_BT, down_BT, middle_BT]).abs().amax(dim=0)
             jump_BT = torch.where(
@@ -170,7 +182,7 @@ class Replay(OracleTrainer):
         assert self.scorer
         return self.scorer.scores(row, self.precision)
 
-    def nudged(self, inputs: Any, rounded: Any) -> Iterator[Any]:
+    def nudged(self, inputs: Any, rounded: Any, has_ratios: bool) -> Iterator[Any]:
         """Both ways, by a few times what rounding does to each value."""
         mask_BT, config = inputs.mask_BT, self.args
 
@@ -190,8 +202,24 @@ class Replay(OracleTrainer):
         if inputs.sampler_log_probs_BT is not None:
             is_summed = vars(config)["vllm_importance_sampling_mode"].startswith("seq")
             sizes["sampler_log_probs_BT"] = -size("log_probs_BT", is_summed)
+        sizes = {"entropy_BT": sizes["entropy_BT"]} if has_ratios else sizes
         for sign in (1, -1):
             yield replace(inputs, logged={}, **{name: getattr(inputs, name) + sign * by for name, by in sizes.items()})
+
+
+def take_ratios(inputs: Any, samples: list[Trained]) -> None:
+    """In 16 bits a ratio is off by about the clip range, so only the trainer knows which tokens it clipped."""
+
+    def spread_out(values: list[float]) -> Tensor:
+        return torch.zeros_like(inputs.log_probs_BT).masked_scatter(
+            inputs.mask_BT, inputs.log_probs_BT.new_tensor(values)
+        )
+
+    given_BT = spread_out([value for each in samples for value in each.log_probs or ()])
+    shift_BT = inputs.log_probs_BT - given_BT
+    inputs.old_log_probs_BT = spread_out([value for each in samples for value in each.old_log_probs or ()]) + shift_BT
+    if inputs.sampler_log_probs_BT is not None:
+        inputs.sampler_log_probs_BT = inputs.sampler_log_probs_BT + shift_BT
 
 
 def has_sequence_ratios_in(config: Any) -> bool:

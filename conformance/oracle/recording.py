@@ -18,7 +18,7 @@ def samples_in(batch: Any, scored: Iterable[tuple[list[int], list[int]]]) -> Ite
         if (by_token_BT := getattr(batch, "token_advantages_BT", None)) is not None:  # An older fork has none.
             advantage = by_token_BT[row][mask_T].tolist()
         counted, log_probs = list(compress(tokens, mask_T.tolist())), batch.log_probs_BT[row][mask_T].tolist()
-        yield TrainedSample(prompt, counted, advantage, log_probs)
+        yield TrainedSample(prompt, counted, advantage, log_probs, batch.old_log_probs_BT[row][mask_T].tolist())
 
 
 def recording(trainer_class: type) -> Any:

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import compress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from neuron_impl.parallel.manual_tp_fsdp import ManualPlacement
+from neuron_impl.training.device_batch import trajectories_of, unpack
 from neuron_impl.training.step import chunks_of
 
-from ..api.job import numbers_in
+from ..api.job import TrainedSample, numbers_in
 from ..private.hooks import after, before
 from ..subjects.neuron import samples_of
 from ..trace.format import Sampled
@@ -56,11 +59,11 @@ class NeuronView(TrainerView):
 
     def watch(self, stack: ExitStack, notes: Notes) -> None:
         trainer, generator, safely = self.trainer, self.trainer.generator, notes.safely
-        size, trained, last_update = trainer.args.micro_batch_size, list[Any](), trainer.last_update
+        size, batches, last_update = trainer.args.micro_batch_size, list[Any](), trainer.last_update
 
         def begin_draw(examples: list[Any], *_: Any) -> None:
             rows = [row for row in examples for _ in range(generator.group_size)] if self.is_rank_zero else []
-            notes.begin_draw(rows, len(trained) // size, is_episodes=bool(generator.rollout_func))
+            notes.begin_draw(rows, len(trajectories_of(batches)) // size, is_episodes=bool(generator.rollout_func))
 
         def note_sampled(completions: Any, prompt_ids: Any, _: Any) -> None:
             if trainer.ranks.is_tp_leader:
@@ -76,8 +79,9 @@ class NeuronView(TrainerView):
                 )
 
         def finish() -> None:
-            if self.is_rank_zero and trainer.last_update is not last_update:
-                for samples in chunks_of(samples_of(trainer.last_update), size):
+            trained = with_old_log_probs(trainer, batches) if trainer.last_update is not last_update else []
+            if self.is_rank_zero and trained:
+                for samples in chunks_of(trained, size):
                     notes.add_micro_batch(samples)
                 of_rollout = trainer.loop.rollouts.latest_metrics if len(notes.step.draws) == 1 else {}
                 notes.step.log = numbers_in(of_rollout | trainer.last_update.metrics)
@@ -87,5 +91,14 @@ class NeuronView(TrainerView):
         after(stack, generator, "sampler", safely(note_sampled))
         after(stack, generator, "serve", safely(note_served))
         after(stack, generator, "sample_shard", safely(note_episodes))
-        before(stack, trainer.updater, "weigh_by_entropy", lambda batch, *_: trained.extend(batch.trajectories))
+        before(stack, trainer.updater, "weigh_by_entropy", lambda batch, *_: batches.append(batch))
         watch_rewards(stack, trainer.rewards, notes)
+
+
+def with_old_log_probs(trainer: Any, batches: list[Any]) -> list[TrainedSample]:
+    """Every rank calls this."""
+    samples = samples_of(update := trainer.last_update)
+    old = trainer.updater.backend.download([[row.old_log_probs_T for row in batch.rows] for batch in batches])
+    old_BT: Any = unpack(batches, old)
+    triples = zip(samples, update.samples, old_BT.tolist(), strict=True)
+    return [replace(sample, old_log_probs=list(compress(values, each.counted))) for sample, each, values in triples]

@@ -89,6 +89,7 @@ class Trained(Record):
     completion_ids: list[Token]
     advantage: float | list[float] | None = None
     log_probs: list[float] | None = None
+    old_log_probs: list[float] | None = None
 
 
 class Hyperparameters(Record):

@@ -89,6 +89,30 @@ def test_a_gradient_a_tenth_too_large_in_bf16(tmp_path):
     assert_wrong(audited(trainer, tmp_path / "trace"), "gradient")
 
 
+def test_a_gradient_that_is_too_large_only_off_policy_in_bf16(tmp_path):
+    class Later(Scaled):
+        factor = property(lambda self: 1 + 0.2 * self.state.global_step)
+
+    model = build_model(Model())
+    model.lm_head.weight.data *= 5  # Logits of a real size, which bf16 rounds coarsely
+    audit = audited(
+        trl_trainer({"bf16": True, "num_iterations": 2, "learning_rate": 1e-3}, model=model, cls=Later),
+        tmp_path / "trace",
+    )
+    assert_wrong(audit, "gradient")
+    assert audit.first_difference.step == 2
+
+
+def test_old_log_probs_of_the_wrong_policy(tmp_path):
+    class Rescores(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            return batch | {"old_per_token_logps": batch["old_per_token_logps"].roll(1, dims=0)}
+
+    trainer = trl_trainer({"bf16": True, "num_iterations": 2}, cls=Rescores)
+    assert_wrong(audited(trainer, tmp_path / "trace"), "log-probs", "old log-probs")
+
+
 def test_a_factor_is_named(tmp_path):
     trainer = trl_trainer({"gradient_accumulation_steps": 3}, cls=type("Summed", (Scaled,), {"factor": 3}))
     assert_wrong(audited(trainer, tmp_path / "trace"), "gradient", "gradient_accumulation_steps")

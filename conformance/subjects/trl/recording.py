@@ -99,7 +99,13 @@ def samples_of(batch: MicroBatch) -> list[TrainedSample]:
         # TRL trims a micro-batch's columns, but not those of advantages for each token.
         advantage = advantages_T.item() if advantages_T.numel() == 1 else advantages_T[counted].tolist()
         log_probs = log_probs_in(rows, prompt + completion, [len(prompt) + position for position in counted])
-        samples.append(TrainedSample(prompt, [completion[position] for position in counted], advantage, log_probs))
+        old_BT: Any = inputs.get("old_per_token_logps")
+        old = (
+            old_BT[index, counted].tolist()
+            if getattr(old_BT, "shape", None) == inputs["completion_ids"].shape
+            else None
+        )
+        samples.append(TrainedSample(prompt, [completion[position] for position in counted], advantage, log_probs, old))
     return samples
 
 
