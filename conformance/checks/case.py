@@ -20,6 +20,7 @@ from ..compare.diagnosis import diagnose
 from ..compare.inputs import input_findings
 from ..compare.spread import Spread
 from ..compare.stages import Comparison, comparison_for, flattened
+from ..fixtures.dataset import recorded_prompts
 from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
 from .parity import describe_update, require_order
@@ -112,6 +113,8 @@ class CaseCheck:
         if run.live and any(tokens[-1] == PAD for step in found.rewarded for _, tokens in step):
             failure = None if failures[0].stage == "metrics" else failures[0]  # That is enough to change the log.
             raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.", failure)
+        if failures[0].stage == "masks" and has_rows_that_look_alike(run):
+            raise Doubt("Two rows are cut to the same prompt, so the order of the shuffle cannot be followed.")
         if all(each.excess < WITHIN_LUCK[comparison.precision] for each in failures):
             raise Doubt("Its difference may be rounding.", failures[0])
         if meets_a_threshold(failures[0], scenario.run, declaration, comparison, found):
@@ -142,6 +145,11 @@ def metrics_of(run: Run, exact: Observation, ignored: Collection[str]) -> tuple[
     if run.algorithm == "rloo" or run.live:  # A group is flat before RLOO's KL or after, and by chance if sampled.
         names = [name for name in names if name != "frac_reward_zero_std"]
     return tuple(names)
+
+
+def has_rows_that_look_alike(run: Run) -> bool:
+    prompts = [each.ids for each in recorded_prompts(run)]
+    return bool(run.options.get("shuffle_dataset")) and len(set(prompts)) < len(prompts)
 
 
 def is_still(observation: Observation) -> bool:

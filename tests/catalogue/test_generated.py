@@ -120,15 +120,22 @@ def test_a_failure_is_shrunk_to_the_values_that_matter_and_reruns():
     assert table_row(replace(result, scenario="explored/0-1"), [result]).endswith("as explored/0-0")
 
 
-def test_a_draw_without_an_advantage_is_no_verdict():
-    case = "group=2,passes=2,epochs=wrapping,seed=3407,reward=unscored,second_reward=partial,advantages=batch,kl=0.2"
-    result = judge(scenario_named(f"case/family=granite,thinking=text,{case}"), TrlSubject())
+NO_ADVANTAGE = "group=2,passes=2,epochs=wrapping,seed=3407,reward=unscored,second_reward=partial,advantages=batch"
+BY_CHANCE = {
+    "no advantage": f"case/family=granite,thinking=text,{NO_ADVANTAGE},kl=0.2",
+    "equal completions": "case/thinking=special,group=16,batches=two-steps,correction=sequence_mask",
+    "ties at the entropy's quantile": "explored/1-413",
+}
+
+
+@pytest.mark.parametrize("name", BY_CHANCE.values(), ids=BY_CHANCE)
+def test_what_the_data_has_by_chance_is_no_fault(name):
+    result = judge(scenario_named(name), TrlSubject())
     assert result.status == "pass", result.message
 
 
-@pytest.mark.evidence
-def test_tokens_that_tie_at_the_entropys_quantile_are_no_verdict():
-    result = judge(scenario_named("explored/1-413"), TrlSubject())
+def test_rows_that_are_cut_to_one_prompt_are_no_fault():
+    result = judge(scenario_named("case/prompts=tools,prompt_limit=protected,order=shuffled"), REFERENCE)
     assert result.status == "pass", result.message
 
 
