@@ -5,8 +5,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-import torch
-
 from scenarios.generated.axes import AXES
 from scenarios.generated.cases import Case, without
 from scenarios.generated.runs import run_of
@@ -15,14 +13,13 @@ from scenarios.vocabulary import PAD
 
 from ..api.declaration import Declaration
 from ..api.results import Crash, Finding, Mismatch, NotChecked, ScenarioError
-from ..compare.controls import WIDEST_BOUNDS, jump_within
+from ..compare.controls import WIDEST_BOUNDS
 from ..compare.diagnosis import diagnose
 from ..compare.inputs import input_findings
-from ..compare.spread import Spread
-from ..compare.stages import Comparison, comparison_for, flattened
-from ..fixtures.dataset import recorded_prompts
+from ..compare.stages import Comparison, comparison_for, flattened, update_error
 from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
+from .chance import BY_TENSOR, has_flat_scores, has_rows_that_look_alike, is_still, meets_a_threshold
 from .parity import describe_update, require_order
 from .precision import in_precision
 from .sampling import check_sampled
@@ -31,9 +28,7 @@ DRAWS, MOST_DRAWS = 3, 8  # One that has no advantage does not count among the f
 NO_ADVANTAGE = "No completion has an advantage, so the weights do not move."
 # A bound rests on one run's rounding, which another's may pass by luck. It never does by this much.
 WITHIN_LUCK = {"fp32": 30, "bf16": 2}
-NEAR = 2e-5  # To a threshold. fp32 moves a log-prob by a tenth of this.
-NOISE = 1e-4
-BY_TENSOR = ("gradient", "update")
+NOISE, SLIGHT = 1e-4, 0.02  # Of an update
 COMPARED_ANYWAY = ("loss", "step", "reward")
 
 
@@ -115,6 +110,9 @@ class CaseCheck:
             raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.", failure)
         if failures[0].stage == "masks" and has_rows_that_look_alike(run):
             raise Doubt("Two rows are cut to the same prompt, so the order of the shuffle cannot be followed.")
+        is_slight = failures[0].stage == "advantages" and update_error(found, comparison.exact) < SLIGHT
+        if is_slight and has_flat_scores(run, comparison.exact):
+            raise Doubt("A reward model scores a group alike, and dividing by its spread enlarges the rounding.")
         if all(each.excess < WITHIN_LUCK[comparison.precision] for each in failures):
             raise Doubt("Its difference may be rounding.", failures[0])
         if meets_a_threshold(failures[0], scenario.run, declaration, comparison, found):
@@ -147,18 +145,6 @@ def metrics_of(run: Run, exact: Observation, ignored: Collection[str]) -> tuple[
     return tuple(names)
 
 
-def has_rows_that_look_alike(run: Run) -> bool:
-    prompts = [each.ids for each in recorded_prompts(run)]
-    return bool(run.options.get("shuffle_dataset")) and len(set(prompts)) < len(prompts)
-
-
-def is_still(observation: Observation) -> bool:
-    """Whether no step moves the weights by more than fp32 rounds them."""
-    updates = [observation.update(index) for index in range(len(observation.steps))]
-    size = flattened(observation.start[name] for name in updates[0]).norm()
-    return all(flattened(update.values()).norm() <= torch.finfo(torch.float32).eps * size for update in updates)
-
-
 def without_noise(findings: list[Finding], exact: Observation, found: Observation) -> list[Finding]:
     """A tensor that is 0, or only what is left of terms that cancel, has no size to take a bound from.
 
@@ -183,31 +169,6 @@ def closest_to_failing(findings: list[Finding], comparison: Comparison) -> Findi
     precision = {"precision": "bf16"} if comparison.precision == "bf16" else {}
     stages = list(dict.fromkeys(each.stage for each in findings))
     return replace(closest, message="", cause="", details={"stages": stages} | precision)
-
-
-def meets_a_threshold(
-    failure: Finding, run: Run, declaration: Declaration, comparison: Comparison, found: Observation
-) -> bool:
-    """Whether a nudge makes the oracle's own update jump, by something like as much as the subject's is off."""
-    if failure.stage not in ("loss", *BY_TENSOR, "metrics") or comparison.precision != "fp32":
-        return False
-    excess = comparison.excess(found.update, len(found.steps))
-    if excess <= 1:
-        return rounding_has_jumped(comparison.spread)
-    return failure.stage != "metrics" and excess < 10 * jump_within(NEAR, run, declaration, comparison, found)
-
-
-def rounding_has_jumped(spread: Spread) -> bool:
-    """Whether the oracle's own run in fp32 crosses one. The update's bound then allows for that, and no other does."""
-
-    def gap(index: int) -> float:
-        def update(observation: Observation) -> torch.Tensor:
-            return flattened(spread.update(observation, index).values())
-
-        return spread.gap(update) / size if (size := update(spread.exact).norm().item()) else 0
-
-    gaps = list(filter(None, map(gap, range(len(spread.exact.steps)))))
-    return bool(gaps) and max(gaps) > max(100 * min(gaps), 1e-3)
 
 
 def controls_of(case: Case, run: Run, declaration: Declaration, draw: int, found: Observation) -> dict[str, Run]:

@@ -21,6 +21,7 @@ from conformance.fixtures.models import saved_model
 from conformance.oracle.run import by_oracle
 from conformance.reporting.coverage import coverage_of, items_of
 from conformance.reporting.terminal import rerun_command, table_row
+from conformance.subjects import load_subject
 from conformance.subjects.reference import ReferenceSubject
 from conformance.subjects.trl.trainer import TrlSubject
 from scenarios.generated.axes import AXES
@@ -125,6 +126,7 @@ BY_CHANCE = {
     "no advantage": f"case/family=granite,thinking=text,{NO_ADVANTAGE},kl=0.2",
     "equal completions": "case/thinking=special,group=16,batches=two-steps,correction=sequence_mask",
     "ties at the entropy's quantile": "explored/1-413",
+    "a reward model's flat group": "explored/1-1421",
 }
 
 
@@ -134,8 +136,17 @@ def test_what_the_data_has_by_chance_is_no_fault(name):
     assert result.status == "pass", result.message
 
 
-def test_rows_that_are_cut_to_one_prompt_are_no_fault():
-    result = judge(scenario_named("case/prompts=tools,prompt_limit=protected,order=shuffled"), REFERENCE)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "prompts=tools,prompt_limit=protected,order=shuffled",
+        "group=7,evaluation=own-group,reward=unscored",
+        "thinking=text,tokenizer=adds-bos,truncated=masked,batches=two-steps,seed=3407,entropy_quantile=0.53",
+    ],
+    ids=["rows that are cut to one prompt", "an evaluation with no score", "tied entropies"],
+)
+def test_what_the_data_has_by_chance_is_no_fault_of_ours(case):
+    result = judge(scenario_named(f"case/{case}"), load_subject("eager"))
     assert result.status == "pass", result.message
 
 
