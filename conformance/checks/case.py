@@ -19,7 +19,7 @@ from ..compare.inputs import input_findings
 from ..compare.stages import Comparison, comparison_for, flattened, update_error
 from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
-from .chance import BY_TENSOR, has_flat_scores, has_rows_that_look_alike, is_still, meets_a_threshold
+from .chance import BY_TENSOR, has_rows_that_look_alike, has_zero_advantage, is_still, meets_a_threshold
 from .parity import describe_update, require_order
 from .precision import in_precision
 from .sampling import check_sampled
@@ -111,8 +111,9 @@ class CaseCheck:
         if failures[0].stage == "masks" and has_rows_that_look_alike(run):
             raise Doubt("Two rows are cut to the same prompt, so the order of the shuffle cannot be followed.")
         is_slight = failures[0].stage == "advantages" and update_error(found, comparison.exact) < SLIGHT
-        if is_slight and has_flat_scores(run, comparison.exact):
-            raise Doubt("A reward model scores a group alike, and dividing by its spread enlarges the rounding.")
+        are_clip_counts = all(each.stage == "metrics" and "clip_ratio" in each.message for each in failures)
+        if (are_clip_counts or (is_slight and "model" in run.rewards)) and has_zero_advantage(comparison.exact):
+            raise Doubt("An advantage that should be 0 is left to rounding.")
         if all(each.excess < WITHIN_LUCK[comparison.precision] for each in failures):
             raise Doubt("Its difference may be rounding.", failures[0])
         if meets_a_threshold(failures[0], scenario.run, declaration, comparison, found):

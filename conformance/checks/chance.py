@@ -63,6 +63,7 @@ def has_tied_entropies(run: Run, declaration: Declaration, comparison: Compariso
     return any(abs(one.log["loss"] + other.log["loss"] - 2 * exact.log["loss"]) > NEAR for one, other, exact in steps)
 
 
-def has_flat_scores(run: Run, exact: Observation) -> bool:
+def has_zero_advantage(exact: Observation) -> bool:
+    """In another trainer it is what rounding leaves, of either sign."""
     advantages = [sample.advantage for step in exact.steps for sample in step.samples or ()]
-    return "model" in run.rewards and any(isinstance(each, float) and abs(each) < 1e-6 for each in advantages)
+    return any(isinstance(each, float) and abs(each) < 1e-6 for each in advantages)

@@ -137,16 +137,17 @@ def test_what_the_data_has_by_chance_is_no_fault(name):
 
 
 @pytest.mark.parametrize(
-    "case",
+    "name",
     [
-        "prompts=tools,prompt_limit=protected,order=shuffled",
-        "group=7,evaluation=own-group,reward=unscored",
-        "thinking=text,tokenizer=adds-bos,truncated=masked,batches=two-steps,seed=3407,entropy_quantile=0.53",
+        "case/prompts=tools,prompt_limit=protected,order=shuffled",
+        "case/group=7,evaluation=own-group,reward=unscored",
+        "case/thinking=text,tokenizer=adds-bos,truncated=masked,batches=two-steps,seed=3407,entropy_quantile=0.53",
+        "explored/3-302",
     ],
-    ids=["rows that are cut to one prompt", "an evaluation with no score", "tied entropies"],
+    ids=["rows that are cut to one prompt", "an evaluation with no score", "tied entropies", "the sign of zero"],
 )
-def test_what_the_data_has_by_chance_is_no_fault_of_ours(case):
-    result = judge(scenario_named(f"case/{case}"), load_subject("eager"))
+def test_what_the_data_has_by_chance_is_no_fault_of_ours(name):
+    result = judge(scenario_named(name), load_subject("eager"))
     assert result.status == "pass", result.message
 
 
