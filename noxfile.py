@@ -133,6 +133,7 @@ def tests(session: nox.Session) -> None:
 def evidence(session: nox.Session) -> None:
     """Run everything that is too exhaustive for CI. This takes hours."""
     session.notify("tests", ["-m", "evidence"])
+    session.notify("conformance-cpu", ["-k", "generated"])
     session.notify("conformance-vllm", ["-k", SERVER_SCENARIOS])
     for release in TRL["releases"]:
         session.notify(f"conformance-trl({release})", [])
