@@ -196,14 +196,18 @@ def test_only_a_refusal_with_a_reason_is_unsupported(reason, status):
     assert result_of("objective/one-step", Unfinished).status == status
 
 
+NEWEST = "parsing router_loss reward_kinds"
+
+
 @pytest.mark.parametrize(
     ("version", "lacking"),
     [
-        ("0.21.0", "dapo cispo sapo luspo vespo batch_scaling env_mask correction"),
-        ("0.26.0.dev0", "luspo vespo env_mask correction"),
-        ("1.0.0rc1", "correction"),
-        ("1.17.0", "correction"),
-        ("1.17.1+fork", ""),
+        ("0.21.0", f"dapo cispo sapo luspo vespo batch_scaling env_mask correction {NEWEST}"),
+        ("0.26.0.dev0", f"luspo vespo env_mask correction {NEWEST}"),
+        ("1.0.0rc1", f"correction {NEWEST}"),
+        ("1.17.0", f"correction {NEWEST}"),
+        ("1.17.1+fork", NEWEST),
+        ("1.20.0", ""),
         ("0.0.3", ""),
         ("unknown", ""),
     ],
