@@ -7,8 +7,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -139,20 +139,33 @@ def declaration_from(name: str | None) -> Declaration | None:
     return declaration_of(load_subject(name))
 
 
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its settings are put back, since a trainer in the same process takes its progress bar from them."""
+    from transformers.utils import logging
+
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
+
+
 def judge(arguments: argparse.Namespace) -> int:
     declaration = declaration_from(arguments.trainer)
-    import transformers
-
     from conformance.audit import forms
     from conformance.audit.judge import Judge, Sources
     from conformance.audit.report import Audit
     from conformance.trace.folder import Trace
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    trace = Trace.open(arguments.folder)
-    judge = Judge(trace, Sources(arguments.base, arguments.checkpoint, arguments.device, declaration))
-    judge.run(lambda step: print(f"Judging step {step}...", file=sys.stderr, flush=True))
+    with quiet_transformers():
+        trace = Trace.open(arguments.folder)
+        judge = Judge(trace, Sources(arguments.base, arguments.checkpoint, arguments.device, declaration))
+        judge.run(lambda step: print(f"Judging step {step}...", file=sys.stderr, flush=True))
     audit = Audit.of(judge)
     with suppress(BrokenPipeError):  # The reports are still wanted.
         print(forms.text(audit), flush=True)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from helpers import evidence
 
 from conformance.fixtures.models import saved_model
 from grpo_cli.audit import main
@@ -47,7 +48,7 @@ def run_of(tmp_path, module="trl", before=""):
     return ["--run", "my train.py", saved_model(Model())[0], "--json", "--", "a b"]
 
 
-@pytest.mark.parametrize("module", ["trl", "reference", "neuron_impl"])
+@pytest.mark.parametrize("module", ["trl", evidence("reference"), evidence("neuron_impl")])
 def test_an_unchanged_script_is_recorded_stopped_and_judged(module, tmp_path, capsys):
     assert main(["--steps=2", "--json=a.json", "--html=a.html", *run_of(tmp_path, module)]) == 0
     assert "The run is right in steps 1, 2." in capsys.readouterr().out

@@ -48,7 +48,7 @@ def test_lora_in_bf16(make, tmp_path):
 
 CASES = [
     "sampler=top-p,prompts=history,thinking=special,template_options=no-thinking,family=qwen3,adapter=dora,kl=0.2",
-    "sampler=plain,loss=rloo,prompts=tools,family=qwen2,batches=straddling,passes=2,order=shuffled,kl=0.2",
+    evidence("sampler=plain,loss=rloo,prompts=tools,family=qwen2,batches=straddling,passes=2,order=shuffled,kl=0.2"),
     evidence("sampler=top-k,loss=cispo,temperature=0.7,family=moe,second_reward=model,entropy=adaptive"),
     evidence("sampler=min-p,loss=vespo,family=qwen3.5,adapter=new,loading=by-name,reward_kind=async,order=streamed"),
 ]

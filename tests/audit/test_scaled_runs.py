@@ -19,7 +19,7 @@ both = pytest.mark.parametrize("make", [neuron_trainer, reference_trainer])
     ("make", "options"),
     [
         (neuron_trainer, {"fsdp": True}),
-        (reference_trainer, {"fsdp": True}),
+        evidence(reference_trainer, {"fsdp": True}),
         evidence(neuron_trainer, {"zero1": True}),
         evidence(neuron_trainer, {"tensor_parallel_size": 2}),
         evidence(reference_trainer, {"tensor_parallel_size": 2}),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import trl
+from helpers import evidence
 from transformers import AutoTokenizer
 
 import reference
@@ -125,8 +126,8 @@ NO_ADVANTAGE = "group=2,passes=2,epochs=wrapping,seed=3407,reward=unscored,secon
 BY_CHANCE = {
     "no advantage": f"case/family=granite,thinking=text,{NO_ADVANTAGE},kl=0.2",
     "equal completions": "case/thinking=special,group=16,batches=two-steps,correction=sequence_mask",
-    "ties at the entropy's quantile": "explored/1-413",
-    "a reward model's flat group": "explored/1-1421",
+    "ties at the entropy's quantile": evidence("explored/1-413"),
+    "a reward model's flat group": evidence("explored/1-1421"),
 }
 
 
@@ -142,7 +143,7 @@ def test_what_the_data_has_by_chance_is_no_fault(name):
         "case/prompts=tools,prompt_limit=protected,order=shuffled",
         "case/group=7,evaluation=own-group,reward=unscored",
         "case/thinking=text,tokenizer=adds-bos,truncated=masked,batches=two-steps,seed=3407,entropy_quantile=0.53",
-        "explored/3-302",
+        evidence("explored/3-302"),
     ],
     ids=["rows that are cut to one prompt", "an evaluation with no score", "tied entropies", "the sign of zero"],
 )

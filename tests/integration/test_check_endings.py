@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -157,7 +158,8 @@ def test_any_text_of_a_subjects_gives_a_small_and_valid_report(start, tmp_path):
     assert result["message"].startswith("ValueError: first \x1b[2J\\udcffxxx")
     assert result["message"].endswith("xxx last")
     assert 'noisy.py", line 11' in result["details"]["traceback"]
-    assert all((tmp_path / name).stat().st_size < 30_000 for name in REPORTS[1::2])
+    # The rest of a report, mostly its coverage, does not depend on the subject's text.
+    assert all(sum(map(len, re.findall("x{9,}", (tmp_path / name).read_text()))) < 30_000 for name in REPORTS[1::2])
 
 
 def test_any_text_in_an_error_on_import_is_shown(start, tmp_path):
