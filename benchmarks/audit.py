@@ -5,6 +5,10 @@ python -m benchmarks.audit [ARGS of examples/gsm8k.py]
 Each runs in a process of its own. A time is the mean of the steps after the first, which loads and warms up.
 """
 
+import os
+
+os.environ.setdefault("USE_TORCH_XLA", "0")  # Or TRL would move to XLA, wherever torch-xla is installed.
+
 import argparse
 import sys
 import time
@@ -58,8 +62,8 @@ def judge(folder: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--batches", type=int, nargs="+", default=[8, 32], help="completions in a step")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--batches", type=int, nargs="+", default=[8, 24], help="completions in a step")
+    parser.add_argument("--steps", type=int, default=2)
     options, passed_on = parser.parse_known_args()
     print("| Completions | TRL, s | Recorded, s | Judge, s | TRL, GiB | Judge, GiB | Trace, MiB a step |")
     for batch in options.batches:
