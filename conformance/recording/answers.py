@@ -18,7 +18,7 @@ from grpo_runtime.rewards.calls import Call, Loop, call_and_wait, takes_keyword
 from grpo_runtime.rewards.turns import TURNS_KEYWORD, AssistantTurn
 
 from ..trace.format import AnswerTrial
-from .notes import RewardCall
+from .notes import RewardCall, lists_in
 
 PROMPTS, SECONDS = 2, 30
 # A reward may want its answer in any of these.
@@ -48,11 +48,6 @@ def try_answers(calls: Mapping[str, RewardCall], tokenizer: Any) -> dict[str, li
                     AnswerTrial(completion=text, right=right, wrong=wrong) for text, right, wrong in triples
                 ]
     return trials
-
-
-def lists_in(arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
-    count = len(arguments["completions"])
-    return {name: values for name, values in arguments.items() if isinstance(values, list) and len(values) == count}
 
 
 def cases_for(arguments: Mapping[str, Any]) -> list[tuple[int, str, str]]:

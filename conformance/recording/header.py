@@ -9,6 +9,7 @@ import torch
 
 from grpo_runtime.data import is_stream
 from grpo_runtime.options import CONVENTION_RULES
+from grpo_runtime.pretrained import base_of
 
 from ..api.declaration import FUNCTIONS, merged
 from ..api.versions import installed_versions
@@ -62,10 +63,6 @@ def header_of(view: TrainerView, steps: list[int]) -> Header:
         model=model_of(view.model, [name for name, weight in weights.items() if weight.requires_grad]),
         steps=steps,
     )
-
-
-def base_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def model_of(model: Any, trainable: list[str]) -> Model:

@@ -57,16 +57,18 @@ class Notes:
     def given_to_reward(self, name: str, func: Any, arguments: dict[str, Any]) -> list[Rewarded]:
         """Call it before the function, which may edit what it gets. Gives the entries to put the values in."""
         count = len(arguments["completions"])
-        lists = {
-            key: as_data(values)
-            for key, values in arguments.items()
-            if isinstance(values, list) and len(values) == count and key not in NOT_COLUMNS
-        }
+        lists = {key: as_data(values) for key, values in lists_in(arguments).items() if key not in NOT_COLUMNS}
         entries = [Rewarded(given={key: lists[key][index] for key in lists}, value=None) for index in range(count)]
         self.draw.rewards.setdefault(name, []).extend(entries)
         if func is not None and not isinstance(func, RewardModel):
             self.first_calls.setdefault(name, (func, arguments))
         return entries
+
+
+def lists_in(arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The arguments of a reward that have an item for each completion."""
+    count = len(arguments["completions"])
+    return {name: values for name, values in arguments.items() if isinstance(values, list) and len(values) == count}
 
 
 def set_values(entries: list[Rewarded], values: Iterable[Any]) -> None:
