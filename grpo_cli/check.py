@@ -76,7 +76,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="FILE",
         action="append",
         default=[],
-        help="YAML that maps scenarios known to fail to reasons, or 'trl' for TRL's own; may be repeated",
+        help="YAML that maps scenarios known to fail to reasons, or a trainer's name for its own list; may be repeated",
     )
     parser.add_argument(
         "--require",
@@ -274,9 +274,9 @@ def run_and_print(
     results: dict[str, Result] = {}
     with printing() as show:
 
-        def on_subject(device: str, path: str, level: str, declared: dict[str, Any]) -> None:
+        def on_subject(device: str, path: str, **described: Any) -> None:
             report.device, report.paths["subject"] = device + hardware, path
-            report.level, report.declared = level, declared
+            vars(report).update(described)
 
         def on_result(result: Result) -> None:
             result = results[result.scenario] = with_known(result, known)

@@ -6,7 +6,7 @@ from .kinds import Scenario
 
 TOPICS = (
     *("objective", "rewards", "logprobs", "masks", "invariance", "metrics", "resume", "sampling"),
-    *("text", "models", "data", "evaluation"),
+    *("text", "models", "data", "evaluation", "defaults"),
     *("truncation", "offload", "sharding", "sync", "graphs", "trainium"),
 )
 

@@ -54,7 +54,7 @@ FAULT_KINDS = {
     ],
     "logprobs": [
         basic("temperature in scoring", "temperature* unfiltered"),
-        basic("model architectures", "mistral gemma2* gpt2 lfm2 qwen* granite"),
+        basic("model architectures", "mistral gemma2* gpt2 lfm2 qwen* granite rope-base"),
         basic("long or wide logits", "long-* large-vocabulary"),
         FaultKind("dropout", "*dropout*"),
     ],
@@ -116,6 +116,7 @@ FAULT_KINDS = {
         basic("epochs and long runs", "schedule-over-epochs"),
     ],
     "evaluation": [basic("evaluation between steps", "*")],
+    "defaults": [FaultKind("default settings", "*")],
     "truncation": [
         basic("prompt truncation", "from-the-left rloo"),
         FaultKind("protected tokens", "chat-markers *protected*"),

@@ -63,6 +63,7 @@ class Run:
     reward_kind: str = "function"  # Of the first: or "async", "object", "array" or "booleans"
     one_reward_name: bool = False  # As lambdas have
     skips_self_checks: bool = False  # A trainer's own, at start-up. They change no result, and compile graphs.
+    at_defaults: bool = False  # The subject is given only the pinned options, and is held to its declared defaults.
 
     def but(self, **changes: Any) -> "Run":
         """A copy with other fields or options."""
@@ -150,9 +151,13 @@ class Run:
         options = self.options
         if options["max_steps"] > 0:
             return options["max_steps"]
+        return math.ceil(options["num_train_epochs"] * self.steps_in_an_epoch)
+
+    @property
+    def steps_in_an_epoch(self) -> float:
         rollouts = (len(self.recording.prompt_words) - self.recording.held_out) // self.prompts_per_rollout
-        micro_batches = rollouts * self.micro_batches_per_rollout * options["num_iterations"]
-        return math.ceil(options["num_train_epochs"] * micro_batches / options["gradient_accumulation_steps"])
+        micro_batches = rollouts * self.micro_batches_per_rollout * self.options["num_iterations"]
+        return micro_batches / self.options["gradient_accumulation_steps"]
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ REWARDS: dict[str, Callable[[str, int], float | None]] = {
     "offset": lambda text, key: 100 + 2 * noise(text, key),
     "outlier": lambda text, key: 1000 if len(text.split()) == 4 else 0.35,
     "flat_for_some": lambda text, key: 0.7 if key % 2 else noise(text, key),
+    "mostly_flat": lambda text, key: (0.1, 0.07, 0.09, 0.11, 0.12, 0.085)[key % 6] if key % 7 else noise(text),
     "right_or_wrong": lambda text, key: float(noise(text, key) < 0.45),
     "nearly_flat": lambda text, key: 4e-4 * noise(text, key),
 }

@@ -1,7 +1,9 @@
 """Where a subject runs, and how it can be launched and measured there."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+
+from scenarios.kinds import Run
 
 
 @dataclass(frozen=True)
@@ -15,9 +17,14 @@ class Capabilities:
     world_sizes: Collection[int] | None = None  # The only ones that it can run at, if there is a limit
     applies_tuning: Collection[str] = ()  # The names in `job.tuning` that it acts on
 
+    # Why it cannot make a run whose options it takes, or nothing. It spares a generated case the search for that.
+    declines: Callable[[Run], str] = lambda run: ""
+    replaced: Mapping[str, str] = field(default_factory=dict)  # The trainer's parts that do not run, and what does
+    caveat: str = ""  # For the head of the report
+
     @classmethod
     def of(cls, subject: object) -> "Capabilities":
-        given = {field.name: getattr(subject, field.name) for field in fields(cls) if hasattr(subject, field.name)}
+        given = {each.name: getattr(subject, each.name) for each in fields(cls) if hasattr(subject, each.name)}
         given.setdefault("gathers_in_graphs", given.get("spmd", False))
         given["device"] = str(given.get("device", cls.device))  # It may be a torch.device.
         return cls(**given)

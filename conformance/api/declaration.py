@@ -8,7 +8,7 @@ from scenarios.kinds import Run
 from scenarios.runs import BASE
 
 from .job import Unsupported
-from .options import SubjectOptions
+from .options import REQUIRED, SubjectOptions
 from .proposals import NESTED
 
 EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving", "vllm", "correction")
@@ -27,10 +27,20 @@ class Declaration:
     micro_batches: str = "in order"  # Or "observed": the oracle takes the order of the reported samples.
     logged_loss: str = "objective"  # Or "other", which is not compared
     decay_by_name: bool = False  # Weight decay spares what is named a bias or a norm, and not every vector.
+    token_mean_over: str = "rollout"  # Or "step": the tokens that a token-level mean divides by
+    entropy_mean: str = "micro-batch"  # Or "loss": the entropy bonus is averaged as the loss type averages.
+    schedule_by_rollout: bool = False  # The learning rate moves once for a rollout, however many steps that makes.
+    reference_without_adapter: bool = False  # The reference policy is the base model, and not the first adapter.
+    unscored_as_zero: bool = False
+    advantage_clamp: float | None = None
+    kl_in_reward: bool = False  # Each token's advantage pays for the KL of the tokens from it on, and the loss has none.
     precision: str = "any"  # Or "bf16", for a trainer that cannot train in fp32
     options: Mapping[str, Any] = field(default_factory=dict)  # For every scenario that does not set them itself
     takes: Collection[str] | None = None  # The options that it can set, if not all
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Those that it has at one value
+    model_config: Mapping[str, Any] = field(default_factory=dict)  # For every model whose scenario does not set these
+    # What it does with no option set: the options' values, and any conventions that differ then
+    defaults: Mapping[str, Any] | None = None
     advantages: Callable[..., Any] | None = None
     token_advantages: Callable[..., Any] | None = None
     selection: Callable[..., Any] | None = None
@@ -51,6 +61,14 @@ class Declaration:
             return replace(self, options={}).but(**dict.fromkeys(FUNCTIONS))
         return replace(self, objective=None) if self.has_custom_loss_type and "loss_type" in run.pinned else self
 
+    def at_defaults(self, run: Run) -> "Declaration":
+        """As if it took no options but those that the run is about."""
+        defaults = dict(self.defaults or {})
+        options = {name: defaults.pop(name) for name in list(defaults) if name in self.when_absent}
+        takes = {name for name in (*REQUIRED, *run.pinned) if self.own_options.can_set(name)}
+        fixed = {name: value for name, value in {**self.fixed, **options}.items() if name not in takes}
+        return replace(self, takes=takes, fixed=fixed, options={}).but(**defaults)
+
     @property
     def own_options(self) -> SubjectOptions:
         return SubjectOptions(self.takes, self.fixed, self.when_absent)
@@ -58,7 +76,8 @@ class Declaration:
     def applied_to(self, run: Run) -> Run:
         """The run as the subject will make it, with the options that it lacks at the values that it acts by."""
         preferred = {name: value for name, value in self.for_run(run).options.items() if name not in run.pinned}
-        return self.own_options.fitted(replace(run, options={**run.options, **preferred}))
+        model = run.model.but(**{**self.model_config, **dict(run.model.options)}) if self.model_config else run.model
+        return self.own_options.fitted(replace(run, model=model, options={**run.options, **preferred}))
 
     def lacking(self, run: Run) -> list[str]:
         """The options that the run is about, and that the subject is known not to take at the run's value."""
@@ -76,13 +95,14 @@ class Declaration:
     @property
     def is_plain(self) -> bool:
         """Whether the oracle is then the unmodified reference, for which the catalogue is written."""
-        rest = replace(self, supports=(), logged_loss="objective", takes=None)
+        rest = replace(self, supports=(), logged_loss="objective", takes=None, defaults=None)
         return rest == Declaration(supports=()) and self.own_options.fitted(BASE) == BASE
 
     def described(self) -> dict[str, Any]:
         """The differences from a plain subject, fit for JSON."""
         entries = {name: value for name, value in vars(self).items() if value != getattr(Declaration(), name)}
-        for name in ("supports", "takes", "has_custom_loss_type", "when_absent"):  # The statuses show what these do.
+        # The statuses show what these do.
+        for name in ("supports", "takes", "has_custom_loss_type", "when_absent", "defaults"):
             entries.pop(name, None)
         entries |= entries.pop("conventions", {})
         return {name: as_json(value) for name, value in entries.items()}

@@ -77,6 +77,7 @@ class Job:
     peft_config: Any = None
     start: dict[str, Tensor] = field(default_factory=dict)
     skips_self_checks: bool = False  # The trainer may leave out checks of its own at start-up, to save time.
+    at_defaults: bool = False  # With `defaults` declared: set `options` as a user would, and leave all else alone.
     # What `load_model` does
     default_attention: bool = False  # Or else eager
     merges_adapter: bool = False

@@ -14,7 +14,7 @@ from scenarios.generated.catalogue import OF_A_CASE
 
 from .lookup import is_scenario, scenario_named
 from .results import STAGES, CannotRun, Result
-from .versions import installed_version
+from .versions import DISTRIBUTIONS, TITLES, installed_version
 from .yaml_files import load_yaml
 
 SHIPPED = Path(__file__).parents[1] / "known_failures"
@@ -25,6 +25,7 @@ class Known(NamedTuple):
     stage: str | None = None  # If set, a failure at any other is not this one. A crash is known only as "run".
     when: tuple[str, ...] = ()  # The generated cases that have the same fault, each as `axis=value,axis=value`
     metrics: tuple[str, ...] = ()  # The logged values that it spoils in those, if not all
+    fault: str = ""  # A name that the entries of one fault share
 
     def covers(self, result: Result) -> bool:
         if result.status == "pass":  # It has a stage too: the one nearest its bound.
@@ -34,19 +35,27 @@ class Known(NamedTuple):
         return result.stage == self.stage if self.stage else result.status == "fail"
 
 
-def trl_known_path() -> Path | None:
-    """The list for the installed release of TRL, if there is one."""
-    path = SHIPPED / f"trl-{'.'.join(installed_version('trl').split('.')[:2])}.yaml"
+def shipped_path(trainer: str) -> Path | None:
+    """The list for the installed release of a trainer, if there is one."""
+    release = ".".join(installed_version(DISTRIBUTIONS[trainer]).split(".")[:2])
+    path = SHIPPED / f"{trainer}-{release}.yaml"
     return path if path.exists() else None
 
 
+def shipped_failures(trainer: str) -> dict[str, Known]:
+    return read_known(path) if (path := shipped_path(trainer)) else {}
+
+
 def known_path(given: str) -> Path:
-    if given != "trl":
+    if given not in DISTRIBUTIONS or (given != "trl" and Path(given).is_file()):
         return Path(given)
-    if path := trl_known_path():
+    if path := shipped_path(given):
         return path
-    listed = ", ".join(sorted(path.stem for path in SHIPPED.glob("trl-*.yaml")))
-    raise CannotRun(f"--known trl has no list for the TRL that is installed, only for {listed}. Give a file instead.")
+    listed = ", ".join(sorted(path.stem for path in SHIPPED.glob(f"{given}-*.yaml")))
+    raise CannotRun(
+        f"--known {given} has no list for the {TITLES[given]} that is installed, only for {listed}. "
+        "Give a file instead."
+    )
 
 
 def read_known(path: Path) -> dict[str, Known]:
@@ -82,7 +91,7 @@ def entry_of(scenario: Any, entry: Any, path: Path) -> Known:
             parsed(text)
         except ValueError as error:
             raise CannotRun(f"{path} has the case {text!r}. {error}") from error
-    return Known(reason.strip(), stage, conditions, metrics)
+    return Known(reason.strip(), stage, conditions, metrics, str(entry.get("fault") or ""))
 
 
 def texts_of(given: Any) -> tuple[str, ...]:

@@ -4,6 +4,11 @@ import platform
 import re
 from importlib.metadata import PackageNotFoundError, version
 
+# Of other people's trainers, by the names of their subjects
+DISTRIBUTIONS = {name: name for name in ("trl", "verl", "openrlhf", "unsloth")}
+DISTRIBUTIONS |= {"swift": "ms-swift", "tunix": "google-tunix"}
+TITLES = {"trl": "TRL", "verl": "verl", "swift": "ms-swift", "openrlhf": "OpenRLHF"}
+TITLES |= {"unsloth": "Unsloth", "tunix": "Tunix"}
 REPORTED = (
     "grpo-conformance",
     "torch",
@@ -12,6 +17,13 @@ REPORTED = (
     "peft",
     "trl",
     "verl",
+    "ms-swift",
+    "openrlhf",
+    "deepspeed",
+    "unsloth",
+    "unsloth-zoo",
+    "google-tunix",
+    "jax",
     "torch-neuronx",
     "neuronx-cc",
     "libneuronxla",

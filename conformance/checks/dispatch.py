@@ -11,6 +11,7 @@ from scenarios.kinds import AheadOfTime, Compilable, Distribution, Generated, Gr
 
 from ..api.job import Subject, Unsupported
 from ..api.results import Crash, Finding, Mismatch, NotChecked, Result, ScenarioError, TooCoarse
+from ..api.versions import TITLES
 from ..launch.distributed import Launcher
 from ..subjects import NOT_APPLICABLE
 from ..subjects.functions import FunctionsSubject
@@ -42,7 +43,7 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
     started, launcher = time.perf_counter(), None
     may_decline = any(fnmatch(scenario.id, pattern) for pattern in NOT_APPLICABLE.get(subject_name, ["*"]))
     try:
-        launcher = Witness(LoadedSubject.of(part_under_test(scenario, subject), subject_name))
+        launcher = Witness(LoadedSubject.of(part_under_test(scenario, subject), subject_name).for_run(scenario.run))
         require_support(scenario, launcher.subject)
         check = next(CHECKS[kind] for kind in type(scenario).__mro__ if kind in CHECKS)
         as_run = in_precision(scenario, launcher.subject.declaration)
@@ -59,7 +60,9 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
     if result.status == "unsupported" and not may_decline:
         result.status = "fail"
     if launcher and (known := launcher.subject.inherited_failures.get(scenario.id)) and known.covers(result):
-        result.cause = f"{result.cause} This release of TRL is known to fail here (--known trl): {known.reason}".strip()
+        family = getattr(subject, "family", "trl")
+        note = f"This release of {TITLES[family]} is known to fail here (--known {family}): {known.reason}"
+        result.cause = f"{result.cause} {note}".strip()
     if launcher and launcher.compile_seconds:
         result.details["compile_seconds"] = launcher.compile_seconds
     result.seconds = round(time.perf_counter() - started, 2)
@@ -87,6 +90,10 @@ def require_support(scenario: Scenario, subject: LoadedSubject) -> None:
         raise NotChecked("Graphs are counted on XLA devices and under torch.compile only.", "run on XLA")
     if capabilities.world_sizes is not None and run.devices not in capabilities.world_sizes:
         raise NotChecked(f"AWS documents no run on {run.devices} cores of one trn1 host.", "run on XLA's CPU device")
+    if run.at_defaults and subject.declaration.defaults is None:
+        raise NotChecked("The subject does not say what its defaults are.", "declare `defaults`")
+    if not isinstance(scenario, Generated) and (reason := capabilities.declines(run)):
+        raise Unsupported(reason)
     subject.declaration.require_options(run)
 
 

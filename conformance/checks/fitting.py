@@ -64,6 +64,8 @@ class Fitter:
     def gaps(self, case: Case, is_mix: bool, launcher: Launcher) -> Iterator[tuple[str, Gap]]:
         """The axes whose values must go."""
         yield from ((name, gap) for name in case if (gap := lack_of(name, case[name], launcher.subject)))
+        if gap := declined_part(case, launcher.subject):
+            yield gap
         if not is_mix:
             return
         yield from ((name, gap) for part, name, gap in self.declined if part.items() <= case.items())
@@ -122,6 +124,19 @@ def listed_cases() -> dict[str, KnownCase]:
 
 def gap_of(refusal: Unsupported, part: Case) -> Gap:
     return Gap(str(refusal), remedy_of(refusal) or f"train with {written(part)}")
+
+
+def declined_part(case: Case, subject: LoadedSubject) -> tuple[str, Gap] | None:
+    """The last axis of the fewest values that the subject says it cannot run."""
+
+    def reason(part: Case) -> str:
+        return subject.capabilities.declines(run_for(part, subject.declaration))
+
+    if not reason(case):
+        return None
+    if not (part := shrunk(case, lambda smaller: bool(reason(smaller)))):
+        raise Unsupported(reason(part))
+    return list(part)[-1], gap_of(Unsupported(reason(part)), part)
 
 
 def lack_of(name: str, value: str, subject: LoadedSubject) -> Gap | None:

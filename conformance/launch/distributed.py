@@ -51,7 +51,7 @@ class Launcher:
         if self.needs_processes(run):
             found = self.observe_ranks(run)
         else:
-            found = observe(adapter, run, partial(leave_out_options, adapter))
+            found = observe(adapter, run, partial(leave_out_options, self.subject))
         return with_reading(found, declaration, run)
 
     def observe_ranks(self, run: Run) -> Observation:
@@ -115,7 +115,7 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
 
     def prepare(job: Job) -> None:
         job.output_dir = output_dir
-        leave_out_options(subject, job)
+        leave_out_options(LoadedSubject.of(subject), job)
         count_all_gathers(job, gathered.append)
 
     subject = load_subject(subject_name)

@@ -8,18 +8,18 @@ import torch
 from scenarios.kinds import Run
 
 from ..api.declaration import Declaration
-from ..api.job import Job, Subject
+from ..api.job import Job
 from ..api.options import TYPICAL_GRADIENT, step_size
 from ..fixtures.observation import Observation
 from ..fixtures.reading import Adam, Reading
 from ..oracle import load as oracle
-from ..subjects.declarations import declaration_of
 from ..subjects.functions import FunctionsSubject
+from ..subjects.loaded import LoadedSubject
 
 
-def leave_out_options(subject: Subject, job: Job) -> None:
-    if not isinstance(subject, FunctionsSubject):  # There the loop is the reference's, which needs them all.
-        job.options = declaration_of(subject).given(job.options)
+def leave_out_options(subject: LoadedSubject, job: Job) -> None:
+    if not isinstance(subject.adapter, FunctionsSubject):  # There the loop is the reference's, which needs them all.
+        job.options = subject.declaration.given(job.options)
 
 
 def with_reading(found: Observation, declaration: Declaration, run: Run) -> Observation:

@@ -4,21 +4,21 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..api.job import Job
 from . import load
+from .conventions import ConventionsTrainer
 from .rewards import RewardModel, completion_of
-from .trainer import OracleTrainer, Variant
+from .trainer import Variant
 
 if TYPE_CHECKING:
     from reference.losses import LossInputs
     from reference.rollout import Trajectory
 
 
-class InputsTrainer(OracleTrainer):
+class InputsTrainer(ConventionsTrainer):
     router_loss: Tensor | float = 0.0
 
     def __init__(self, model: Any, config: Any, job: Job, variant: Variant) -> None:
@@ -31,15 +31,6 @@ class InputsTrainer(OracleTrainer):
         self.router_coef = job.options.get("router_aux_loss_coef", getattr(model.config, "router_aux_loss_coef", 0))
         if job.peft_config:
             job.report_start(self.model)
-        if variant.declaration.decay_by_name and config.weight_decay:
-            self.decay_by_name()
-
-    def decay_by_name(self) -> None:
-        """As transformers does, so DoRA's magnitudes and linear attention's rates decay too."""
-        names = transformers.Trainer.get_decay_parameter_names(None, self.model)
-        decayed, spared = self.optimizer.param_groups
-        decayed["params"] = [weight for name, weight in self.weights.items() if name in names]
-        spared["params"] = [weight for name, weight in self.weights.items() if name not in names]
 
     def prepare_model(self, model: Any, peft_config: Any) -> Any:
         """The core refuses activated LoRA. Here no completion repeats its invocation, so the model is causal."""

@@ -40,6 +40,8 @@ class Report:
     full: bool = False
     bf16: bool = False
     required: list[str] = field(default_factory=list)  # Topics, and ids of kinds of fault
+    replaced: dict[str, str] = field(default_factory=dict)  # The trainer's parts that did not run, and what did
+    caveat: str = ""
 
     def coverage(self) -> list[Coverage]:
         return coverage_of(items_of(self.results, bool(self.expression), self.full))
@@ -103,6 +105,8 @@ class Report:
             "Oracle": self.paths.get("oracle", ""),
             "Declared": ", ".join(f"{name}={value}" for name, value in self.declared.items()),
             "Versions": ", ".join(f"{name} {number}" for name, number in self.versions.items()),
+            "Replaced, and so not checked": "; ".join(f"{part}, by {what}" for part, what in self.replaced.items()),
+            "Note": self.caveat,
         }
         return {name: text for name, text in facts.items() if text}
 

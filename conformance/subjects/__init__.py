@@ -16,11 +16,12 @@ from ..api.importing import import_file
 from ..api.job import Subject
 from ..api.results import CannotRun, Crash
 from ..api.settings import Settings
-from ..api.versions import installed_version
+from ..api.versions import TITLES, installed_version
 from ..trainium.machine import find_devices
+from .peers.finding import PEERS, peer_among, peer_in_source, subject_class
 from .xla_probe import may_be_on_xla
 
-BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla")
+BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla", *PEERS)
 ON_XLA = ("xla", "reference-xla")
 QUICK_CODE = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
@@ -60,7 +61,7 @@ def load_subject(name: str) -> Subject:
         require_xla(name)
     elif name in BUILT_IN or "PJRT_DEVICE" not in os.environ or os.environ["USE_TORCH_XLA"] == "0":
         os.environ["USE_TORCH_XLA"] = "0"  # Or accelerate would move every trainer to XLA, once it is installed.
-        if installed_version("trl").startswith("1.15."):
+        if installed_version("trl").startswith("1.15.") and name not in PEERS:
             os.environ.setdefault("TRITON_INTERPRET", "1")  # That release scores with a Triton kernel, even on a CPU.
     try:
         subject = built_in(name) if name in BUILT_IN else user_subject(name)
@@ -100,6 +101,9 @@ def built_in(name: str) -> Subject:
         from .neuron import NeuronSubject, TrainiumSubject
 
         return TrainiumSubject() if name == "trainium" else NeuronSubject(name)
+    if name in PEERS:
+        sys.path.insert(0, str(Path.cwd()))  # A fork in the working folder is the one to check.
+        return subject_class(name)()
     if name == "trl":
         from .trl.trainer import TrlSubject
 
@@ -116,12 +120,23 @@ def built_in(name: str) -> Subject:
 
 def user_subject(name: str) -> Subject:
     where, _, class_name = name.rpartition(":")
+    sys.path.insert(0, str(Path(where).resolve().parent if where.endswith(".py") else Path.cwd()))
+    if peer := peer_in_source(where, class_name):
+        subject_class(peer)
     module = import_from(where)
     found: Any = getattr(module, class_name, None)
     if not hasattr(found, "__mro__"):
         trainers = [each for each in dir(module) if each.endswith("Trainer")]
         hint = f" It has {', '.join(trainers)}." if trainers else ""
         raise CannotRun(f"{where} has no class named {class_name!r}.{hint}")
+    if peer := peer_among(found.__mro__):
+        if f"{__name__}.peers.{peer}.shims" not in sys.modules:
+            raise CannotRun(
+                f"{class_name} is built on {TITLES[peer]}, which was imported before the suite could fit it to a CPU. "
+                f"Give the file whose class inherits from {TITLES[peer]}'s, or begin {where} with "
+                f"`import conformance.subjects.peers.{peer}.shims`."
+            )
+        return subject_class(peer)(found)
     ancestors = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in found.__mro__]
     if "trl.GRPOTrainer" in ancestors or "trl.RLOOTrainer" in ancestors:
         from .trl.trainer import TrlSubject
@@ -155,12 +170,10 @@ def user_subject(name: str) -> Subject:
 
 def import_from(where: str) -> ModuleType:
     if not where.endswith(".py"):
-        sys.path.insert(0, str(Path.cwd()))
         return import_module(where)
     path = Path(where).resolve()
     if not path.is_file():
         raise CannotRun(f"There is no file {where}.")
-    sys.path.insert(0, str(path.parent))
     try:
         return import_file(f"_grpo_subject_{path.stem}", path)
     except ImportError as error:

@@ -32,6 +32,12 @@ ENTRY_RULES: dict[str, Any] = {
     "micro_batches": Literal["in order", "observed"],
     "logged_loss": Literal["objective", "other"],
     "decay_by_name": bool,
+    "token_mean_over": Literal["rollout", "step"],
+    "entropy_mean": Literal["micro-batch", "loss"],
+    **dict.fromkeys(("schedule_by_rollout", "reference_without_adapter", "unscored_as_zero", "kl_in_reward"), bool),
+    "advantage_clamp": CONVENTION_RULES["kl_clamp"],
+    "model_config": dict[str, Any],
+    "defaults": dict[str, Any] | None,
     "precision": Literal["any", "bf16"],
     "options": dict[str, Any],
     "takes": Annotated[list[str] | set[str] | dict[str, Any], Field(description="a list of the names of options")],
@@ -48,6 +54,7 @@ def declaration_of(subject: object) -> Declaration:
     check_entries(entries)
     check_options(options := entries.get("options", {}))
     check_fixed(fixed := entries.get("fixed", {}), options)
+    check_defaults(entries.get("defaults") or {})
     if missing := [name for name in REQUIRED if name not in entries.get("takes", REQUIRED)]:
         raise CannotRun(f"`takes` lacks {', '.join(missing)}, which every scenario sets. Let the adapter set each.")
     loss_type = (options | fixed).get("loss_type", "grpo")
@@ -101,6 +108,12 @@ def check_fixed(fixed: dict[str, Any], options: dict[str, Any]) -> None:
         if name in REQUIRED or (name in RESERVED_OPTIONS and name not in MAY_BE_FIXED and value != known[name]):
             remedy = 'Declare "precision": "bf16".' if name == "bf16" else "Let the adapter set it."
             raise CannotRun(f"`fixed` has {name}={value!r}, which each scenario must set for itself. {remedy}")
+        check_value(name, value)
+
+
+def check_defaults(defaults: dict[str, Any]) -> None:
+    check_entries({name: value for name, value in defaults.items() if name not in values_when_absent()})
+    for name, value in defaults.items():
         check_value(name, value)
 
 

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from scenarios.kinds import Run
 
 from ..api.capabilities import Capabilities
 from ..api.declaration import Declaration
@@ -19,12 +21,15 @@ class LoadedSubject:
     name: str  # What another process can load it by, or empty
     declaration: Declaration
     capabilities: Capabilities
-    inherited_failures: Mapping[str, Known]  # Those of the release of TRL that it is built on
+    inherited_failures: Mapping[str, Known]  # Those of the release of a trainer that it is built on
 
     @classmethod
     def of(cls, adapter: Subject, name: str = "") -> "LoadedSubject":
         inherited = getattr(adapter, "inherited_failures", {})
         return cls(adapter, name, declaration_of(adapter), Capabilities.of(adapter), inherited)
+
+    def for_run(self, run: Run) -> "LoadedSubject":
+        return replace(self, declaration=self.declaration.at_defaults(run)) if run.at_defaults else self
 
     def described(self) -> dict[str, Any]:
         """For the head of a report."""
@@ -33,4 +38,6 @@ class LoadedSubject:
             "path": inspect.getfile(getattr(self.adapter, "trainer_class", type(self.adapter))),
             "level": "functions" if isinstance(self.adapter, FunctionsSubject) else "trainer",
             "declared": self.declaration.described(),
+            "replaced": dict(self.capabilities.replaced),
+            "caveat": self.capabilities.caveat,
         }

@@ -73,6 +73,12 @@ SCENARIOS = [
     family("qwen3", "A head that is tied to the embeddings gets both gradients.", tie_word_embeddings=False),
     family("granite", "Scaled logits hold.", full_only=True, logits_scaling=1.0),
     Parity(
+        "logprobs/rope-base",
+        "Positions are rotated by the checkpoint's RoPE base, which is 500,000 in Llama 3.",
+        BASE.but(model=Model().but(rope_theta=500_000.0)),
+        {"a base of 1,000,000": BASE.but(model=Model().but(rope_theta=1_000_000.0))},
+    ),
+    Parity(
         "logprobs/gemma2-bf16",
         "Soft caps and windows hold in bf16.",
         BASE.but(model=FAMILIES["gemma2"], bf16=True),

@@ -9,6 +9,7 @@ FOUR_GROUPS = BASE.but(per_device_train_batch_size=16)
 PARTLY = BASE.but(rewards=("spread", "sometimes"), reward_weights=[0.5, 2.0])
 EACH = PARTLY.but(multi_objective_aggregation="normalize_then_sum", per_device_train_batch_size=16)
 FLAT = BASE.but(rewards=("flat_for_some",))
+EQUAL = BASE.but(rewards=("mostly_flat",), num_generations=8, per_device_train_batch_size=64)
 SAME_PROMPT = BASE.but(recording=Recording(prompt_words=(9, 9), one_prompt=True))
 RLOO_CLIPPED = RLOO.but(reward_clip_range=(0.4, 2.0), normalize_advantages=True)
 
@@ -82,6 +83,12 @@ SCENARIOS = [
             "A group of equal rewards gives no gradient, but its tokens still count in the normaliser.",
             FLAT,
             {"the flat group dropped": FLAT.but(per_device_train_batch_size=4)},
+        ),
+        Parity(
+            "rewards/flat-group-rounding",
+            "Nor does a group of equal rewards whose mean is rounded, as that of eight times 0.1 is.",
+            EQUAL,
+            {"rewards that differ": EQUAL.but(rewards=("spread",))},
         ),
         Parity(
             "rewards/tiny-spread",

@@ -42,6 +42,8 @@ def translated(job: Job, config_class: Any) -> dict[str, Any]:
     if 0 < options.get("warmup_steps", 0) < 1 and "warmup_ratio" in known:  # As transformers 4 calls it
         options |= {"warmup_ratio": options["warmup_steps"], "warmup_steps": 0}
 
+    if job.at_defaults:
+        return options | {"bf16": False}
     # What a job leaves out has the reference's default, whatever a subclass's default is.
     reference = configs.GRPOConfig if job.algorithm == "grpo" else configs.RLOOConfig
     defaults = {

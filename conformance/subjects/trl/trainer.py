@@ -16,7 +16,7 @@ from scenarios.vocabulary import EOS
 
 from ...api.declaration import merged
 from ...api.job import Job, Unsupported
-from ...api.known_failures import Known, read_known, trl_known_path
+from ...api.known_failures import Known, shipped_failures
 from ...api.results import CannotRun
 from ...private.trl import attach_vllm
 from ..arguments import inputs_for, optional_arguments
@@ -30,6 +30,8 @@ CONVENTIONS = {"micro_batches": "observed", "metrics_by_micro_batch": True, "dec
 
 
 class TrlSubject:
+    family = "trl"
+
     def __init__(self, trainer_class: Any = None) -> None:
         if trl.__version__.startswith("1.15.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
             raise CannotRun("TRL 1.15 runs on a CPU only through Triton's interpreter, which needs numpy<2.4.")
@@ -42,13 +44,17 @@ class TrlSubject:
 
     @cached_property
     def conformance(self) -> dict[str, Any]:
+        return merged(self.of_its_kind(), self.trainer_class)
+
+    def of_its_kind(self) -> dict[str, Any]:
+        """What is known of any trainer that is built on this release."""
         inputs = inputs_for(self.trainer_class)
         supports, options = [*self.trainer_classes, "resume", "streaming", *filter(has_feature, inputs)], {}
         if "grpo" in self.trainer_classes:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
         own = options_of(map(self.config_class, self.trainer_classes))
-        return merged(CONVENTIONS | own | {"supports": supports, "options": options}, self.trainer_class)
+        return CONVENTIONS | own | {"supports": supports, "options": options}
 
     @cached_property
     def applies_tuning(self) -> set[str]:
@@ -56,19 +62,21 @@ class TrlSubject:
 
     @cached_property
     def inherited_failures(self) -> dict[str, Known]:
-        path = trl_known_path()
-        return read_known(path) if path else {}
+        return shipped_failures(self.family)
 
     def config_class(self, algorithm: str) -> Any:
         base = trl.GRPOConfig if algorithm == "grpo" else trl.RLOOConfig
         return config_class_of(self.trainer_classes[algorithm], base)
+
+    def load_model(self, job: Job) -> Any:
+        return job.load_model()
 
     def train(self, job: Job) -> None:
         config_class = self.config_class(job.algorithm)
         options = translated(job, config_class) | QUIET
         try:
             trainer = self.trainer_classes[job.algorithm](
-                model=job.model_path if job.by_name else job.load_model(),
+                model=job.model_path if job.by_name else self.load_model(job),
                 reward_funcs=list(job.reward_funcs),  # It replaces a folder with its model.
                 args=config_class(output_dir=job.output_dir, use_cpu=True, **options),
                 train_dataset=Dataset.from_list(job.rows) if isinstance(job.rows, list) else job.rows,

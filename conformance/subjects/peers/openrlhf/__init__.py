@@ -1,0 +1,1 @@
+"""OpenRLHF as a subject."""

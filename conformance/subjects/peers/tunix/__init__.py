@@ -1,0 +1,1 @@
+"""Tunix as a subject."""

@@ -1,0 +1,59 @@
+"""All that is replaced in Tunix, and the private methods that are listened to. Import this before JAX."""
+
+import os
+from contextlib import ExitStack
+from importlib import import_module
+from itertools import dropwhile
+from typing import Any
+
+from ....api.settings import Settings
+from ....fixtures.folders import new_folder
+from ....private.hooks import after
+
+REPLACED = {
+    "the TPU": "one CPU device",
+    "its sampler's loss of the stop token": "a completion that keeps it, except where the trainer samples for itself",
+}
+
+# For tiny models, compiling takes far longer than running.
+QUICK_CODE = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS=f"{QUICK_CODE} {os.environ.get('XLA_FLAGS', '')}".strip())
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(Settings.current().scratch or new_folder(), "jax"))  # noqa: PTH118
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+import jax.numpy as jnp  # noqa: E402
+import numpy  # noqa: E402
+
+PREPARE_MICRO_BATCH, LOG_STEP = "_prepare_inputs", "_write_train_metrics"
+
+
+def key_mapping(family: str, config: Any) -> dict[str, Any]:
+    """From a pattern of a checkpoint's names to Tunix's name, and to how its loader permutes and reshapes."""
+    return import_module(f"tunix.models.{family}.params")._get_key_and_transform_mapping(config)
+
+
+def force_tokens(stack: ExitStack, rollout: Any, sampler: Any) -> None:
+    """In place of its prefill and its decoding loop. It still tokenises, finds each stop, and decodes."""
+    recorded: list[list[int]] = []
+
+    def decode(_: Any, state: Any) -> Any:
+        start, buffer_BL = int(state.num_input_tokens), numpy.array(state.token_buffer)
+        prompts = [list(dropwhile(lambda token: token == rollout.pad_id(), row[:start])) for row in buffer_BL.tolist()]
+        buffer_BL[:, start:] = recorded[:] = sampler(prompts)
+        return state.replace(token_buffer=jnp.array(buffer_BL))
+
+    def put_stops_back(output: Any, *_: Any, **__: Any) -> None:
+        """Its sampler cuts them off. `sampling/` shows that, and here it would hide every other fault."""
+        stops = rollout._sampler.eos_ids.tolist()
+        for row, (tokens, raw) in enumerate(zip(output.tokens, recorded, strict=True)):
+            if len(tokens) < len(raw) and raw[len(tokens)] in stops and not set(stops) & set(tokens.tolist()):
+                output.tokens[row] = numpy.append(tokens, raw[len(tokens)])
+
+    rollout._sampler._compiled_prefill_fn = lambda _, state, *__, **___: state
+    rollout._sampler._compiled_decode_fn = decode
+    after(stack, rollout, "generate", put_stops_back)
+
+
+def mean_loss(trainer: Any) -> float:
+    """Of the step that `LOG_STEP` has just put by. It logs one step late."""
+    return float(trainer._prev_buffered_train_metrics.loss)
