@@ -19,7 +19,8 @@ from ..compare.inputs import input_findings
 from ..compare.stages import Comparison, comparison_for, flattened, update_error
 from ..fixtures.observation import Observation
 from ..launch.distributed import Launcher
-from .chance import BY_TENSOR, has_rows_that_look_alike, has_zero_advantage, is_still, meets_a_threshold
+from ..oracle.trainer import TIED_ENTROPIES
+from .chance import BY_TENSOR, has_zero_advantage, is_still, meets_a_threshold
 from .parity import describe_update, require_order
 from .precision import in_precision
 from .sampling import check_sampled
@@ -108,8 +109,6 @@ class CaseCheck:
         if run.live and any(tokens[-1] == PAD for step in found.rewarded for _, tokens in step):
             failure = None if failures[0].stage == "metrics" else failures[0]  # That is enough to change the log.
             raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.", failure)
-        if failures[0].stage == "masks" and has_rows_that_look_alike(run):
-            raise Doubt("Two rows are cut to the same prompt, so the order of the shuffle cannot be followed.")
         is_slight = failures[0].stage == "advantages" and update_error(found, comparison.exact) < SLIGHT
         are_clip_counts = all(each.stage == "metrics" and "clip_ratio" in each.message for each in failures)
         if (are_clip_counts or (is_slight and "model" in run.rewards)) and has_zero_advantage(comparison.exact):
@@ -136,7 +135,7 @@ def replayed(run: Run, found: Observation) -> Run:
 
 def metrics_of(run: Run, exact: Observation, ignored: Collection[str]) -> tuple[str, ...]:
     """Without those on which trainers may differ in this run."""
-    left_out = [*COMPARED_ANYWAY, *ignored, *["rewards/*"] * run.one_reward_name]
+    left_out = [*COMPARED_ANYWAY, TIED_ENTROPIES, *ignored, *["rewards/*"] * run.one_reward_name]
     logged = dict.fromkeys(name for step in exact.steps for name in step.log)
     names = [name for name in logged if not any(fnmatchcase(name, pattern) for pattern in left_out)]
     if {"sometimes", "seldom"} & set(run.rewards):  # The spread of one scored completion is 0, or is none.

@@ -9,17 +9,10 @@ from ..api.results import Finding
 from ..compare.controls import jump_within
 from ..compare.spread import Spread
 from ..compare.stages import Comparison, flattened
-from ..fixtures.dataset import recorded_prompts
 from ..fixtures.observation import Observation
-from ..oracle.run import by_oracle
+from ..oracle.trainer import NEAR, TIED_ENTROPIES
 
-NEAR = 2e-5  # To a threshold. fp32 moves a log-prob by a tenth of this.
 BY_TENSOR = ("gradient", "update")
-
-
-def has_rows_that_look_alike(run: Run) -> bool:
-    prompts = [each.ids for each in recorded_prompts(run)]
-    return bool(run.options.get("shuffle_dataset")) and len(set(prompts)) < len(prompts)
 
 
 def is_still(observation: Observation) -> bool:
@@ -35,7 +28,7 @@ def meets_a_threshold(
     """Whether a nudge makes the oracle's own update jump, by something like as much as the subject's is off."""
     if failure.stage not in ("loss", *BY_TENSOR, "metrics") or comparison.precision != "fp32":
         return False
-    if run.options.get("top_entropy_quantile", 1) < 1 and has_tied_entropies(run, declaration, comparison, found):
+    if any(step.log.get(TIED_ENTROPIES) for step in comparison.exact.steps):
         return True
     excess = comparison.excess(found.update, len(found.steps))
     if excess <= 1:
@@ -54,13 +47,6 @@ def rounding_has_jumped(spread: Spread) -> bool:
 
     gaps = list(filter(None, map(gap, range(len(spread.exact.steps)))))
     return bool(gaps) and max(gaps) > max(100 * min(gaps), 1e-3)
-
-
-def has_tied_entropies(run: Run, declaration: Declaration, comparison: Comparison, found: Observation) -> bool:
-    """A group's first tokens have one entropy. If the quantile falls on it, rounding decides which of them count."""
-    up, down = (by_oracle(run, declaration, found, nudge=sign * NEAR) for sign in (1, -1))
-    steps = zip(up.steps, down.steps, comparison.exact.steps, strict=True)
-    return any(abs(one.log["loss"] + other.log["loss"] - 2 * exact.log["loss"]) > NEAR for one, other, exact in steps)
 
 
 def has_zero_advantage(exact: Observation) -> bool:

@@ -170,7 +170,7 @@ class Comparison:
                 errors = [(one - other).abs().max().item() for one, other in zip(found, exact, strict=True)]
                 lengths = [len(prompt) for prompt, _ in sorted(keys)]
                 finding.cause = unscored_pattern(found, exact) or padding_pattern(lengths, errors)
-        if finding.fails and stage == "advantages" and given_by_token and not due_by_token:
+        if finding.fails and stage == "advantages" and not due_by_token and any(map(is_uneven, found)):
             finding.cause = "There is one for each token. If that is on purpose, declare `token_advantages`."
         return finding
 
@@ -260,6 +260,10 @@ def unmatched(found: list[Sequences], exact: list[Sequences], verb: str) -> Find
         return Finding("masks", None, None, message, cause=prompt_pattern(prompt, right[0]))
     message = f"the completion {shown(wrong)} was {verb}, not {shown(right[1])}."
     return Finding("masks", None, None, message, cause=completion_pattern(wrong, right[1]))
+
+
+def is_uneven(values: Tensor) -> bool:
+    return bool((values != values[:1]).any())
 
 
 def has_token_advantages(step: Step) -> bool:

@@ -107,7 +107,9 @@ def joined_ranks(ranks: list[Observation], tensor_parallel_size: int) -> Observa
         for first, *others in zip(*(rank.steps for rank in ranks), strict=True)
     ]
     by_step = zip(*(rank.rewarded for rank in ranks[::tensor_parallel_size]), strict=True)
-    return replace(ranks[0], steps=steps, rewarded=[[each for local in step for each in local] for step in by_step])
+    rewarded = [[each for local in step for each in local] for step in by_step]
+    inputs = [each for rank in ranks[::tensor_parallel_size] for each in rank.reward_inputs]
+    return replace(ranks[0], steps=steps, rewarded=rewarded, reward_inputs=sorted(inputs, key=lambda each: each.step))
 
 
 def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:

@@ -26,6 +26,10 @@ else:
     Trainer = load.module("trainer").Trainer
 
 AnyGroups = TypeVar("AnyGroups", bound="Groups")
+NEAR = 2e-5  # To a threshold. fp32 moves a log-prob by a tenth of this.
+# Logged by the oracle alone. A group's first tokens have one entropy, and if the quantile falls on it, rounding decides
+# which of them count.
+TIED_ENTROPIES = "oracle/tied_entropies"
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,10 @@ class OracleTrainer(Trainer):
         return super().loss(batch)
 
     def micro_batch_metrics(self, batch: "LossInputs", loss: Tensor) -> dict[str, Tensor]:
+        if (fraction := getattr(self.args, "top_entropy_quantile", 1)) < 1:
+            entropies_N = batch.entropy_BT.detach()[batch.mask_BT]
+            near_N = (entropies_N - entropies_N.quantile(1 - fraction)).abs() < NEAR if len(entropies_N) else entropies_N
+            batch.log(TIED_ENTROPIES, near_N.sum() > 1)
         if not self.declared.objective:
             return super().micro_batch_metrics(batch, loss)
         with torch.no_grad():

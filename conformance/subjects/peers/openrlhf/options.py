@@ -50,7 +50,6 @@ def inputs(job: Job) -> Iterator[tuple[str, Any]]:
     yield from {"actor.num_gpus_per_node": 1, "ref.num_gpus_per_node": 1, "vllm.num_engines": 1}.items()
     yield "actor.model_name_or_path", job.model_path
     yield "ds.attn_implementation", "sdpa" if job.default_attention else "eager"
-    yield "data.prompt_dataset", saved_rows([{"input": row["prompt"], "key": row["key"]} for row in job.rows])
     yield from {"data.label_key": "key", "reward.remote_url": "unused"}.items()
     yield "data.apply_chat_template", not isinstance(job.rows[0]["prompt"], str)
     yield "data.max_len", (options.get("max_prompt_length") or 4096) + options["max_completion_length"]
@@ -59,14 +58,16 @@ def inputs(job: Job) -> Iterator[tuple[str, Any]]:
 
 
 def batches(job: Job) -> Iterator[tuple[str, Any]]:
-    """It has no limit on its steps, and lays its schedule out over the dataset. So that is cut to the run's length."""
+    """It lays its schedule out over the dataset, so a run that has a schedule gets only the rows that it needs."""
     options, per_rollout = job.options, steps_per_rollout(job.options)
     size, accumulation = options["per_device_train_batch_size"], options.get("gradient_accumulation_steps", 1)
     prompts = size * options.get("steps_per_generation", accumulation) // options["num_generations"]
     needed = prompts * math.ceil(options["max_steps"] / per_rollout)
     yield from {"train.micro_batch_size": size, "rollout.micro_batch_size": size}.items()
     yield from {"train.batch_size": size * accumulation, "rollout.batch_size": prompts}.items()
-    yield from {"data.max_samples": needed, "train.num_episodes": math.ceil(needed / len(job.rows))}.items()
+    rows = job.rows if options.get("lr_scheduler_type") == "constant" else job.rows[-needed:]
+    yield "data.prompt_dataset", saved_rows([{"input": row["prompt"], "key": row["key"]} for row in rows])
+    yield "train.num_episodes", math.ceil(needed / len(rows))
     if job.stop_after:
         yield "ckpt.save_steps", round(job.stop_after / per_rollout)
 

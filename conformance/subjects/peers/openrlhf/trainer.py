@@ -22,6 +22,7 @@ from scenarios.vocabulary import EOS
 
 from ....api.job import Job, TrainedSample
 from ....api.results import Mismatch
+from ....fixtures.runs import pristine_model
 from ....private.hooks import after, before
 from ..base import (
     Finished,
@@ -127,7 +128,10 @@ class Engine:
 
 class Reporter:
     def __init__(self, job: Job, stack: ExitStack) -> None:
-        self.job, self.samples, self.micro_batches = job, list[TrainedSample](), 0
+        self.job, self.samples = job, list[TrainedSample]()
+        # In bf16 it loads the checkpoint rounded. A real one is rounded already, so that is no part of the update.
+        start = pristine_model(job).named_parameters() if job.options.get("bf16") else ()
+        self.lost = {name: (weight - weight.bfloat16()).detach().double() for name, weight in start}
         before(stack, ppo_trainer.SamplesGenerator, "generate_samples", self.stop_if_finished)
         before(stack, ppo_actor.ActorPPOTrainer, "training_step", self.begin_micro_batch)
         after(stack, ppo_actor.ActorPPOTrainer, "training_step", self.end_micro_batch)
@@ -155,7 +159,7 @@ class Reporter:
         if (engine := trainer.actor.model).global_steps > self.steps_before:
             shims.link_moments(engine)
             named = dict(engine.module.named_parameters())
-            weights = {name: safe_get_full_fp32_param(each) for name, each in named.items()}
+            weights = {name: safe_get_full_fp32_param(each) + self.lost.get(name, 0) for name, each in named.items()}
             moments = {name: safe_get_full_optimizer_state(each, "exp_avg") for name, each in named.items()}
             log = {"grad_norm": status["metrics"]["actor_grad_norm"]}
             self.job.report(weights, log, samples=self.samples, moments=moments)

@@ -12,6 +12,7 @@ from unittest.mock import MagicMock, patch
 import torch
 import torch.distributed as dist
 
+from ....private.hooks import Hook, around
 from ..base import join_process_group
 from ..stand_ins import hide, run_ray_in_process
 
@@ -62,6 +63,7 @@ platform_manager.set_platform(Cpu())
 
 import transfer_queue  # noqa: E402
 from tensordict import NonTensorData, NonTensorStack, TensorDict  # noqa: E402
+from verl.experimental.agent_loop import agent_loop  # noqa: E402
 from verl.trainer.ppo.v1 import trainer_base  # noqa: E402
 from verl.utils import tensordict_utils  # noqa: E402
 from verl.workers import engine_workers  # noqa: E402
@@ -190,7 +192,12 @@ def apply(stack: ExitStack, llm_client: object) -> Ranks:
         groups = {role: WorkerGroup(ranks, queue, role, each.kwargs) for role, each in ray_cls_with_init.items()}
         return SimpleNamespace(spawn=lambda **_: groups)
 
+    def token_builder(method: Hook, tokenizer: Any, /, **options: Any) -> Any:
+        """Qwen's needs a token for a newline, which the word-level tokenizer lacks."""
+        return method(tokenizer, **options | ({} if tokenizer.tokenize("\n") else {"hf_model_type": None}))
+
     join_process_group()
+    around(stack, agent_loop, "create_continuous_token_builder", token_builder)
     one_process = {"WORLD_SIZE": "1", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     stack.enter_context(patch.dict(os.environ, one_process | dict(os.environ)))
     ranks, queue, servers, pools = Ranks(), Queue(), MagicMock(), MagicMock()
