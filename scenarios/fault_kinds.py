@@ -144,7 +144,7 @@ FAULT_KINDS = {
     "sync": [
         FaultKind("sampler correction", "correction-*"),
         basic("stale server weights", "full adapter merged reused-rollouts resume rloo prefix-cache"),
-        FaultKind("weights sent to the server", "modules-to-save tied wrappers* fsdp-*"),
+        FaultKind("weights sent to the server", "modules-to-save tied *wrapper* fsdp-*"),
         basic("sampling on the server", "filters stop-tokens"),
         FaultKind("overlapped rollouts", "overlap*"),
         FaultKind("recovery from server faults", "late-server killed restarted* slow malformed no-adapters"),

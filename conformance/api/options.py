@@ -16,6 +16,7 @@ WHEN_ABSENT = {
     "shuffle_dataset": False,
     "lr_scheduler_type": "constant",
     "max_grad_norm": 0.0,
+    "vllm_sync": "merged",
 }
 ADAM_OPTIONS = ("optim", "adam_beta1", "adam_beta2", "adam_epsilon")
 # A scenario that sets one of these needs the term, at any strength. Its controls show if the subject's is too weak.

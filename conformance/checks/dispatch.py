@@ -90,6 +90,8 @@ def require_support(scenario: Scenario, subject: LoadedSubject) -> None:
         raise NotChecked("Graphs are counted on XLA devices and under torch.compile only.", "run on XLA")
     if capabilities.world_sizes is not None and run.devices not in capabilities.world_sizes:
         raise NotChecked(f"AWS documents no run on {run.devices} cores of one trn1 host.", "run on XLA's CPU device")
+    if getattr(scenario, "trouble", None) and not capabilities.guards_server:
+        raise NotChecked("The subject does not say that it guards against a faulty server.", "set guards_server")
     if run.at_defaults and subject.declaration.defaults is None:
         raise NotChecked("The subject does not say what its defaults are.", "declare `defaults`")
     if not isinstance(scenario, Generated) and (reason := capabilities.declines(run)):

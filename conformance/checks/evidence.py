@@ -142,7 +142,7 @@ def memory_measured(scenario: Scenario, witness: Witness) -> Missing | None:
 def wrapped(scenario: Scenario, witness: Witness) -> Missing | None:
     if witness.needs_processes(scenario.run):
         return Missing("wrappers", "The model was built in another process.", "run on XLA's CPU device", True)
-    if not scenario.run.model.wrappers or witness.submodules.issuperset(WRAPPER_ATTRIBUTES):
+    if len(witness.submodules.intersection(WRAPPER_ATTRIBUTES)) >= len(scenario.run.model.wrappers):
         return None
     return Missing("wrappers", "The model's layers were never wrapped.", "train the model of job.load_model()")
 
@@ -199,6 +199,12 @@ def merged(scenario: Scenario, witness: Witness) -> Missing | None:
     return Missing("merging", "No merged weights were sent.", "apply vllm_sync")
 
 
+def sent_an_adapter(scenario: Scenario, witness: Witness) -> Missing | None:
+    if witness.details["adapters"]:
+        return None
+    return Missing("adapters", "It merges an adapter into the weights that it sends.", "send the adapter alone")
+
+
 def stopped_otherwise(scenario: Scenario, witness: Witness) -> Missing | None:
     others = set(scenario.run.model.stop_ids) - {EOS}
     if any(tokens[-1] in others for step in witness.found.rewarded for _, tokens in step):
@@ -218,5 +224,6 @@ EVIDENCE: dict[str, Callable[[Any, Witness], Missing | None]] = {
     for each in (
         *(shuffled, saved_to_resume, tuned, offloaded, memory_measured, wrapped, split, moments_reported),
         *(loss_compared, lost_in_bf16, rounded_to_bf16, has_dropout, merged, stopped_otherwise, shared_a_block),
+        sent_an_adapter,
     )
 }

@@ -50,8 +50,8 @@ class Fitter:
                 raise NotChecked(*gap)
             left_out[f"{name}={case[name]}"], case = gap, without(case, [name])
         own = scenario.id.removeprefix(OF_A_CASE)
-        is_listed = scenario.id in launcher.subject.inherited_failures or own in listed_cases()
-        is_free = scenario.is_mix or (own != scenario.id and not is_listed)
+        is_listed = scenario.id in launcher.subject.inherited_failures or {own, written(case)} & set(listed_cases())
+        is_free = scenario.is_mix or not is_listed
         known = [each for each in self.known_failures(case, launcher) if each.stage in ONLY_LOGGED] if is_free else []
         ignored = {
             each.stage: f"It is known to fail{' in ' * bool(each.metrics)}{', '.join(each.metrics)} with {each.case}."

@@ -34,8 +34,6 @@ def check_distribution(scenario: Distribution, launcher: Launcher) -> Finding:
     run = launcher.subject.declaration.applied_to(scenario.run)
     found = launcher.observe(run)
     gathers = gathers_per_rollout(scenario, found, launcher.subject.capabilities.gathers_in_graphs)
-    if gathers.fails:
-        return gathers
     model, findings = exact_policy(run), []
     drawn: Counter[Sequences] = Counter()
     # A control that differs in a filter which the subject has fixed may be the subject's own setting.
@@ -61,6 +59,8 @@ def check_distribution(scenario: Distribution, launcher: Launcher) -> Finding:
             if not has_fixed_filter and fit(logits_NV, tokens_N, {**run.options, **wrong}).excess <= 1:
                 raise Mismatch("sampling", f"Step {index + 1}: the tokens fit {name} ({dict(wrong)}) just as well.")
         findings.append(Finding("sampling", finding.error, finding.bound, gathers.message, {"tokens": len(tokens_N)}))
+    if gathers.fails:
+        return gathers
     return replace(max(findings, key=lambda finding: finding.excess), not_checked=gathers.not_checked)
 
 

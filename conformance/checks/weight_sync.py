@@ -32,7 +32,7 @@ MOST_KEPT = 2  # Versions: the one in use, and the next
 
 
 def check_sync(scenario: Sync, launcher: Launcher) -> Finding:
-    declaration = launcher.subject.declaration
+    declaration, is_ours = launcher.subject.declaration, launcher.subject.capabilities.has_our_client
     with served(declaration.applied_to(scenario.run), scenario.trouble) as (run, injector):
         try:
             found = launcher.observe(run)
@@ -43,10 +43,10 @@ def check_sync(scenario: Sync, launcher: Launcher) -> Finding:
             raise
     check_names(injector)
     check_frozen(run, found)
-    agreement = max(agreements(run, found, injector.traffic), key=lambda finding: finding.excess)
+    agreement = max(agreements(run, found, injector.traffic, is_ours), key=lambda finding: finding.excess)
     if agreement.fails:
         return agreement
-    check_traffic(scenario, injector)
+    check_traffic(scenario, injector, is_ours)
 
     def replayed(live: Run) -> Run:
         answers = tuple((*each, injector.traffic.log_probs[each]) for step in found.rewarded for each in step)
@@ -57,6 +57,7 @@ def check_sync(scenario: Sync, launcher: Launcher) -> Finding:
     finding = check_observation(scenario, declaration, found, [agreement])
     finding.details["sync_error"] = agreement.error
     finding.details["reloads"] = injector.traffic.reloads
+    finding.details["adapters"] = len(injector.traffic.adapters)
     return finding
 
 
@@ -78,7 +79,7 @@ def check_frozen(run: Run, found: Observation) -> None:
                 raise Mismatch("sync", f"Step {index + 1}: the frozen {name} has changed.", cause)
 
 
-def agreements(run: Run, found: Observation, traffic: Traffic) -> Iterator[Finding]:
+def agreements(run: Run, found: Observation, traffic: Traffic, logs_gap: bool) -> Iterator[Finding]:
     """For each rollout, how far the engine's log-probs are from those of the weights that it should have held."""
     model = make_job(replace(run, model=replace(run.model, wrappers=())))[0].load_model().double().eval()
     rollouts = [index for index, sequences in enumerate(found.rewarded) if sequences]
@@ -107,7 +108,7 @@ def agreements(run: Run, found: Observation, traffic: Traffic) -> Iterator[Findi
             return
         least_move = min([least_move, *gaps.values()])
         logged = found.steps[index].log.get(GAP)
-        if logged is None or (due == index and not logged <= 2 * BOUND):
+        if logs_gap if logged is None else due == index and not logged <= 2 * BOUND:
             cause = "The trainer's log-probs leave out the filters that the server's include." if logged else ""
             raise Mismatch("metrics", f"Step {index + 1}: {GAP} is {logged}, for a gap of {error:.2g}.", cause)
         yield Finding("sync", error, BOUND, "")
@@ -115,20 +116,22 @@ def agreements(run: Run, found: Observation, traffic: Traffic) -> Iterator[Findi
         raise ScenarioError(f"A step moved log-probs by only {least_move:.2g}, so stale weights might pass.")
 
 
-def check_traffic(scenario: Sync, injector: FaultInjector) -> None:
+def check_traffic(scenario: Sync, injector: FaultInjector, is_ours: bool) -> None:
     traffic = injector.traffic
     if scenario.trouble and not injector.was_triggered:
         raise ScenarioError("The subject made no call that could trigger the fault.")
     if injector.was_waited_for:
         raise Mismatch("recovery", "A request that hung was not given up on after vllm_request_timeout.")
     faults = {
-        "Every weight was sent, where the adapter would do.": scenario.sends_adapter and traffic.reloads,
         "An adapter's name was used for two versions. vLLM keys its prefix cache by that name.": (
             len(set(traffic.adapters)) < len(traffic.adapters)
         ),
         f"{traffic.most_loaded} adapters were loaded at once. Unload the old.": traffic.most_loaded > MOST_KEPT,
-        f"The files of {traffic.most_folders} versions were kept. Remove the old.": traffic.most_folders > MOST_KEPT,
     }
+    if is_ours:
+        faults["Every weight was sent, where the adapter would do."] = scenario.sends_adapter and bool(traffic.reloads)
+        kept = traffic.most_folders
+        faults[f"The files of {kept} versions were kept. Remove the old."] = kept > MOST_KEPT
     for message in (message for message, is_found in faults.items() if is_found):
         raise Mismatch("sync", message)
 
@@ -156,6 +159,8 @@ def check_refusal(scenario: Refusal, launcher: Launcher) -> Finding:
         raise error
     if not error or steps > allowed:
         raise Mismatch("refusal", f"The run took {steps} steps, where it had to stop after {allowed}.")
+    if not launcher.subject.capabilities.has_our_client:
+        return Finding("refusal", 0, 0, "")
     if scenario.names.lower() not in str(error).lower():
         raise Mismatch("refusal", f"The run stopped, with an error that does not name {scenario.names}. {error}")
     if allowed and not Path(folder, f"checkpoint-{allowed}").is_dir():

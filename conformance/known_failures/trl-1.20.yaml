@@ -83,3 +83,17 @@ case/truncated=masked,group=2,batches=accumulated:
 case/family=moe,adapter=none|merged,resume:
   reason: >
     transformers' Trainer saves a mixture's experts under other names than it loads them by, so a resume loses their training.
+offload/names: &saved_names
+  stage: saved
+  reason: >
+    A layer that is wrapped by torch.compile is saved with `_orig_mod` in its names, and then does not load.
+offload/adapter-names: *saved_names
+sync/wrappers: &synced_names
+  stage: sync
+  reason: >
+    A layer that is wrapped by torch.compile is sent to vLLM with `_orig_mod` in its names.
+sync/wrappers-adapter: *synced_names
+sharding/sampling:
+  stage: gathers
+  reason: >
+    Under FSDP2, generate all-gathers every layer again for each token. The samples are right, so this only costs time.

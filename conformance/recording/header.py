@@ -1,6 +1,5 @@
 """Describing a run: its options, its model, and what its trainer declares."""
 
-import re
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,9 @@ from ..private.transformers import attention_of, revision_of
 from ..subjects.declarations import check_entries
 from ..trace.format import Header, Model
 from ..trace.values import as_data
-from .view import TrainerView
+from .view import PRIVATE, TrainerView
 
 CONVENTIONS = (*CONVENTION_RULES, "decay_by_name", "logged_loss")
-# Of options that no verdict needs, and that may hold a credential or an address
-PRIVATE = re.compile(r"((^|_)(token|key|secret|password|url|host|dir)|^model_init_kwargs|^run_name)$")
-
-
-def options_of(config: Any) -> dict[str, Any]:
-    return {each.name: as_data(getattr(config, each.name)) for each in fields(config) if not PRIVATE.search(each.name)}
 
 
 def added_options(view: TrainerView) -> list[str]:
@@ -51,7 +44,7 @@ def header_of(view: TrainerView, steps: list[int]) -> Header:
         trainer=f"{type(trainer).__module__}.{type(trainer).__qualname__}",
         versions=installed_versions(),
         algorithm=view.algorithm,
-        options=options_of(trainer.args),
+        options=view.options(),
         added_options=[] if hasattr(trainer, "conformance") else added_options(view),
         conventions={name: declared[name] for name in CONVENTIONS if name in declared},
         declared_functions=[name for name in FUNCTIONS if name in declared],

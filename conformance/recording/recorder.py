@@ -24,7 +24,7 @@ from ..trace.values import hashed
 from . import SAMPLE_BYTES, WEIGHTS_BYTES
 from .answers import try_answers
 from .destination import begin_trace, check_destination
-from .header import declaration_of, header_of, modules_with_dropout, options_of, why_no_oracle
+from .header import declaration_of, header_of, modules_with_dropout, why_no_oracle
 from .notes import Notes, joined
 from .places import DatasetIndex
 from .view import TrainerView
@@ -49,12 +49,20 @@ class FirstSteps:
 
 
 def view_of(trainer: Any) -> TrainerView:
-    ancestors = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(trainer).__mro__}
+    ancestors = [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(trainer).__mro__]
     if ("neuron_impl", "NeuronGRPOTrainer") in ancestors:
         from .neuron import NeuronView
 
         return NeuronView(trainer)
-    if ancestors & {("trl", "GRPOTrainer"), ("trl", "RLOOTrainer")}:
+    if ("swift", "GRPOTrainer") in ancestors:
+        from .swift import SwiftView
+
+        return SwiftView(trainer)
+    if any(name == "UnslothGRPOTrainer" for _, name in ancestors):
+        from .unsloth import UnslothView
+
+        return UnslothView(trainer)
+    if {("trl", "GRPOTrainer"), ("trl", "RLOOTrainer")}.intersection(ancestors):
         from .trl import TrlView
 
         return TrlView(trainer)
@@ -63,8 +71,8 @@ def view_of(trainer: Any) -> TrainerView:
 
         return ReferenceView(trainer)
     raise TypeError(
-        f"record takes a trainer of TRL or of this project, or a subclass of one, and not {trainer!r:.80}. "
-        "Any other can write a trace by itself: see docs/concepts/traces.md."
+        f"record takes a trainer of TRL, ms-swift, Unsloth or this project, or a subclass of one, and not "
+        f"{trainer!r:.80}. Any other can write a trace by itself: see docs/concepts/traces.md."
     )
 
 
@@ -154,7 +162,7 @@ class Recorder:
         if number not in self.steps or self.has_failed:
             return
         self.header = self.header or self.begin(number)
-        options = options_of(self.view.trainer.args)
+        options = self.view.options()
         changed = {name: value for name, value in options.items() if value != self.header.options.get(name)}
         step = Step(step=number, time=datetime.now().isoformat(timespec="seconds"), options=changed)
         weights, step.weights = self.weights_or_hashes()
@@ -218,6 +226,7 @@ class Recorder:
 
     def write(self, step: Step, notes: Notes, error: str) -> None:
         view = self.view
+        step.not_recorded |= dict(view.not_judged())
         if error:
             step.not_recorded["order"] = (
                 f"The trainer keeps its data in a form that the recorder could not read: {error}"
@@ -235,7 +244,9 @@ class Recorder:
         write_step(self.folder, step, self.tensors)
 
     def index_for(self, row: dict[str, Any]) -> DatasetIndex:
-        self.index = self.index or DatasetIndex(self.view.trainer.train_dataset, list(row))
+        dataset = self.view.trainer.train_dataset
+        columns = [name for name in row if name in (getattr(dataset, "column_names", None) or row)]
+        self.index = self.index or DatasetIndex(dataset, columns)
         return self.index
 
     def on_rank_zero(self, write: Callable[[], None]) -> None:

@@ -18,11 +18,9 @@ from types import ModuleType
 from typing import Any
 
 # The class in each module. A fork of the reference has another package's name.
-TRAINERS = {
-    "trl.trainer.grpo_trainer": "GRPOTrainer",
-    "trl.trainer.rloo_trainer": "RLOOTrainer",
-    "neuron_impl.trainer.api": "NeuronGRPOTrainer",
-}
+TRAINERS = {"transformers.trainer": "Trainer", "neuron_impl.trainer.api": "NeuronGRPOTrainer"}
+# Those that are recorded, of the many that are built on transformers' class. Unsloth's is a copy of TRL's.
+ON_TRANSFORMERS = {"GRPOTrainer", "RLOOTrainer", "UnslothGRPOTrainer"}
 
 
 class AfterImport(MetaPathFinder):
@@ -56,7 +54,10 @@ class ScriptRun:
 
         @wraps(train)
         def recorded(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.has_begun:
+            is_other = trainer_class.__module__ == "transformers.trainer" and not any(
+                cls.__name__ in ON_TRANSFORMERS for cls in type(trainer).__mro__
+            )
+            if self.has_begun or is_other:
                 return train(trainer, *args, **kwargs)
             self.begin(trainer)
             train(trainer, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Recording TRL's trainers and their subclasses."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any, Literal
@@ -31,6 +31,7 @@ RENORMALISED = "TRL renormalises its log-probs over the tokens that vLLM's filte
 
 class TrlView(TrainerView):
     conventions, continues_last_turn = CONVENTIONS, False
+    drops_adapter = False  # To make the reference policy
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
@@ -42,6 +43,12 @@ class TrlView(TrainerView):
         given = trainer.optimizer, trainer.lr_scheduler, trainer.optimizer_cls_and_kwargs
         # Loss scaling skips some steps, and the schedule waits for those.
         self.has_own_optimizer = any(each is not None for each in given) or trainer.args.fp16
+        named = trainer.model.named_parameters() if self.drops_adapter else ()
+        self.has_trained_adapter = any("lora_B" in name and full_tensor(each).any() for name, each in named)
+
+    def not_judged(self) -> Iterator[tuple[str, str]]:
+        if self.has_trained_adapter and self.trainer.args.beta:
+            yield "loss", "Its reference policy is the model without the trained adapter, which the audit lacks."
 
     def attach(self, events: Events) -> None:
         self.trainer.add_callback(EventsCallback(events))
@@ -74,13 +81,20 @@ class TrlStep:
         self.logged_before = {name: len(values) for name, values in unlogged_metrics(trainer).items()}
         self.names = distinct(trainer.reward_func_names)
         stack.callback(safely(self.finish))
-        self.micro_batches = MicroBatches(stack, trainer)
+        self.watch_scoring(stack)
+        self.watch_rewards(stack)
         before(stack, trainer, PREPARE_MICRO_BATCH, safely(self.note_rows))
         before(stack, trainer, ROLL_OUT, safely(self.begin_draw))
         after(stack, trainer, ROLL_OUT, safely(self.end_draw))
         around(stack, trainer.model, "generate", self.generate)
         after(stack, getattr(trainer, "vllm_generation", None), "generate", safely(self.note_served))
         after(stack, trainer.accelerator, "clip_grad_norm_", safely(self.note_norm))
+
+    def watch_scoring(self, stack: ExitStack) -> None:
+        self.micro_batches = MicroBatches(stack, self.trainer)
+
+    def watch_rewards(self, stack: ExitStack) -> None:
+        trainer, notes, safely = self.trainer, self.notes, self.notes.safely
         before(stack, trainer, CALL_REWARDS, safely(self.note_inputs_of_models))
         watch_functions(stack, trainer, self.names, notes)
         for name, model in zip(self.names, trainer.reward_funcs, strict=True):
@@ -161,12 +175,15 @@ class TrlStep:
         if norm is not None:
             self.notes.step.log.setdefault("grad_norm", full_tensor(norm).item())
 
+    def metrics(self) -> dict[str, float]:
+        """What this step adds to the next log, which may cover several."""
+        added = {
+            name: [value for value in map(float, values[self.logged_before.get(name, 0) :]) if not math.isnan(value)]
+            for name, values in unlogged_metrics(self.trainer).items()
+        }
+        return {name: fmean(values) for name, values in added.items() if values}
+
     def finish(self) -> None:
-        """The log is what this step adds to the next one, which may cover several."""
-        log = self.notes.step.log
-        for name, values in unlogged_metrics(self.trainer).items():
-            if added := [value for value in values[self.logged_before.get(name, 0) :] if not math.isnan(value)]:
-                log[name] = fmean(added)
-        log["loss"] = self.micro_batches.take_loss()
+        self.notes.step.log |= self.metrics() | {"loss": self.micro_batches.take_loss()}
         for samples in self.micro_batches.take():
             self.notes.add_micro_batch(samples)

@@ -1,8 +1,10 @@
 """What the recorder needs of a kind of trainer."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
+from dataclasses import fields
 from typing import Any, ClassVar, Literal, Protocol
 
 import torch
@@ -12,10 +14,13 @@ from transformers import TrainerCallback
 from ..api.tensors import full_tensor, unwrapped_name
 from ..private.transformers import SAVE_CHECKPOINT
 from ..trace.format import Hyperparameters
+from ..trace.values import as_data
 from .notes import Notes
 
 STATE = ("exp_avg", "exp_avg_sq", "step")
 SAVING = (SAVE_CHECKPOINT, "save_checkpoint", "save_model", "push_to_hub")
+# Of options that no verdict needs, and that may hold a credential or an address
+PRIVATE = re.compile(r"((^|_)(token|key|secret|password|url|host|dir)|^model_init_kwargs|^run_name)$")
 State = dict[str, dict[str, Tensor]]  # By its kind, and then by weight
 
 
@@ -45,6 +50,15 @@ class TrainerView(ABC):
     @abstractmethod
     def watch(self, stack: ExitStack, notes: Notes) -> None:
         """Listen to one step. Closing the stack completes the notes."""
+
+    def options(self) -> dict[str, Any]:
+        """Under the names of trl.GRPOConfig."""
+        config = self.trainer.args
+        return {each.name: as_data(getattr(config, each.name)) for each in fields(config) if not PRIVATE.search(each.name)}
+
+    def not_judged(self) -> Iterable[tuple[str, str]]:
+        """Each stage that something of this trainer's keeps from being judged, and why."""
+        return ()
 
     def stop_saving(self) -> None:
         """For a run that will be cut short. A checkpoint would push real ones out of `save_total_limit`."""

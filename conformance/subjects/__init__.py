@@ -21,8 +21,8 @@ from ..trainium.machine import find_devices
 from .peers.finding import PEERS, peer_among, peer_in_source, subject_class
 from .xla_probe import may_be_on_xla
 
-BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla", *PEERS)
-ON_XLA = ("xla", "reference-xla")
+BUILT_IN = ("reference", "xla", "compile", "eager", "trainium", "trl", "reference-xla", "trl-xla", *PEERS)
+ON_XLA = ("xla", "reference-xla", "trl-xla")
 QUICK_CODE = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -104,10 +104,10 @@ def built_in(name: str) -> Subject:
     if name in PEERS:
         sys.path.insert(0, str(Path.cwd()))  # A fork in the working folder is the one to check.
         return subject_class(name)()
-    if name == "trl":
-        from .trl.trainer import TrlSubject
+    if name in ("trl", "trl-xla"):
+        from .trl.trainer import TrlOnXla, TrlSubject
 
-        return TrlSubject()
+        return TrlSubject() if name == "trl" else TrlOnXla()
     from ..oracle import load as oracle
     from .reference import ReferenceOnXla, ReferenceSubject
 

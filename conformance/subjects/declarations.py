@@ -25,6 +25,9 @@ RESERVED_OPTIONS = (
 )
 # A trainer may have these at one value all the same.
 MAY_BE_FIXED = ("optim", "max_grad_norm", "top_k", "top_p", "min_p", "shuffle_dataset")
+# TRL's and ours, where they are not what a trainer does that lacks the option
+DEFAULTS = {"loss_type": "dapo", "use_bias_correction_kl": True, "shuffle_dataset": True}
+DEFAULTS |= {"lr_scheduler_type": "linear", "max_grad_norm": 1.0}
 Function = Annotated[Callable[..., Any], Field(description="a function")]
 Feature: Any = Literal[*FEATURES]
 ENTRY_RULES: dict[str, Any] = {

@@ -18,6 +18,7 @@ from ..api.settings import Settings
 from .arguments import inputs_for, optional_arguments
 from .callback import QUIET, Reporter
 from .configs import config_class_of
+from .declarations import DEFAULTS
 from .reference import STRICT
 
 
@@ -44,6 +45,8 @@ def samples_of(update: Any) -> list[TrainedSample]:
 
 
 class NeuronSubject:
+    has_our_client = True
+
     def __init__(self, backend: str, trainer_class: Any = None) -> None:
         classes = [trainer_class] if trainer_class else [neuron_impl.NeuronGRPOTrainer, neuron_impl.NeuronRLOOTrainer]
         self.backend, self.trainer_class = backend, classes[0]
@@ -58,7 +61,8 @@ class NeuronSubject:
         self.applies_tuning = {option.name for option in fields(neuron_impl.NeuronGRPOConfig)}
         refused = ("router_loss", "activated_lora", *["experts", "linear_attention"] * (backend != "eager"))
         inputs = [name for name in inputs_for(classes[0]) if name not in refused]
-        self.conformance = merged({"supports": [*self.trainer_classes, *EXTRAS, *inputs]}, classes[0])
+        declared = {"supports": [*self.trainer_classes, *EXTRAS, *inputs]}
+        self.conformance = merged(declared | {"defaults": None if trainer_class else DEFAULTS}, classes[0])
 
     def train(self, job: Job) -> None:
         def seen(weight: Any, tensor: Any) -> Any:
@@ -69,6 +73,7 @@ class NeuronSubject:
         options, trainer_class = STRICT | job.options | job.tuning | QUIET, self.trainer_classes[job.algorithm]
         # A recorded run may never reach its largest bucket, which would be compiled for nothing.
         options |= {"compiler": self.compiler, "try_largest_first": job.sampler is None}
+        options.setdefault("bf16", False)
         if job.skips_self_checks:
             options |= {"verify_model": False, "try_largest_first": False}
         if job.devices > 1 and "WORLD_SIZE" not in os.environ:

@@ -1,13 +1,17 @@
 """The reference, or a fork of it, as a subject: its core `Trainer`, or the `GRPOTrainer` that wraps that."""
 
+import inspect
 import sys
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from ..api.declaration import EXTRAS, merged
 from ..api.job import Job, Unsupported
+from ..oracle.load import FOLDER
 from ..oracle.recording import recording
 from .arguments import inputs_for, optional_arguments
+from .declarations import DEFAULTS
 
 IN_THE_CORE = (
     "env_mask",
@@ -29,6 +33,7 @@ STRICT = {"max_skipped_steps": 0, "save_strategy": "no"}
 @dataclass
 class ReferenceSubject:
     trainer_class: Any
+    has_our_client = True
 
     @property
     def is_core(self) -> bool:
@@ -40,7 +45,10 @@ class ReferenceSubject:
         features = [*IN_THE_CORE, *(() if self.is_core else IN_THE_EXTRAS)]
         supports = [*algorithms, *(each for each in features if each in (*EXTRAS, *inputs_for(self.trainer_class)))]
         takes = {option.name for _, config in algorithms.values() for option in fields(config)}
-        return merged({"supports": supports, "takes": takes}, self.trainer_class)
+        # A fork or a subclass may have defaults of its own.
+        is_stock = Path(inspect.getfile(self.trainer_class)).is_relative_to(FOLDER)
+        defaults = DEFAULTS if is_stock else None
+        return merged({"supports": supports, "takes": takes, "defaults": defaults}, self.trainer_class)
 
     def algorithms(self) -> dict[str, tuple[Any, Any]]:
         """The trainer and the config of each. A package's trainer brings its RLOO along, and a subclass does not."""

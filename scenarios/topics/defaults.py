@@ -1,10 +1,11 @@
 """A trainer as people run it: with every option at its default, but for the few that a scenario is about."""
 
-from ..kinds import Parity, Run
+from ..kinds import Distribution, Parity, Run
 from ..recordings import Recording
 from ..runs import BASE
+from .sampling import MANY
 
-RUN = BASE.but(at_defaults=True, max_steps=3, learning_rate=0.05)
+RUN = BASE.but(at_defaults=True, max_steps=3)
 HALVES = RUN.but(per_device_train_batch_size=4, gradient_accumulation_steps=2)
 SHORT = Recording(completion_lengths=(5, 1, 3, 2, 4))
 
@@ -27,7 +28,7 @@ SCENARIOS = [
     at_defaults(
         "gradient-clipping",
         "Setting the gradient's limit alone changes it.",
-        RUN.but(max_grad_norm=0.3),
+        RUN.but(max_grad_norm=0.3, learning_rate=1.0),
         a_limit_of_1={"max_grad_norm": 1.0},
     ),
     at_defaults(
@@ -35,5 +36,11 @@ SCENARIOS = [
         "Asking for Dr. GRPO alone divides by max_completion_length.",
         HALVES.but(loss_type="dr_grpo", scale_rewards="none", recording=SHORT),
         the_longest_completion={"max_completion_length": 5},
+    ),
+    Distribution(
+        "defaults/sampling",
+        "With no option set, a completion is the tokens that were drawn, at the default temperature and filters.",
+        MANY.but(at_defaults=True, num_generations=64, per_device_train_batch_size=64),
+        {"a temperature of 0.6": {"temperature": 0.6}},
     ),
 ]

@@ -52,6 +52,14 @@ SCENARIOS = [
         optimizer=1 / 4,
     ),
     sharded(
+        "fsdp-adapter",
+        "FSDP over two devices trains an adapter with nothing offloaded.",
+        on(2, 6, model=LORA, fsdp=True),
+        weights=1 / 2,
+        optimizer=1 / 2,
+        full=True,
+    ),
+    sharded(
         "fsdp-full",
         "FSDP over three devices, which divide no size evenly, trains every weight with accumulation.",
         on(3, 2, fsdp=True, gradient_accumulation_steps=2),

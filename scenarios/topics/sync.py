@@ -49,6 +49,11 @@ WITH_A_SERVER = [
     ),
     sync("tied", "A tied head reaches a server that holds it untied.", FULL.but(model=TIED)),
     sync(
+        "checkpoint-wrapper",
+        "Weights go under their unwrapped names, through the wrapper of activation checkpointing.",
+        FULL.but(model=replace(SERVED, wrappers=WRAPPERS[:1])),
+    ),
+    sync(
         "wrappers",
         "Weights go under their unwrapped names, through the wrappers of checkpointing and of torch.compile.",
         FULL.but(model=replace(SERVED, wrappers=WRAPPERS)),
@@ -57,6 +62,12 @@ WITH_A_SERVER = [
         "wrappers-adapter",
         "So does an adapter, whose wrong names vLLM would accept silently.",
         LORA.but(model=replace(LORA.model, wrappers=WRAPPERS)),
+    ),
+    sync(
+        "fsdp-full",
+        "Under FSDP, every weight is all-gathered and sent.",
+        FULL.but(devices=2, fsdp=True, per_device_train_batch_size=4),
+        full=True,
     ),
     sync(
         "fsdp-merged",

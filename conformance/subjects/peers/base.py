@@ -99,10 +99,6 @@ def step_spans_rollouts(run: Run) -> str:
     return ""
 
 
-def up_to_eos(tokens: list[int]) -> list[int]:
-    return tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens[:]
-
-
 def rewards_of(job: Job, function: Any, keys: Sequence[int], texts: Sequence[str], ids: Any) -> Any:
     """Call one of the job's rewards, which take TRL's arguments, on the texts that a trainer has decoded."""
     by_key = {row["key"]: row for row in [*job.rows, *(job.eval_rows or [])]}

@@ -11,6 +11,7 @@ from ...api.job import Job, TrainedSample
 from ...private.hooks import after
 from ...private.trl import PREPARE_MICRO_BATCH, after_computing_log_probs
 from ..callback import Reporter
+from ..ranks import of_all_ranks
 
 
 class ScoredRow(NamedTuple):
@@ -77,7 +78,7 @@ class MicroBatches:
 class TrlReporter(Reporter):
     def __init__(self, job: Job, trainer: Any) -> None:
         self.micro_batches = MicroBatches(ExitStack(), trainer)
-        super().__init__(job, lambda: [sample for batch in self.micro_batches.take() for sample in batch])
+        super().__init__(job, lambda: of_all_ranks(self.micro_batches.take()))
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self.micro_batches.batches = []

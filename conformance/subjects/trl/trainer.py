@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,25 +13,31 @@ import trl
 from datasets import Dataset
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from scenarios.kinds import Run
 from scenarios.vocabulary import EOS
 
 from ...api.declaration import merged
 from ...api.job import Job, Unsupported
 from ...api.known_failures import Known, shipped_failures
 from ...api.results import CannotRun
+from ...api.script import up_to_stop
 from ...private.trl import attach_vllm
 from ..arguments import inputs_for, optional_arguments
 from ..callback import QUIET
 from ..configs import config_class_of
+from . import shims
+from ..declarations import DEFAULTS
 from .options import options_of, preferred_options, translated
 from .recording import TrlReporter
 from .releases import LOSS_TYPES_SINCE, has_feature
 
 CONVENTIONS = {"micro_batches": "observed", "metrics_by_micro_batch": True, "decay_by_name": True}
+EVERY_RELEASE = ("resume", "streaming", "saving", "sharding", "vllm")
 
 
 class TrlSubject:
-    family = "trl"
+    family, replaced, guards_server = "trl", shims.REPLACED, False
+    use_cpu, reporter_class = True, TrlReporter
 
     def __init__(self, trainer_class: Any = None) -> None:
         if trl.__version__.startswith("1.15.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
@@ -49,12 +56,19 @@ class TrlSubject:
     def of_its_kind(self) -> dict[str, Any]:
         """What is known of any trainer that is built on this release."""
         inputs = inputs_for(self.trainer_class)
-        supports, options = [*self.trainer_classes, "resume", "streaming", *filter(has_feature, inputs)], {}
+        supports, options = [*self.trainer_classes, *EVERY_RELEASE, *filter(has_feature, inputs)], {}
         if "grpo" in self.trainer_classes:
             supports += filter(has_feature, ("env_mask", "correction"))
             options = preferred_options(self.config_class("grpo"))
         own = options_of(map(self.config_class, self.trainer_classes))
-        return CONVENTIONS | own | {"supports": supports, "options": options}
+        is_stock = self.trainer_class is trl.GRPOTrainer and bool(self.inherited_failures)
+        return CONVENTIONS | own | {"supports": supports, "options": options, "defaults": DEFAULTS if is_stock else None}
+
+    def declines(self, run: Run) -> str:
+        has_filters = run.options.get("top_k") or run.options.get("top_p", 1) < 1 or run.options.get("min_p")
+        if run.options.get("use_vllm") and has_filters:
+            return "With filters, TRL corrects by the tokens that vLLM kept, which the suite's server does not tell."
+        return ""
 
     @cached_property
     def applies_tuning(self) -> set[str]:
@@ -74,11 +88,22 @@ class TrlSubject:
     def train(self, job: Job) -> None:
         config_class = self.config_class(job.algorithm)
         options = translated(job, config_class) | QUIET
+        with ExitStack() as stack:
+            if job.devices > 1:
+                options["ddp_backend"] = "gloo"
+            if options.pop("fsdp", None):
+                shims.use_fsdp2(stack, job.devices)
+            if options.get("use_vllm"):
+                options["vllm_mode"] = "server"
+                shims.sync_without_nccl(stack, job)
+            self.run(job, config_class, options)
+
+    def run(self, job: Job, config_class: Any, options: dict[str, Any]) -> None:
         try:
             trainer = self.trainer_classes[job.algorithm](
                 model=job.model_path if job.by_name else self.load_model(job),
                 reward_funcs=list(job.reward_funcs),  # It replaces a folder with its model.
-                args=config_class(output_dir=job.output_dir, use_cpu=True, **options),
+                args=config_class(output_dir=job.output_dir, use_cpu=self.use_cpu, **options),
                 train_dataset=Dataset.from_list(job.rows) if isinstance(job.rows, list) else job.rows,
                 processing_class=None if job.by_name else job.load_tokenizer(),
                 **optional_arguments(job),
@@ -91,7 +116,7 @@ class TrlSubject:
             attach_vllm(trainer, RecordedVllm(job))
         elif job.sampler:
             trainer.model.generate = playing(job.sampler)
-        trainer.add_callback(TrlReporter(job, trainer))
+        trainer.add_callback(self.reporter_class(job, trainer))
         try:
             trainer.train(resume_from_checkpoint=job.resume or None)
         except ValueError as error:
@@ -100,6 +125,17 @@ class TrlSubject:
             if loss_type in LOSS_TYPES_SINCE or is_declared or loss_type not in str(error):
                 raise
             raise Unsupported(f"This release of TRL has no loss_type {loss_type!r}.") from error
+        if job.saves:
+            trainer.save_model()
+
+
+class TrlOnXla(TrlSubject):
+    """TRL moved to XLA as it is, to set its graph counts against."""
+
+    device, use_cpu = "xla", False
+
+    def declines(self, run: Run) -> str:
+        return "On XLA, TRL is run only on one device, with no server." if {"sharding", "vllm"} & run.needs else ""
 
 
 @dataclass
@@ -113,7 +149,7 @@ class RecordedVllm:
 
     def generate(self, prompts: list[list[int]], **_: Any) -> tuple[Any, ...]:
         drawn = self.job.sampler(prompts)
-        completions = [tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens[:] for tokens in drawn]
+        completions = [up_to_stop(tokens, [EOS]) for tokens in drawn]
         log_probs = [raw.log_probs[: len(tokens)] for raw, tokens in zip(drawn, completions, strict=True)]
         return prompts, completions, [[[value] for value in row] for row in log_probs], None, None
 

@@ -23,6 +23,7 @@ from scenarios.vocabulary import EOS
 from ....api.job import Job, TrainedSample
 from ....api.results import Mismatch
 from ....fixtures.runs import pristine_model
+from ....api.script import up_to_stop
 from ....private.hooks import after, before
 from ..base import (
     Finished,
@@ -33,7 +34,6 @@ from ..base import (
     rewards_of,
     step_spans_rollouts,
     steps_per_rollout,
-    up_to_eos,
 )
 from ..stand_ins import ActorHandle
 from .options import AVERAGES, TAKES, arguments_of
@@ -109,7 +109,7 @@ class Engine:
     async def generate(self, prompt_ids: list[int], *_: Any, **__: Any) -> Any:
         assert self.job.sampler
         (raw,) = self.job.sampler([prompt_ids])
-        ids = up_to_eos(raw)
+        ids = up_to_stop(raw, [EOS])
         self.by_query.setdefault(self.tokenizer.decode(prompt_ids + ids), []).append(ids)
         values = zip(ids, getattr(raw, "log_probs", []), strict=False)
         log_probs = [{token: SimpleNamespace(logprob=value)} for token, value in values]

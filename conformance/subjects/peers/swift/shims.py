@@ -1,4 +1,4 @@
-"""All that is replaced in ms-swift, and the private methods that are listened to."""
+"""All that is replaced in ms-swift."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from ....api.job import TrainedSample
+from ....api.script import up_to_stop
 from ....private.hooks import Hook, after, around
 from ..stand_ins import hide
 
-REPLACED = {"vLLM": "its own engine on transformers, which is its default", "the GPU": "the CPU"}
+REPLACED = {
+    "vLLM": "its own engine on transformers, which is its default",
+    "the GPU": "the CPU",
+    "that engine's loss of a sampled pad token": "the tokens as drawn, in sampling/ and generated cases",
+}
 
 hide("vllm", "ray")
 
@@ -33,22 +37,18 @@ def force_tokens(stack: ExitStack, model: Any, sampler: Any) -> None:
     around(stack, model, "generate", generate)
 
 
-def after_scoring_a_micro_batch(stack: ExitStack, trainer: Any, hook: Hook) -> None:
-    """`hook` gets its samples, each time that a micro-batch is scored for the loss."""
+def keep_sampled_pads(stack: ExitStack, trainer: Any) -> None:
+    """A tiny model samples the pad token often, and its loss would hide every other fault of the sampler."""
+    drawn: list[list[int]] = []
 
-    def unpack(result: Any, model: Any, inputs: Any, batch: Any, /, *_: Any, **__: Any) -> None:
-        if result[0].requires_grad:
-            hook(samples_of(inputs, batch, result[0].detach(), trainer.args.overlong_filter))
+    def note(output: Any, /, input_ids: Tensor, generation_config: Any, **_: Any) -> None:
+        stops = torch.tensor(generation_config.eos_token_id).flatten().tolist()
+        drawn[:] = (up_to_stop(tokens, stops) for tokens in output.sequences[:, input_ids.shape[1] :].tolist())
 
-    after(stack, trainer, "_get_per_token_logps_and_entropies", unpack)
+    def put_back(responses: list[Any], *_: Any, **__: Any) -> None:
+        for (choice,), tokens in zip((each.choices for each in responses), drawn, strict=True):
+            if choice.token_ids == [token for token in tokens if token != trainer.engine.tokenizer.pad_token_id]:
+                choice.token_ids = tokens
 
-
-def samples_of(inputs: Any, batch: Any, log_probs_BT: Tensor, drops_truncated: bool) -> list[TrainedSample]:
-    samples, width = [], batch.completion_mask.shape[1]
-    for row, (ids_L, mask_T) in enumerate(zip(inputs["input_ids"], batch.completion_mask.bool(), strict=True)):
-        start = len(ids_L) - width + int(mask_T.int().argmax())
-        prompt = ids_L[:start][inputs["attention_mask"][row, :start].bool()].tolist()
-        mask_T = mask_T & ~(batch.truncated_mask[row] & drops_truncated)
-        columns = ids_L[-width:], batch.advantages[row], log_probs_BT[row], batch.old_per_token_logps[row]
-        samples.append(TrainedSample(prompt, *(each[mask_T].tolist() for each in columns)))
-    return samples
+    after(stack, trainer.model, "generate", note)
+    after(stack, trainer.engine, "_infer_full", put_back)

@@ -20,19 +20,12 @@ from scenarios.text import SIZE
 
 from ....api.job import Job, TrainedSample
 from ....private.hooks import Hook, around
+from ....private.swift import RENAMED, after_scoring, with_trl_meanings
 from ...callback import QUIET, Reporter
 from ...ranks import of_all_ranks
 from ..base import Peer, as_messages, load_tokenizers_as_saved, rewards_of, saved_rows
+from ..conventions import SWIFT
 
-CONVENTIONS = {"kl_log_ratio_clamp": 20.0, "kl_clamp": 10.0, "decay_by_name": True, "metrics_by_micro_batch": True}
-CONVENTIONS |= {"unscored_as_zero": True}
-RENAMED = {
-    "shuffle_dataset": "dataset_shuffle",
-    "mask_truncated_completions": "overlong_filter",
-    "off_policy_mask_threshold": "off_policy_sequence_mask_delta",
-    "sapo_temperature_pos": "tau_pos",
-    "sapo_temperature_neg": "tau_neg",
-}
 SAME = (
     *("seed", "bf16", "num_generations", "per_device_train_batch_size", "gradient_accumulation_steps", "max_steps"),
     *("steps_per_generation", "generation_batch_size", "num_iterations", "num_train_epochs", "max_completion_length"),
@@ -60,7 +53,7 @@ class Subject(Peer):
     family, replaced, stock_classes = "swift", shims.REPLACED, (GRPOTrainer,)
     applies_tuning = ("gradient_checkpointing",)
     declared = {
-        **CONVENTIONS,
+        **SWIFT,
         "takes": (*SAME, *RENAMED),
         "supports": [
             *("grpo", "resume", "sharding", "saving", "text", "default_attention", "experts", "peft", "epochs"),
@@ -85,8 +78,10 @@ class Subject(Peer):
         def train(method: Hook, pipeline: Any, trainer: Any) -> Any:
             if job.sampler:
                 shims.force_tokens(stack, trainer.model, job.sampler)
-            shims.after_scoring_a_micro_batch(stack, trainer, micro_batches.append)
-            trainer.add_callback(Reporter(job, take_samples))
+            elif not job.at_defaults:
+                shims.keep_sampled_pads(stack, trainer)
+            after_scoring(stack, trainer, micro_batches.append)
+            trainer.add_callback(SwiftReporter(job, take_samples))
             result = method(pipeline, trainer)
             if job.saves:
                 trainer.save_model(job.output_dir)
@@ -101,6 +96,11 @@ class Subject(Peer):
         stack.enter_context(patch.object(TrainerFactory, "get_trainer_cls", lambda _: self.trainer_class))
         around(stack, SwiftRLHF, "train", train)
         SwiftRLHF(RLHFArguments(**inputs_of(job), **options_of(job))).main()
+
+
+class SwiftReporter(Reporter):
+    def exact(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return with_trl_meanings(logs, self.job.options.get("importance_sampling_level") == "sequence")
 
 
 def inputs_of(job: Job) -> dict[str, Any]:

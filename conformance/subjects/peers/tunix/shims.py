@@ -6,13 +6,14 @@ from importlib import import_module
 from itertools import dropwhile
 from typing import Any
 
+from ....api.script import up_to_stop
 from ....api.settings import Settings
 from ....fixtures.folders import new_folder
 from ....private.hooks import after
 
 REPLACED = {
     "the TPU": "one CPU device",
-    "its sampler's loss of the stop token": "a completion that keeps it, except where the trainer samples for itself",
+    "its sampler's loss of the stop token": "a completion that keeps it, except in defaults/sampling",
 }
 
 # For tiny models, compiling takes far longer than running.
@@ -32,26 +33,33 @@ def key_mapping(family: str, config: Any) -> dict[str, Any]:
     return import_module(f"tunix.models.{family}.params")._get_key_and_transform_mapping(config)
 
 
-def force_tokens(stack: ExitStack, rollout: Any, sampler: Any) -> None:
+def force_tokens(rollout: Any, sampler: Any) -> None:
     """In place of its prefill and its decoding loop. It still tokenises, finds each stop, and decodes."""
-    recorded: list[list[int]] = []
 
     def decode(_: Any, state: Any) -> Any:
         start, buffer_BL = int(state.num_input_tokens), numpy.array(state.token_buffer)
         prompts = [list(dropwhile(lambda token: token == rollout.pad_id(), row[:start])) for row in buffer_BL.tolist()]
-        buffer_BL[:, start:] = recorded[:] = sampler(prompts)
+        buffer_BL[:, start:] = sampler(prompts)
         return state.replace(token_buffer=jnp.array(buffer_BL))
-
-    def put_stops_back(output: Any, *_: Any, **__: Any) -> None:
-        """Its sampler cuts them off. `sampling/` shows that, and here it would hide every other fault."""
-        stops = rollout._sampler.eos_ids.tolist()
-        for row, (tokens, raw) in enumerate(zip(output.tokens, recorded, strict=True)):
-            if len(tokens) < len(raw) and raw[len(tokens)] in stops and not set(stops) & set(tokens.tolist()):
-                output.tokens[row] = numpy.append(tokens, raw[len(tokens)])
 
     rollout._sampler._compiled_prefill_fn = lambda _, state, *__, **___: state
     rollout._sampler._compiled_decode_fn = decode
-    after(stack, rollout, "generate", put_stops_back)
+
+
+def keep_stop_tokens(stack: ExitStack, rollout: Any) -> None:
+    """Its sampler cuts them off, which would hide every other fault."""
+    drawn: list[list[int]] = []
+
+    def note(state: Any, *_: Any) -> None:
+        drawn[:] = numpy.array(state.token_buffer)[:, int(state.num_input_tokens) :].tolist()
+
+    def put_back(output: Any, *_: Any, **__: Any) -> None:
+        for row, raw in enumerate(drawn):
+            if output.tokens[row].tolist() == (tokens := up_to_stop(raw, rollout._sampler.eos_ids.tolist()))[:-1]:
+                output.tokens[row] = numpy.array(tokens)
+
+    after(stack, rollout._sampler, "_compiled_decode_fn", note)
+    after(stack, rollout, "generate", put_back)
 
 
 def mean_loss(trainer: Any) -> float:

@@ -69,7 +69,9 @@ class Subject(Peer):
             cluster_config=cluster_config(job, mesh, original.generation_config.eos_token_id),
         )
         if job.sampler:
-            shims.force_tokens(stack, cluster.rollout, job.sampler)
+            shims.force_tokens(cluster.rollout, job.sampler)
+        if job.sampler or not job.at_defaults:
+            shims.keep_stop_tokens(stack, cluster.rollout)
         reporter = Reporter(job, stack, cluster)
         learner = self.trainer_class(cluster, config, [reporter.in_its_form(each) for each in job.reward_funcs])
         stack.callback(learner.executor.shutdown)

@@ -13,7 +13,9 @@ REPLACED = {
     "its compiled kernels": "the same functions, run eagerly",
     "vLLM": "`generate`, which is its default",
     "the GPU": "the CPU",
+    "its default 8-bit AdamW": "PyTorch's AdamW",
 }
+OPTIMIZER = {"optim": "adamw_torch"}
 
 hide("vllm")
 os.environ.update(dict.fromkeys(("UNSLOTH_ALLOW_CPU", "UNSLOTH_DISABLE_STATISTICS", "UNSLOTH_COMPILE_DISABLE"), "1"))

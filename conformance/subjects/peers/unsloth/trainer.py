@@ -8,21 +8,30 @@ from typing import Any
 
 import trl
 
+from scenarios.kinds import Run
+
 from ....api.declaration import merged
 from ....api.job import Job
 from ....api.results import CannotRun
 from ....api.settings import environment
+from ...declarations import DEFAULTS as OF_TRL
+from ...trl.recording import TrlReporter
 from ...trl.trainer import TrlSubject
 from ..base import untested
+from ..conventions import UNSLOTH
 
-CONVENTIONS = {"kl_log_ratio_clamp": 20.0, "kl_clamp": 10.0, "kl_clamp_after_ratio": True}
-CONVENTIONS |= {"reference_without_adapter": True}
 LACKING = ("correction", "sharding", "vllm", "loading")
-DEFAULTS = {"loss_type": "dapo"}
+DEFAULTS = OF_TRL | {"beta": 0.001, "weight_decay": 0.001, "warmup_steps": 0.1}
+
+
+class Reporter(TrlReporter):
+    def exact(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """Its `kl` is a mean over completions, where TRL's is over tokens."""
+        return {name: value for name, value in super().exact(logs).items() if name != "kl"}
 
 
 class Subject(TrlSubject):
-    family, replaced = "unsloth", shims.REPLACED
+    family, replaced, reporter_class = "unsloth", shims.REPLACED, Reporter
 
     def __init__(self, trainer_class: Any = None) -> None:
         self.trainer_class, self.caveat = trainer_class or trl.GRPOTrainer, untested("unsloth")
@@ -34,14 +43,18 @@ class Subject(TrlSubject):
     def conformance(self) -> dict[str, Any]:
         of_trl = self.of_its_kind()
         supports = [name for name in of_trl["supports"] if name not in LACKING]
-        return merged(of_trl | CONVENTIONS | {"supports": supports, "defaults": DEFAULTS}, self.trainer_class)
+        return merged(of_trl | UNSLOTH | {"supports": supports, "defaults": DEFAULTS}, self.trainer_class)
 
     def load_model(self, job: Job) -> Any:
         return shims.as_its_model(job.load_model())
 
+    def declines(self, run: Run) -> str:
+        return "Unsloth refuses a temperature of 10 or more." if run.options["temperature"] >= 10 else ""
+
     def train(self, job: Job) -> None:
+        options = shims.OPTIMIZER if job.at_defaults else spelt_out(job.options)
         with environment(shims.precision(job.options.get("bf16", False))):
-            super().train(job if job.at_defaults else replace(job, options=job.options | spelt_out(job.options)))
+            super().train(replace(job, options=job.options | options))
 
 
 def spelt_out(options: dict[str, Any]) -> dict[str, Any]:

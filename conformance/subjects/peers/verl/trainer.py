@@ -22,8 +22,10 @@ from verl.workers.rollout.replica import TokenOutput
 from verl.workers.utils.padding import no_padding_2_padding
 
 from scenarios.kinds import Run
+from scenarios.vocabulary import EOS
 
 from ....api.job import Job, TrainedSample
+from ....api.script import up_to_stop
 from ....private.hooks import after, before
 from ...ranks import of_all_ranks
 from ..base import (
@@ -35,7 +37,6 @@ from ..base import (
     rewards_of,
     step_spans_rollouts,
     steps_per_rollout,
-    up_to_eos,
 )
 from .options import ACTOR, LOSSES, TAKES, settings_of
 
@@ -131,7 +132,7 @@ class Engine:
     async def generate(self, prompt_ids: list[int], **_: Any) -> TokenOutput:
         with self.swallowed.noted():
             (raw,) = self.playback.play([prompt_ids])  # Rank 0 samples for all.
-        ids, log_probs = up_to_eos(raw), getattr(raw, "log_probs", None)
+        ids, log_probs = up_to_stop(raw, [EOS]), getattr(raw, "log_probs", None)
         extra = {"ids": ids, "min_global_steps": 0, "max_global_steps": 0}
         return TokenOutput(token_ids=ids, log_probs=log_probs and log_probs[: len(ids)], extra_fields=extra)
 

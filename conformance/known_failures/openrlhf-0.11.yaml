@@ -1,0 +1,22 @@
+# Where OpenRLHF 0.11 differs from the reference. `--known openrlhf` reads this file, and reproductions/ has each `fault`.
+rewards/flat-group-rounding:
+  fault: equal_rewards
+  stage: advantages
+  when: ["reward=flat,group=7|3|16"]
+  reason: >
+    The mean of equal rewards is rounded in fp32, and what is left is divided by 1e-9.
+    So a group that should teach nothing gets advantages near 0.9.
+invariance/micro-batches-grpo:
+  fault: kl_average
+  stage: update
+  when: ["loss=grpo,kl=uncorrected", "loss=grpo,entropy"]
+  reason: >
+    loss_agg_mode reaches only the policy loss. The KL term and the entropy bonus stay means over tokens.
+logprobs/dropout: &dropout
+  fault: dropout
+  stage: log-probs
+  when: dropout=attention
+  reason: >
+    OpenRLHF trains with dropout on and takes the old log-probs with it off, so an on-policy ratio is not 1.
+logprobs/dropout-disabled: *dropout
+logprobs/attention-dropout-disabled: *dropout

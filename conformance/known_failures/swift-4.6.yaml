@@ -1,0 +1,72 @@
+# Where ms-swift 4.6 differs from the reference. `--known swift` reads this file, and reproductions/ has each `fault`.
+objective/rollout-over-two-steps: &scale
+  fault: dapo_scale
+  stage: loss
+  when: ["batches=two-steps|two-rollouts|straddling,loss=dapo|cispo"]
+  reason: >
+    The losses that divide by a rollout's tokens are scaled by gradient_accumulation_steps / steps_per_generation.
+objective/two-rollouts-in-a-step: *scale
+objective/accumulated-cispo: *scale
+objective/cispo-default-cap:
+  fault: cispo_cap
+  stage: loss
+  reason: >
+    Without epsilon_high, CISPO caps the ratio at epsilon, which is 0.2. So the loss has a fifth of its size.
+objective/off-policy-mask: &teacher
+  fault: off_policy_mask
+  stage: run
+  when: off_policy_mask
+  reason: >
+    A run with no teacher counts as having one, and is then refused off_policy_sequence_mask_delta.
+objective/off-policy-mask-kl: *teacher
+logprobs/attention-dropout-disabled:
+  fault: dropout
+  stage: log-probs
+  when: [dropout=attention, dropout=lora]
+  reason: >
+    Dropout stays on while it scores, so the ratio and the KL measure noise.
+masks/truncated: &last
+  fault: last_token
+  stage: masks
+  when: truncated
+  reason: >
+    A completion whose stop token is in the last place counts as truncated, so overlong_filter drops it.
+masks/truncated-kl: *last
+masks/all-truncated: *last
+masks/truncated-per-completion: *last
+metrics/logged-values:
+  fault: last_token
+  stage: metrics
+  when: plain
+  metrics: completions/clipped_ratio
+  reason: >
+    A completion whose stop token is in the last place counts as truncated in completions/clipped_ratio.
+masks/sampled-pad: &pad
+  fault: pad_tokens
+  stage: masks
+  when: [replies=specials, tokenizer=pad-is-eos|no-pad]
+  reason: >
+    Without vLLM, every pad token is deleted from a completion. Where that is also EOS, the stop token is lost.
+defaults/sampling: *pad
+masks/eos-in-prompt: &pad_is_eos
+  <<: *pad
+  stage: run
+invariance/pad-is-eos: *pad_is_eos
+resume/reused-rollout:
+  fault: resume
+  stage: masks
+  when: ["passes=2,resume", "batches=two-steps|straddling,resume"]
+  reason: >
+    The rollout that is in use is not saved, so a resumed run samples again and takes the result as on-policy.
+resume/synced-reference:
+  fault: resume
+  stage: loss
+  when: resume=after-2,reference=synced
+  reason: >
+    The reference policy is not saved, so a resumed run loses every sync.
+sampling/checkpoint-no-repeat:
+  fault: generation_config
+  stage: sampling
+  when: checkpoint=no-repeat
+  reason: >
+    Only some of the checkpoint's generation config is overridden, so its no_repeat_ngram_size shapes the samples.
