@@ -944,3 +944,53 @@ A flat group replaced by any other:
   at: [rewards/dynamic-sampling, masks, reference/trainer.py]
   old: find(more, flat=False)
   new: find(more, flat=True)
+Rounding blown up in a group of equal rewards:
+  at: [rewards/flat-group-rounding, advantages, reference/advantages.py]
+  old: advantages_PG = advantages_PG / divisor(rewards_PG, config)
+  new: advantages_PG = centred(rewards_PG.float()) / divisor(rewards_PG, config).where(std(rewards_PG) > 1e-7, 1e-6)
+The RoPE base taken for 1,000,000:
+  at: [logprobs/rope-base, log-probs, reference/model.py]
+  old: return model.eval()
+  new: model.model.rotary_emb.inv_freq = 1e6 ** -(torch.arange(4) / 4); return model.eval()
+The checkpointing wrapper left in the names that are sent:
+  at: [sync/checkpoint-wrapper, sync, reference/extras/weight_sync.py]
+  old: yield bare, full_tensor(tensor).cpu()
+  new: yield next(n for n, w in self.model.named_parameters() if w is tensor), full_tensor(tensor).cpu()
+  blind: true
+One shard of each trained weight sent:
+  at: [sync/fsdp-full, sync, reference/extras/weight_sync.py]
+  old: yield bare, full_tensor(tensor).cpu()
+  new: yield bare, tensor.detach().to_local()
+  blind: true
+Each rank clips by its own shard of the adapter:
+  at: [sharding/fsdp-adapter, update, reference/extras/parallel.py]
+  old: full_tensor(gradient.square().sum())
+  new: local_shard(gradient).square().sum()
+Weight decay by default:
+  at: [defaults/steps, update, reference/config.py]
+  old: "weight_decay: float = 0.0"
+  new: "weight_decay: float = 0.01"
+A mean by micro-batch by default:
+  at: [defaults/accumulated, loss, reference/config.py]
+  old: 'loss_type: str = "dapo"'
+  new: 'loss_type: str = "bnpo"'
+A narrow clip by default:
+  at: [defaults/reused, loss, reference/config.py]
+  old: "epsilon: float = 0.2"
+  new: "epsilon: float = 0.1"
+No bias correction of the KL by default:
+  at: [defaults/kl, update, reference/config.py]
+  old: "use_bias_correction_kl: bool = True"
+  new: "use_bias_correction_kl: bool = False"
+A limit on the gradient that is always the default:
+  at: [defaults/gradient-clipping, update, reference/config.py]
+  old: "        for option in fields(self):\n"
+  new: "        self.max_grad_norm = 1.0\n        for option in fields(self):\n"
+Dr. GRPO's constant taken from the micro-batch:
+  at: [defaults/dr-grpo, loss, reference/losses.py]
+  old: / config.max_completion_length
+  new: / losses_BT.shape[1]
+A cooler temperature by default:
+  at: [defaults/sampling, sampling, reference/config.py]
+  old: "temperature: float = 1.0\n    top_k"
+  new: "temperature: float = 0.8\n    top_k"

@@ -11,6 +11,7 @@ import yaml
 
 from conformance.api.importing import import_file
 from conformance.oracle import load as oracle
+from conformance.subjects.declarations import DEFAULTS
 from conformance.subjects.reference import ReferenceSubject
 
 SOURCE = shutil.ignore_patterns("__pycache__")
@@ -64,7 +65,9 @@ def import_fork(parent: Path, *edits: Edit) -> ModuleType:
 
 
 def faulty(parent: Path, fault: Fault) -> ReferenceSubject:
-    return ReferenceSubject(import_fork(parent, fault.edit, *[BLINDING] * fault.is_blind).GRPOTrainer)
+    trainer_class = import_fork(parent, fault.edit, *[BLINDING] * fault.is_blind).GRPOTrainer
+    trainer_class.conformance = {"defaults": DEFAULTS}
+    return ReferenceSubject(trainer_class)
 
 
 def name_of(subject: ReferenceSubject) -> str:

@@ -116,7 +116,7 @@ FAULT_KINDS = {
         basic("epochs and long runs", "schedule-over-epochs"),
     ],
     "evaluation": [basic("evaluation between steps", "*")],
-    "defaults": [FaultKind("default settings", "*")],
+    "defaults": [basic("default settings", "*")],
     "truncation": [
         basic("prompt truncation", "from-the-left rloo"),
         FaultKind("protected tokens", "chat-markers *protected*"),

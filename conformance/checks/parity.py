@@ -30,7 +30,7 @@ def check_parity(scenario: Parity, launcher: Launcher) -> Finding:
 
     def further_findings() -> Iterator[Finding]:
         if run.saves:
-            yield saved_weights(run, found)
+            yield saved_weights(run, found, declaration.saves_in_bf16)
         if isinstance(scenario, Sharded):
             yield from shard_sizes(scenario, found)
         # Only XLA's CPU device tells how much memory a graph works in.

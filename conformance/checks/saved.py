@@ -15,7 +15,7 @@ from ..fixtures.models import saved_model
 from ..fixtures.observation import Observation
 
 
-def saved_weights(run: Run, found: Observation) -> Finding:
+def saved_weights(run: Run, found: Observation, in_bf16: bool = False) -> Finding:
     """Plain transformers or PEFT must load, from the subject's files, the weights that it last reported."""
 
     def wrong(text: str) -> Finding:
@@ -39,6 +39,7 @@ def saved_weights(run: Run, found: Observation) -> Finding:
         return wrong(f"{len(unknown)} saved names are not among the model's, such as {min(unknown)}.")
     trained = found.start | found.steps[-1].weights
     for name, weight in copies(dict(model.named_parameters())).items():
-        if not torch.equal(weight, trained[name]):
+        dtype = torch.bfloat16 if in_bf16 else weight.dtype
+        if not torch.equal(weight.to(dtype), trained[name].to(dtype)):
             return wrong(f"The saved {name} is not the trained one.")
     return Finding("saved", 0, 0, "")

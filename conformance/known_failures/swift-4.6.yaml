@@ -2,7 +2,7 @@
 objective/rollout-over-two-steps: &scale
   fault: dapo_scale
   stage: loss
-  when: ["batches=two-steps|two-rollouts|straddling,loss=dapo|cispo"]
+  when: ["loss=dapo|cispo,batches=two-steps|two-rollouts|straddling"]
   reason: >
     The losses that divide by a rollout's tokens are scaled by gradient_accumulation_steps / steps_per_generation.
 objective/two-rollouts-in-a-step: *scale

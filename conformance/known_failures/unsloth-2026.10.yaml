@@ -1,5 +1,5 @@
 # Where Unsloth 2026.10 differs from the reference. `--known unsloth` reads this file, and reproductions/ has each
-# `fault`. Those marked `trl` are in the code that it copies from TRL, and docs/guide/trl.md reproduces them.
+# `fault`.
 logprobs/lfm2:
   fault: packing
   stage: gradient
@@ -7,14 +7,14 @@ logprobs/lfm2:
   reason: >
     Unsloth packs a micro-batch into one sequence if the log-probs stay near enough, and a convolution then reads the
     sample before. UNSLOTH_GRPO_SEQ_PACKING=0 turns that off.
-logprobs/dropout: &dropout
-  fault: trl
+logprobs/dropout:
+  fault: dropout
   stage: loss
   when: dropout=lora
   reason: >
     Dropout stays on unless disable_dropout is set, so the ratio and the KL measure noise.
 logprobs/attention-dropout-disabled:
-  fault: trl
+  fault: dropout
   stage: gradient
   when: dropout=attention
   reason: >
@@ -26,32 +26,32 @@ masks/end-of-turn:
   reason: >
     A reply goes on past the token that ends a turn, unless the checkpoint lists it. Later releases of TRL stop there.
 metrics/flat-groups:
-  fault: trl
+  fault: flat_groups
   stage: metrics
   when: ["reward=flat,advantages=batch", "reward=binary|flat"]
   metrics: frac_reward_zero_std
   reason: >
     With scale_rewards="batch", it tests the spread of the whole rollout, and not that of each group.
 resume/reused-rollout:
-  fault: trl
+  fault: resume
   stage: masks
   when: ["passes=2,resume", "batches=two-steps|straddling,resume"]
   reason: >
     The rollout that is in use is not saved, so a resumed run samples again and takes the result as on-policy.
 resume/synced-reference:
-  fault: trl
+  fault: resume
   stage: loss
   when: resume=after-2,reference=synced
   reason: >
     The reference policy is not saved, so a resumed run loses every sync.
 sampling/checkpoint-min-p:
-  fault: trl
+  fault: generation_config
   stage: sampling
   when: checkpoint=min-p
   reason: >
     min_p is left unset for generate, which then takes the checkpoint's.
 sampling/checkpoint-no-repeat:
-  fault: trl
+  fault: generation_config
   stage: sampling
   when: checkpoint=no-repeat
   reason: >
@@ -63,24 +63,24 @@ models/activated-lora:
   reason: >
     It makes two passes with gradients before one backward pass, which activated LoRA refuses under checkpointing.
 models/merged-reference:
-  fault: trl
+  fault: merged_reference
   stage: loss
   when: adapter=merged,kl
   reason: >
     The reference policy is loaded from disk again, so it lacks what was changed in memory.
 evaluation/short-batch:
-  fault: trl
+  fault: eval_reward
   stage: evaluation
   when: [evaluation=short-batch, "evaluation,reward=unscored", "evaluation,second_reward=partial"]
   reason: >
     eval_reward is the mean of each batch's mean, so a row counts for more in a batch that is short or partly unscored.
 offload/names: &names
-  fault: trl
+  fault: compiled_names
   stage: saved
   reason: >
     A layer that is wrapped by torch.compile is saved with `_orig_mod` in its names, and then does not load.
 offload/adapter-names: *names
 case/family=moe,adapter=none|merged,resume:
-  fault: trl
+  fault: moe_resume
   reason: >
     transformers' Trainer saves a mixture's experts under other names than it loads them by, so a resume loses their training.

@@ -22,9 +22,10 @@ logprobs/dropout-disabled: *gpt2
 logprobs/lfm2:
   fault: packing
   stage: log-probs
-  when: family=lfm2
+  when: family=lfm2|qwen3.5
   reason: >
-    verl packs a micro-batch into one sequence by default, and a convolution then reads the sample before.
+    verl packs a micro-batch into one sequence by default, and a convolution or linear attention then reads the
+    sample before. It guards against this only in Qwen3.5's multimodal class.
 logprobs/attention-dropout-disabled:
   fault: dropout
   stage: log-probs
@@ -42,3 +43,14 @@ defaults/dr-grpo:
   reason: >
     With loss_scale_factor unset, Dr. GRPO divides by each micro-batch's longest completion,
     and not by response_length as its docs say.
+case/adapter=embeddings:
+  fault: lora_on_embeddings
+  stage: run
+  reason: >
+    With strategy=fsdp2, LoRA on untied embeddings ends in a TypeError when the layer is sharded.
+case/batches=one-prompt,passes=2,epochs=wrapping,correction=sequence_mask:
+  fault: all_masked
+  stage: run
+  when: correction=sequence_mask
+  reason: >
+    If the correction masks every completion of a rollout, a metric divides by zero and the run ends.

@@ -38,6 +38,7 @@ ENTRY_RULES: dict[str, Any] = {
     "token_mean_over": Literal["rollout", "step"],
     "entropy_mean": Literal["micro-batch", "loss"],
     **dict.fromkeys(("schedule_by_rollout", "reference_without_adapter", "unscored_as_zero", "kl_in_reward"), bool),
+    "saves_in_bf16": bool,
     "advantage_clamp": CONVENTION_RULES["kl_clamp"],
     "model_config": dict[str, Any],
     "defaults": dict[str, Any] | None,

@@ -54,6 +54,7 @@ class Subject(Peer):
             "The suite loads only its Llama, Qwen2 and Qwen3, which have no window or dropout.": run.model.family
             not in FAMILIES
             or config.keys() & {"sliding_window", "attention_dropout"},
+            "Its stop tokens are those that a script lists.": not set(run.recording.stops) <= set(run.model.stop_ids),
             "The suite gives it no adapter.": run.model.lora or run.model.adapter or run.model.wrappers,
         }
         return next((reason for reason, holds in reasons.items() if holds), "")

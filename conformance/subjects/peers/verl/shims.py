@@ -193,8 +193,8 @@ def apply(stack: ExitStack, llm_client: object) -> Ranks:
         return SimpleNamespace(spawn=lambda **_: groups)
 
     def token_builder(method: Hook, tokenizer: Any, /, **options: Any) -> Any:
-        """Qwen's needs a token for a newline, which the word-level tokenizer lacks."""
-        return method(tokenizer, **options | ({} if tokenizer.tokenize("\n") else {"hf_model_type": None}))
+        """Qwen's, which joins the turns of an episode, needs Qwen's own special tokens."""
+        return method(tokenizer, **options | {"hf_model_type": None})
 
     join_process_group()
     around(stack, agent_loop, "create_continuous_token_builder", token_builder)

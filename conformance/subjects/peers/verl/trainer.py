@@ -15,6 +15,8 @@ import torch.distributed as dist
 import verl.trainer.ppo.v1
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
+from verl.model_merger.base_model_merger import ModelMergerConfig
+from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 from verl.trainer import main_ppo
 from verl.trainer.ppo import reward
 from verl.workers import engine_workers
@@ -26,6 +28,7 @@ from scenarios.vocabulary import EOS
 
 from ....api.job import Job, TrainedSample
 from ....api.script import up_to_stop
+from ....fixtures.folders import new_folder
 from ....private.hooks import after, before
 from ...ranks import of_all_ranks
 from ..base import (
@@ -38,7 +41,7 @@ from ..base import (
     step_spans_rollouts,
     steps_per_rollout,
 )
-from .options import ACTOR, LOSSES, TAKES, settings_of
+from .options import LOSSES, TAKES, settings_of
 
 
 class Subject(Peer):
@@ -47,7 +50,7 @@ class Subject(Peer):
     declared = {
         **{"std_epsilon": 1e-6, "kl_log_ratio_clamp": 20.0, "kl_clamp": 10.0, "decay_all_weights": True},
         **{"token_mean_over": "step", "entropy_mean": "loss", "micro_batches": "observed"},
-        **{"schedule_by_rollout": True, "reference_without_adapter": True},
+        **{"schedule_by_rollout": True, "reference_without_adapter": True, "saves_in_bf16": True},
         "takes": TAKES,
         "supports": [
             *("grpo", "resume", "sharding", "saving", "correction", "text", "default_attention", "experts"),
@@ -104,7 +107,15 @@ class Subject(Peer):
             raise
         ranks.dismiss()
         if job.saves:
-            shutil.copytree(next(Path(job.output_dir).glob("*/actor/huggingface")), job.output_dir, dirs_exist_ok=True)
+            export(job)
+
+
+def export(job: Job) -> None:
+    """As `python -m verl.model_merger merge` does, from the shards of the last checkpoint."""
+    shards, target = next(Path(job.output_dir).glob("*/actor")), new_folder()
+    folders = {"local_dir": str(shards), "hf_model_config_path": str(shards / "huggingface"), "target_dir": str(target)}
+    FSDPModelMerger(ModelMergerConfig("merge", "fsdp", **folders)).merge_and_save()
+    shutil.copytree(target / "lora_adapter" if job.adapter_path else target, job.output_dir, dirs_exist_ok=True)
 
 
 @cache
@@ -116,7 +127,7 @@ def default_config() -> Any:
 def config_of(job: Job) -> Any:
     config, settings = deepcopy(default_config()), settings_of(job)
     if job.saves:
-        settings |= {"trainer.save_freq": job.options["max_steps"], f"{ACTOR}.checkpoint.save_contents": ["hf_model"]}
+        settings["trainer.save_freq"] = job.options["max_steps"]
     for path, value in settings.items():
         OmegaConf.update(config, path, value, merge=False, force_add=True)
     return config
