@@ -27,9 +27,9 @@ nox.options.sessions = ["lint", "tests", "conformance-cpu"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 TRL = nox.project.load_toml("proofs/trl_releases.toml")
+PEERS = nox.project.load_toml("proofs/peers/environments.toml")
 HAS_XLA = (sys.platform, platform.machine()) == ("linux", "x86_64") and (3, 11) <= sys.version_info[:2] <= (3, 13)
 PYTEST_WORKERS = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
-PRINT_PINS = "from importlib.metadata import version; print(*map(version, ['torch', 'transformers', 'trl']))"
 PRINT_SITE_PACKAGES = "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # Selections of scenarios, by parts of their ids
@@ -75,6 +75,18 @@ def use_shared_environment(session: nox.Session, extra: str = "xla" if HAS_XLA e
 def run(session: nox.Session, program: str, *arguments: str, **options: Any) -> Any:
     """Older releases of nox do not look for a program on the PATH that a session sets."""
     return session.run(shutil.which(program, path=session.env.get("PATH") or "") or program, *arguments, **options)
+
+
+def install_the_suite(session: nox.Session) -> None:
+    """Beside a trainer, as its user would. Nothing that is installed may move."""
+
+    def pins() -> set[str]:
+        return set((session.run(nox.virtualenv.UV, "--quiet", "pip", "freeze", silent=True, external=True) or "").split())
+
+    before = pins()
+    session.install("-e", ".")
+    if moved := before - pins():
+        session.error(f"Installing the suite moved {', '.join(sorted(moved))}.")
 
 
 def require_xla(session: nox.Session) -> None:
@@ -137,6 +149,8 @@ def evidence(session: nox.Session) -> None:
     session.notify("conformance-vllm", ["-k", SERVER_SCENARIOS])
     for release in TRL["releases"]:
         session.notify(f"conformance-trl({release})", [])
+    for peer in PEERS:
+        session.notify(f"conformance-peers({peer})", [])
     for name in ("conformance-gmpo", "explore", "vllm-crash", "mutation", "fault-matrix"):
         session.notify(name, [])
 
@@ -254,12 +268,8 @@ def bench_sync(session: nox.Session) -> None:
 def conformance_trl(session: nox.Session, release: str) -> None:
     """Check a release of TRL. The newest must conform but for its known failures, and so pins the reference."""
     environment = TRL["releases"][release]
-    # TRL first, so that installing the suite is seen to leave a user's pins alone.
     session.install(f"trl=={release}", *TRL["environments"][environment])
-    pins = run(session, "python", "-c", PRINT_PINS, silent=True)
-    session.install("-e", ".")
-    if run(session, "python", "-c", PRINT_PINS, silent=True) != pins:
-        session.error("Installing the suite moved torch, transformers or TRL.")
+    install_the_suite(session)
     if environment == "newest":
         check(session, "trl", "--known", "trl", name=f"trl-{release}")
         if not session.posargs:
@@ -276,6 +286,19 @@ def conformance_gmpo(session: nox.Session) -> None:
     """Check TRL's GMPO trainer, with its own objective, on the whole catalogue."""
     use_shared_environment(session)
     check(session, *GMPO, name="gmpo")
+
+
+@nox.session(name="conformance-peers")
+@nox.parametrize("peer", list(PEERS), ids=list(PEERS))
+def conformance_peers(session: nox.Session, peer: str) -> None:
+    """Check another trainer, which must conform but for its known failures, and reproduce each of those."""
+    session.env |= {"DS_BUILD_OPS": "0", "PYTHONDONTWRITEBYTECODE": ""}
+    for arguments in PEERS[peer]:
+        session.install(*arguments)
+    install_the_suite(session)
+    check(session, peer, "--known", peer, name=f"peer-{peer}")
+    run(session, "python", "-m", "reproductions", peer)
+    run(session, "python", "-m", "proofs.peers", peer)
 
 
 @nox.session(name="conformance-verl")

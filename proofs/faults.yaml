@@ -714,6 +714,10 @@ Replicas that never sum their gradients:
   at: [sharding/replicas-lora, update, reference/extras/parallel.py]
   old: "elif self.dp_size > 1:"
   new: "elif False:"
+Replicas that take the mean of their gradients:
+  at: [sharding/replicas, update, reference/extras/parallel.py]
+  old: dist.all_reduce(gradient, group=self.mesh["data"].get_group())
+  new: dist.all_reduce(gradient.div_(self.dp_size), group=self.mesh["data"].get_group())
 A rank saves its own shard:
   at: [sharding/fsdp-lora, saved, reference/extras/saving.py]
   old: full_tensor(weight).cpu()
@@ -990,6 +994,10 @@ Dr. GRPO's constant taken from the micro-batch:
   at: [defaults/dr-grpo, loss, reference/losses.py]
   old: / config.max_completion_length
   new: / losses_BT.shape[1]
+The top_k of transformers by default:
+  at: [defaults/filters, sampling, reference/config.py]
+  old: "top_k: int = 0"
+  new: "top_k: int = 50"
 A cooler temperature by default:
   at: [defaults/sampling, sampling, reference/config.py]
   old: "temperature: float = 1.0\n    top_k"

@@ -55,9 +55,9 @@ def fault_dropout() -> None:
 
 
 def fault_last_token() -> None:
-    logs, completions = run(num_generations=256, per_device_train_batch_size=256, temperature=5.0, top_k=61)
-    assert [EOS] in completions and logs[0]["completions/clipped_ratio"] > 0.97
-    assert logs[0]["completions/clipped_ratio"] * 256 > 255.5 - completions.count([])
+    model = Model(generation=(("do_sample", True), ("suppress_tokens", (PAD,))))
+    logs, completions = run(model, num_generations=256, per_device_train_batch_size=256, temperature=5.0, top_k=61)
+    assert [EOS] in completions and logs[0]["completions/clipped_ratio"] == 1
 
 
 def fault_pad_tokens() -> None:
@@ -66,11 +66,13 @@ def fault_pad_tokens() -> None:
     assert not any(PAD in each for each in completions)
 
 
-def fault_resume() -> None:
+def fault_resumed_rollout() -> None:
     options = {"num_iterations": 2, "max_steps": 2, "save_steps": 1, "output_dir": str(new_folder())}
     assert len(run(**options)[1]) == 4  # One rollout serves both steps.
     assert run(**options, resume_from_checkpoint=f"{options['output_dir']}/checkpoint-1")[1]  # And now a second
 
+
+def fault_resumed_reference() -> None:
     options = {"max_steps": 2, "save_steps": 1, "output_dir": str(new_folder()), "beta": 0.1, "sync_ref_model": True}
     options |= {"ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0}
     assert run(**options)[0][-1]["kl"] < 1e-6
@@ -81,3 +83,24 @@ def fault_generation_config() -> None:
     model = Model(generation=(("do_sample", True), ("no_repeat_ngram_size", 1)))
     _, completions = run(model, max_completion_length=30, num_generations=8, per_device_train_batch_size=8)
     assert all(len(set(each)) == len(each) for each in completions)
+
+
+def first_tokens(**options: Any) -> int:
+    """How many different ones are drawn, of a vocabulary of 61."""
+    model = Model(generation=(("do_sample", True), ("suppress_tokens", (PAD,))))
+    sizes = {"num_generations": 1024, "per_device_train_batch_size": 1024}
+    return len(set(map(tuple, run(model, **sizes, temperature=9.0, **options)[1])))
+
+
+def fault_top_k() -> None:
+    assert first_tokens(top_k=-1) == 50 < first_tokens(top_k=61)
+
+
+def fault_min_p() -> None:
+    assert first_tokens(min_p=1.0) > 1  # It should leave only the likeliest.
+
+
+def fault_synced_reference() -> None:
+    options = {"max_steps": 2, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1}
+    logs, _ = run(**options, ref_model_mixup_alpha=1.0, tuner_type="lora", lora_dropout=0.0)
+    assert logs[-1]["kl"] > 1e-3  # Not 0

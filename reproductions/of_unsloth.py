@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import peft
 import safetensors.torch
+import torch
 import transformers
 import trl
 from datasets import Dataset
@@ -22,7 +23,7 @@ def loaded(model: Model = LLAMA) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder_of(model))
 
 
-def trainer(model: Any = LLAMA, rewards: tuple[float, ...] = (0.0, 1.0), prompt: Any = "w7 w8", **options: Any) -> Any:
+def trainer(model: Any = LLAMA, rewards: tuple[float, ...] = (0.0, 1.0), prompt: Any = "w7 w8", cls: Any = trl.GRPOTrainer, **options: Any) -> Any:
     """It keeps every completion that was rewarded in `rewarded`."""
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -34,7 +35,7 @@ def trainer(model: Any = LLAMA, rewards: tuple[float, ...] = (0.0, 1.0), prompt:
     config = trl.GRPOConfig(use_cpu=True, warmup_steps=0, **settings | {"max_completion_length": 4} | options)
     model, data = loaded(model) if isinstance(model, Model) else model, Dataset.from_dict({"prompt": [prompt] * 32})
     extras = {"processing_class": build_tokenizer(), "train_dataset": data, "eval_dataset": data.select(range(3))}
-    built = trl.GRPOTrainer(model=as_its_model(model), reward_funcs=reward, args=config, **extras)
+    built = cls(model=as_its_model(model), reward_funcs=reward, args=config, **extras)
     built.rewarded = []
     return built
 
@@ -79,11 +80,13 @@ def fault_flat_groups() -> None:
     assert log_of(trainer(rewards=(1.0, 1.0, 0.0, 1.0), scale_rewards="batch"))[0]["frac_reward_zero_std"] == 0
 
 
-def fault_resume() -> None:
+def fault_resumed_rollout() -> None:
     options = {"num_iterations": 2, "max_steps": 2, "save_steps": 1, "output_dir": str(new_folder())}
     assert "reward" not in log_of(trainer(**options))[1]
     assert "reward" in log_of(trainer(**options), resume_from_checkpoint=f"{options['output_dir']}/checkpoint-1")[1]
 
+
+def fault_resumed_reference() -> None:
     options = {"max_steps": 2, "save_steps": 1, "output_dir": str(new_folder()), "beta": 0.1, "sync_ref_model": True}
     options |= {"ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0}
     assert log_of(trainer(**options))[1]["kl"] < 1e-6
@@ -107,9 +110,16 @@ def fault_eval_reward() -> None:
 
 
 def fault_compiled_names() -> None:
-    import torch
-
     model = loaded()
     model.model.layers[0] = torch._dynamo.OptimizedModule(model.model.layers[0], lambda forward: forward)
     (run := trainer(model)).save_model()
     assert any("_orig_mod" in name for name in safetensors.torch.load_file(f"{run.args.output_dir}/model.safetensors"))
+
+
+def fault_moe_resume() -> None:
+    experts = Model("qwen3_moe").but(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    options = {"save_steps": 1, "output_dir": str(new_folder())}
+    log_of(saved := trainer(experts, **options))
+    log_of(resumed := trainer(experts, learning_rate=0.0, **options), resume_from_checkpoint=True)
+    fresh, trained, found = (each.model.model.layers[0].mlp.experts.down_proj for each in (trainer(experts), saved, resumed))
+    assert torch.equal(found, fresh) and not torch.equal(found, trained)

@@ -128,7 +128,7 @@ FAULT_KINDS = {
         FaultKind("names of saved weights", "*names"),
     ],
     "sharding": [
-        basic("updates across devices", "replicas-lora fsdp-* rloo"),
+        basic("updates across devices", "replicas* fsdp-* rloo"),
         FaultKind("tensor parallelism", "tensor-parallel 2d-lora"),
         FaultKind("ZeRO-1", "zero1"),
         FaultKind("sharded checkpoints", "resume"),

@@ -26,9 +26,11 @@ class Declaration:
     conventions: Mapping[str, Any] = field(default_factory=dict)  # Fields of the reference's `Conventions`
     micro_batches: str = "in order"  # Or "observed": the oracle takes the order of the reported samples.
     logged_loss: str = "objective"  # Or "other", which is not compared
-    decay_by_name: bool = False  # Weight decay spares what is named a bias or a norm, and not every vector.
+    # Weight decay spares what is named a bias or a norm, or has one of these in its name, and not every vector.
+    decay_by_name: bool | Collection[str] = False
     token_mean_over: str = "rollout"  # Or "step": the tokens that a token-level mean divides by
-    entropy_mean: str = "micro-batch"  # Or "loss": the entropy bonus is averaged as the loss type averages.
+    kl_mean: str = "loss"  # The KL term is averaged as the loss type averages. Or "tokens", whatever the loss type
+    entropy_mean: str = "micro-batch"  # Or either of those
     schedule_by_rollout: bool = False  # The learning rate moves once for a rollout, however many steps that makes.
     reference_without_adapter: bool = False  # The reference policy is the base model, and not the first adapter.
     unscored_as_zero: bool = False

@@ -82,7 +82,9 @@ def check_observation(
     if unreached := check_sound(scenario, declaration, comparison, found):
         not_checked["controls"] = unreached
     if missing := comparison.not_logged(found):
-        raise Unsupported(f"All that is logged agrees, but the log has no {', '.join(missing)}.")
+        not_checked["metrics"] = f"All that is logged agrees, but the log has no {', '.join(missing)}."
+        if not isinstance(scenario, Sharded):  # That is about the update.
+            raise Unsupported(not_checked["metrics"])
     if blurred := comparison.lost_in_rounding():
         not_checked["metrics"] = f"Lost in the rounding of bf16: {', '.join(blurred)}."
     if declaration.objective and (unknown := comparison.not_in_the_oracle()):

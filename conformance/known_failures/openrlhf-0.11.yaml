@@ -6,12 +6,6 @@ rewards/flat-group-rounding:
   reason: >
     The mean of equal rewards is rounded in fp32, and what is left is divided by 1e-9.
     So a group that should teach nothing gets advantages near 0.9.
-invariance/micro-batches-grpo:
-  fault: kl_average
-  stage: update
-  when: ["loss=grpo,kl=uncorrected", "loss=grpo,entropy"]
-  reason: >
-    loss_agg_mode reaches only the policy loss. The KL term and the entropy bonus stay means over tokens.
 logprobs/dropout: &dropout
   fault: dropout
   stage: log-probs

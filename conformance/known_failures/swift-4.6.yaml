@@ -34,32 +34,32 @@ masks/truncated: &last
 masks/truncated-kl: *last
 masks/all-truncated: *last
 masks/truncated-per-completion: *last
-metrics/logged-values:
+metrics/logged-values: &clipped
   fault: last_token
   stage: metrics
   when: plain
   metrics: completions/clipped_ratio
   reason: >
     A completion whose stop token is in the last place counts as truncated in completions/clipped_ratio.
+text/sampled-tokens: *clipped
 masks/sampled-pad: &pad
   fault: pad_tokens
   stage: masks
   when: [replies=specials, tokenizer=pad-is-eos|no-pad]
   reason: >
     Without vLLM, every pad token is deleted from a completion. Where that is also EOS, the stop token is lost.
-defaults/sampling: *pad
 masks/eos-in-prompt: &pad_is_eos
   <<: *pad
   stage: run
 invariance/pad-is-eos: *pad_is_eos
 resume/reused-rollout:
-  fault: resume
+  fault: resumed_rollout
   stage: masks
   when: ["passes=2,resume", "batches=two-steps|straddling,resume"]
   reason: >
     The rollout that is in use is not saved, so a resumed run samples again and takes the result as on-policy.
 resume/synced-reference:
-  fault: resume
+  fault: resumed_reference
   stage: loss
   when: resume=after-2,reference=synced
   reason: >
@@ -70,3 +70,23 @@ sampling/checkpoint-no-repeat:
   when: checkpoint=no-repeat
   reason: >
     Only some of the checkpoint's generation config is overridden, so its no_repeat_ngram_size shapes the samples.
+defaults/filters:
+  fault: top_k
+  stage: sampling
+  reason: >
+    Without vLLM, top_k=-1 does not turn the filter off, as its docs say. It takes the checkpoint's top_k, or else 50.
+sampling/min-p: &min_p
+  fault: min_p
+  stage: sampling
+  when: sampler=min-p
+  reason: >
+    Without vLLM, min_p is accepted and never applied, and the checkpoint's is applied in its place.
+sampling/all-filters: *min_p
+sampling/checkpoint-min-p:
+  <<: *min_p
+  when: checkpoint=min-p
+case/adapter,kl,reference=synced:
+  fault: synced_reference
+  stage: loss
+  reason: >
+    With an adapter, which is its default, sync_ref_model does nothing and says nothing.

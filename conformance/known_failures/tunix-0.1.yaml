@@ -19,8 +19,9 @@ masks/sampled-pad: &pad
     Its masks compare each token with the pad token. Where that is also EOS, a prompt's and a completion's are lost.
 masks/eos-in-prompt: *pad
 invariance/pad-is-eos: *pad
-defaults/sampling:
+defaults/sampling: &stop
   fault: stop_token
   stage: masks
   reason: >
     Its sampler cuts the stop token off a completion, so stopping is never trained.
+defaults/filters: *stop

@@ -33,13 +33,13 @@ metrics/flat-groups:
   reason: >
     With scale_rewards="batch", it tests the spread of the whole rollout, and not that of each group.
 resume/reused-rollout:
-  fault: resume
+  fault: resumed_rollout
   stage: masks
   when: ["passes=2,resume", "batches=two-steps|straddling,resume"]
   reason: >
     The rollout that is in use is not saved, so a resumed run samples again and takes the result as on-policy.
 resume/synced-reference:
-  fault: resume
+  fault: resumed_reference
   stage: loss
   when: resume=after-2,reference=synced
   reason: >

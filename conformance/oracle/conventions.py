@@ -49,8 +49,11 @@ class ConventionsTrainer(OracleTrainer):
             )
 
     def decay_by_name(self) -> None:
-        """As transformers does, so DoRA's magnitudes and linear attention's rates decay too."""
-        names = transformers.Trainer.get_decay_parameter_names(None, self.model)
+        """By default as transformers does, so DoRA's magnitudes and linear attention's rates decay too."""
+        if isinstance(parts := self.declared.decay_by_name, bool):
+            names = transformers.Trainer.get_decay_parameter_names(None, self.model)
+        else:
+            names = [name for name in self.weights if not any(part in name for part in parts)]
         decayed, spared = self.optimizer.param_groups
         decayed["params"] = [weight for name, weight in self.weights.items() if name in names]
         spared["params"] = [weight for name, weight in self.weights.items() if name not in names]
@@ -62,10 +65,18 @@ class ConventionsTrainer(OracleTrainer):
             return super().fixed_log_probs(prompt_ids, completion_ids, None, *args, **kw)
 
     def reward(self, trajectories: Any, texts: list[str]) -> list[list[float]]:
-        rewards = super().reward(trajectories, texts)
+        self.given = super().reward(trajectories, texts)
         if not self.declared.unscored_as_zero:
-            return rewards
-        return [[0.0] * len(each) if all(map(math.isnan, each)) else each for each in rewards]
+            return self.given
+        return [[0.0] * len(each) if all(map(math.isnan, each)) else each for each in self.given]
+
+    def log_rollout(self, metrics: dict[str, float]) -> None:
+        """Only the total counts a missing reward as 0. Each function's own statistics leave it out."""
+        if self.declared.unscored_as_zero and "reward" in metrics:
+            given_PGF = self.reward_weights_F.new_tensor(self.given).unflatten(0, (-1, self.args.num_generations))
+            own = load.module("metrics").reward_metrics(self.reward_names, given_PGF, self.reward_weights_F)
+            metrics = own | {name: value for name, value in metrics.items() if not name.startswith("rewards/")}
+        super().log_rollout(metrics)
 
     def advantages(self, groups: "Groups") -> Tensor:
         advantages_PG, limit = super().advantages(groups), self.declared.advantage_clamp
@@ -89,12 +100,23 @@ class ConventionsTrainer(OracleTrainer):
         args, declared = self.args, self.declared
         if declared.token_mean_over == "step":
             batch.mean_tokens = max(self.count_tokens_of_step(batch), 1) / args.gradient_accumulation_steps
-        with self.options(beta=0.0) if declared.kl_in_reward else nullcontext():
-            if declared.entropy_mean == "micro-batch" or not batch.entropy_coef:
-                return super().loss(batch)
-            _, average = load.module("losses").LOSS_TYPES[getattr(args, "loss_type", "")]
-            bonus = batch.entropy_coef * average(batch.entropy_BT, batch, args)
-            return super().loss(replace(batch, entropy_coef=0.0)) - bonus
+        if declared.kl_in_reward or not args.beta or declared.kl_mean == "loss":
+            with self.options(beta=0.0) if declared.kl_in_reward else nullcontext():
+                return self.loss_with_bonus(batch)
+        kl_term = args.beta * self.mean(load.module("objective").kl_term(batch, args), batch, declared.kl_mean)
+        with self.options(beta=0.0):
+            return self.loss_with_bonus(batch) + kl_term
+
+    def loss_with_bonus(self, batch: "LossInputs") -> Tensor:
+        if self.declared.entropy_mean == "micro-batch" or not batch.entropy_coef:
+            return super().loss(batch)
+        bonus = batch.entropy_coef * self.mean(batch.entropy_BT, batch, self.declared.entropy_mean)
+        return super().loss(replace(batch, entropy_coef=0.0)) - bonus
+
+    def mean(self, values_BT: Tensor, batch: "LossInputs", over: str) -> Tensor:
+        """Over "tokens", as DAPO averages, or as the run's own "loss" does."""
+        _, average = load.module("losses").LOSS_TYPES["dapo" if over == "tokens" else vars(self.args)["loss_type"]]
+        return average(values_BT, batch, self.args)
 
     def options(self, **values: Any) -> AbstractContextManager[Any]:
         return patch.dict(vars(self.args), values)

@@ -23,7 +23,7 @@ LONGEST_REMEDY = 150
 
 
 def heading(facts: Mapping[str, str]) -> str:
-    return printable("".join(f"{name + ':':10}{text}\n" for name, text in facts.items())) + f"\n{TABLE_HEADING}"
+    return printable("".join(f"{name + ':':9} {text}\n" for name, text in facts.items())) + f"\n{TABLE_HEADING}"
 
 
 def number(value: float | None) -> str:

@@ -43,4 +43,10 @@ SCENARIOS = [
         MANY.but(at_defaults=True, num_generations=64, per_device_train_batch_size=64),
         {"a temperature of 0.6": {"temperature": 0.6}},
     ),
+    Distribution(
+        "defaults/filters",
+        "With only a high temperature set, even the least likely tokens are drawn, unless a default filter is declared.",
+        MANY.but(at_defaults=True, num_generations=64, per_device_train_batch_size=64, temperature=4.0),
+        {"transformers' top_k of 50": {"top_k": 50}},
+    ),
 ]

@@ -40,6 +40,12 @@ def sharded(name: str, claim: str, run: Run, weights: float = 1, optimizer: floa
 
 SCENARIOS = [
     sharded(
+        "replicas",
+        "Two data-parallel ranks all-reduce every gradient, with a global token count.",
+        on(2, 6),
+        full=True,
+    ),
+    sharded(
         "replicas-lora",
         "Two data-parallel ranks all-reduce the adapter's gradient, with a global token count and entropy quantile.",
         on(2, 6, model=LORA, top_entropy_quantile=0.53),

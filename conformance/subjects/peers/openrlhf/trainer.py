@@ -52,7 +52,8 @@ class Subject(Peer):
     applies_tuning = ("gradient_checkpointing",)
     declared = {
         **{"std_epsilon": 1e-9, "kl_clamp": 10.0, "advantage_clamp": 10.0, "token_mean_over": "step"},
-        **{"entropy_mean": "loss", "micro_batches": "observed", "logged_loss": "other", "decay_by_name": True},
+        **{"kl_mean": "tokens", "entropy_mean": "tokens", "micro_batches": "observed", "logged_loss": "other"},
+        "decay_by_name": ["bias", "norm.weight", "ln_f.weight"],
         "takes": TAKES,
         "fixed": {"shuffle_dataset": True, "optim": "adamw_torch"},
         "supports": ["grpo", "resume", "correction", "text", "default_attention", "experts", "linear_attention"],

@@ -14,7 +14,7 @@ from ..stand_ins import hide
 REPLACED = {
     "vLLM": "its own engine on transformers, which is its default",
     "the GPU": "the CPU",
-    "that engine's loss of a sampled pad token": "the tokens as drawn, in sampling/ and generated cases",
+    "that engine's loss of a sampled pad token": "the tokens as drawn, where the engine draws them",
 }
 
 hide("vllm", "ray")

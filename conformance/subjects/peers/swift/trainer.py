@@ -34,6 +34,7 @@ SAME = (
     *("ref_model_sync_steps", "ref_model_mixup_alpha", "optim", "learning_rate", "lr_scheduler_type", "warmup_steps"),
     *("lr_scheduler_kwargs", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
 )
+EVERY_TOKEN = 10**6
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
 MODEL_TYPES = {"gemma2": "gemma2", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3_moe", "mistral": "mistral"}
 # ms-swift has a template of its own for each family of models. These are the suite's, in that form.
@@ -70,6 +71,8 @@ class Subject(Peer):
             "It leaves BOS to the prompt's template.": model.adds_bos and not run.recording.is_chat,
             "Its templates are its own, and the suite has written none for this chat.": run.recording.form == "tools"
             or (tokenizer and tokenizer.thinking == "opens"),
+            "Each rank takes the entropy quantile of its own tokens.": run.devices > 1
+            and options.get("top_entropy_quantile", 1) < 1,
             "It loads the model itself, from its folder.": model.adapter == "merged" or model.wrappers,
         }
         return next((reason for reason, holds in reasons.items() if holds), "")
@@ -78,7 +81,7 @@ class Subject(Peer):
         def train(method: Hook, pipeline: Any, trainer: Any) -> Any:
             if job.sampler:
                 shims.force_tokens(stack, trainer.model, job.sampler)
-            elif not job.at_defaults:
+            else:
                 shims.keep_sampled_pads(stack, trainer)
             after_scoring(stack, trainer, micro_batches.append)
             trainer.add_callback(SwiftReporter(job, take_samples))
@@ -100,7 +103,9 @@ class Subject(Peer):
 
 class SwiftReporter(Reporter):
     def exact(self, logs: dict[str, Any]) -> dict[str, Any]:
-        return with_trl_meanings(logs, self.job.options.get("importance_sampling_level") == "sequence")
+        """On several ranks its `kl` is the mean of their means, where TRL's is over all tokens."""
+        log = with_trl_meanings(logs, self.job.options.get("importance_sampling_level") == "sequence")
+        return {name: value for name, value in log.items() if name != "kl" or self.job.devices == 1}
 
 
 def inputs_of(job: Job) -> dict[str, Any]:
@@ -128,13 +133,22 @@ def inputs_of(job: Job) -> dict[str, Any]:
 def options_of(job: Job) -> dict[str, Any]:
     options = {RENAMED.get(name, name): value for name, value in job.options.items() if value is not None}
     tuning = {name: value for name, value in job.tuning.items() if name in Subject.applies_tuning}
-    as_in_trl = {} if job.at_defaults else {"adam_beta2": 0.999, "min_p": 0.0}
-    return {"bf16": False, "fp16": False} | as_in_trl | options | tuning | QUIET | {"report_to": []}
+    if not job.at_defaults:  # Its engine cannot turn top-k off, which defaults/filters shows.
+        options = {"adam_beta2": 0.999} | options | {"top_k": options.get("top_k") or EVERY_TOKEN}
+    return {"bf16": False, "fp16": False} | options | tuning | QUIET | {"report_to": []}
 
 
 def in_its_form(job: Job, function: Any) -> Any:
+    """Its rewards get a completion's special tokens too, all but the last stop token. Any other text is passed on."""
+    tokenizer = job.load_tokenizer()
+
+    def without_special_tokens(text: str, ids: list[int]) -> str:
+        is_as_sampled = text in (tokenizer.decode(ids), tokenizer.decode(ids[:-1]))
+        return tokenizer.decode(ids, skip_special_tokens=True) if is_as_sampled else text
+
     def reward(completions: list[str], key: list[int], response_token_ids: list[Any], **_: Any) -> Any:
-        return rewards_of(job, function, key, completions, response_token_ids)
+        texts = list(map(without_special_tokens, completions, response_token_ids))
+        return rewards_of(job, function, key, texts, response_token_ids)
 
     reward.__name__ = function.__name__
     return reward

@@ -13,7 +13,7 @@ from ....private.hooks import after
 
 REPLACED = {
     "the TPU": "one CPU device",
-    "its sampler's loss of the stop token": "a completion that keeps it, except in defaults/sampling",
+    "its sampler's loss of the stop token": "a completion that keeps it, except in defaults/",
 }
 
 # For tiny models, compiling takes far longer than running.
