@@ -81,7 +81,9 @@ def install_the_suite(session: nox.Session) -> None:
     """Beside a trainer, as its user would. Nothing that is installed may move."""
 
     def pins() -> set[str]:
-        return set((session.run(nox.virtualenv.UV, "--quiet", "pip", "freeze", silent=True, external=True) or "").split())
+        return set(
+            (session.run(nox.virtualenv.UV, "--quiet", "pip", "freeze", silent=True, external=True) or "").split()
+        )
 
     before = pins()
     session.install("-e", ".")

@@ -157,10 +157,15 @@ def quiet_transformers() -> Iterator[None]:
 
 def judge(arguments: argparse.Namespace) -> int:
     declaration = declaration_from(arguments.trainer)
-    from conformance.audit import forms
-    from conformance.audit.judge import Judge, Sources
-    from conformance.audit.report import Audit
-    from conformance.trace.folder import Trace
+    try:
+        from conformance.audit import forms
+        from conformance.audit.judge import Judge, Sources
+        from conformance.audit.report import Audit
+        from conformance.trace.folder import Trace
+    except ImportError as error:  # Unsloth mends clashes between packages, but only in a process that imports it.
+        raise CannotRun(
+            f"The judge cannot be imported here ({error}). Run `grpo-audit {arguments.folder}` in another environment."
+        ) from error
 
     with quiet_transformers():
         trace = Trace.open(arguments.folder)

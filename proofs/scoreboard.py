@@ -126,7 +126,11 @@ def convention_rows() -> Iterator[list[str]]:
 
 
 def section_of(trainer: str, summary: dict[str, Any]) -> Iterator[str]:
-    beside = (f"{name} {number}" for name, number in summary["versions"].items() if name not in (DISTRIBUTIONS[trainer], "grpo-conformance"))
+    beside = (
+        f"{name} {number}"
+        for name, number in summary["versions"].items()
+        if name not in (DISTRIBUTIONS[trainer], "grpo-conformance")
+    )
     command = f"grpo-check {trainer} --known {trainer}{' --full' * summary['full']}"
     yield f"## {TITLES[trainer]} {version_of(trainer)}"
     yield f"`{command}`, with {', '.join(beside)}. {summary['statuses']['unsupported']} scenarios were unsupported."

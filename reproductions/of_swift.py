@@ -9,7 +9,7 @@ from swift.template import TemplateMeta, register_template
 
 from .tiny import EOS, PAD, Model, error_of, folder_of, new_folder
 
-LLAMA = Model()
+LLAMA, NEVER_PADS = Model(), Model(generation=(("do_sample", True), ("suppress_tokens", (PAD,))))
 register_template(TemplateMeta("bare", [], ["{{QUERY}}"], None))
 
 
@@ -55,8 +55,7 @@ def fault_dropout() -> None:
 
 
 def fault_last_token() -> None:
-    model = Model(generation=(("do_sample", True), ("suppress_tokens", (PAD,))))
-    logs, completions = run(model, num_generations=256, per_device_train_batch_size=256, temperature=5.0, top_k=61)
+    logs, completions = run(NEVER_PADS, num_generations=256, per_device_train_batch_size=256, temperature=5.0, top_k=61)
     assert [EOS] in completions and logs[0]["completions/clipped_ratio"] == 1
 
 
@@ -87,9 +86,8 @@ def fault_generation_config() -> None:
 
 def first_tokens(**options: Any) -> int:
     """How many different ones are drawn, of a vocabulary of 61."""
-    model = Model(generation=(("do_sample", True), ("suppress_tokens", (PAD,))))
     sizes = {"num_generations": 1024, "per_device_train_batch_size": 1024}
-    return len(set(map(tuple, run(model, **sizes, temperature=9.0, **options)[1])))
+    return len(set(map(tuple, run(NEVER_PADS, **sizes, temperature=9.0, **options)[1])))
 
 
 def fault_top_k() -> None:

@@ -2,7 +2,6 @@
 
 import os
 from typing import Any
-from unittest.mock import patch
 
 import peft
 import safetensors.torch
@@ -13,7 +12,7 @@ from datasets import Dataset
 
 from conformance.subjects.peers.unsloth.shims import as_its_model, precision
 
-from .tiny import END_OF_TURN, FAMILIES, Model, build_tokenizer, error_of, folder_of, new_folder
+from .tiny import END_OF_TURN, FAMILIES, PAD, Model, build_tokenizer, error_of, folder_of, new_folder
 
 LLAMA = Model()
 os.environ.update(precision(bf16=False))
@@ -23,7 +22,13 @@ def loaded(model: Model = LLAMA) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder_of(model))
 
 
-def trainer(model: Any = LLAMA, rewards: tuple[float, ...] = (0.0, 1.0), prompt: Any = "w7 w8", cls: Any = trl.GRPOTrainer, **options: Any) -> Any:
+def trainer(
+    model: Any = LLAMA,
+    rewards: tuple[float, ...] = (0.0, 1.0),
+    prompt: Any = "w7 w8",
+    cls: Any = trl.GRPOTrainer,
+    **options: Any,
+) -> Any:
     """It keeps every completion that was rewarded in `rewarded`."""
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -51,12 +56,26 @@ def sampled(model: Model = LLAMA, **options: Any) -> list[list[int]]:
 
 
 def fault_packing() -> None:
-    def norm(packs: str) -> float:
-        with patch.dict(os.environ, UNSLOTH_GRPO_SEQ_PACKING=packs):
-            prompt = " ".join(f"w{token}" for token in range(7, 15))
-            return log_of(trainer(FAMILIES["lfm2"], (0.0, 1.0) * 4, prompt))[0]["grad_norm"]
+    """How a rollout is cut into micro-batches should change nothing."""
 
-    assert abs(norm("1") / norm("0") - 1) > 1e-3
+    def norm(size: int) -> float:
+        sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2 // size}
+        return log_of(trainer(FAMILIES["lfm2"], prompt=" ".join(f"w{each}" for each in range(7, 20)), **sizes))[0][
+            "grad_norm"
+        ]
+
+    assert abs(norm(2) / norm(1) - 1) > 1e-3
+
+
+def fault_pad_tokens() -> None:
+    """At step 1 the KL has no gradient, so beta should change nothing."""
+
+    def norm(beta: float) -> float:
+        log = log_of(run := trainer(LLAMA, (0.0, 1.0) * 8, beta=beta, max_completion_length=30))
+        assert any(PAD in tokens for tokens in run.rewarded)
+        return log[0]["grad_norm"]
+
+    assert abs(norm(1e-9) / norm(0.0) - 1) > 1e-3
 
 
 def fault_end_of_turn() -> None:
@@ -121,5 +140,7 @@ def fault_moe_resume() -> None:
     options = {"save_steps": 1, "output_dir": str(new_folder())}
     log_of(saved := trainer(experts, **options))
     log_of(resumed := trainer(experts, learning_rate=0.0, **options), resume_from_checkpoint=True)
-    fresh, trained, found = (each.model.model.layers[0].mlp.experts.down_proj for each in (trainer(experts), saved, resumed))
+    fresh, trained, found = (
+        each.model.model.layers[0].mlp.experts.down_proj for each in (trainer(experts), saved, resumed)
+    )
     assert torch.equal(found, fresh) and not torch.equal(found, trained)

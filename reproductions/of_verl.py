@@ -89,4 +89,6 @@ def fault_lora_on_embeddings() -> None:
 
 def fault_all_masked() -> None:
     log_ratios, mask = torch.ones(2, 4), torch.ones(2, 4)
-    assert "division by zero" in error_of(lambda: compute_rollout_correction_weights(log_ratios, mask, "sequence", "0.5_2"))
+    assert "division by zero" in error_of(
+        lambda: compute_rollout_correction_weights(log_ratios, mask, "sequence", "0.5_2")
+    )

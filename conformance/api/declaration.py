@@ -35,7 +35,9 @@ class Declaration:
     reference_without_adapter: bool = False  # The reference policy is the base model, and not the first adapter.
     unscored_as_zero: bool = False
     advantage_clamp: float | None = None
-    kl_in_reward: bool = False  # Each token's advantage pays for the KL of the tokens from it on, and the loss has none.
+    kl_in_reward: bool = (
+        False  # Each token's advantage pays for the KL of the tokens from it on, and the loss has none.
+    )
     saves_in_bf16: bool = False  # The model that it exports is rounded, whatever it was trained in.
     precision: str = "any"  # Or "bf16", for a trainer that cannot train in fp32
     options: Mapping[str, Any] = field(default_factory=dict)  # For every scenario that does not set them itself

@@ -14,7 +14,7 @@ defaults/reused: *temperature
 masks/sampled-pad: &pad
   fault: pad_tokens
   stage: masks
-  when: [replies=specials, tokenizer=pad-is-eos|no-pad]
+  when: [replies=specials, tokenizer=pad-is-eos|no-pad, sampler]  # A tiny model draws the pad token often.
   reason: >
     Its masks compare each token with the pad token. Where that is also EOS, a prompt's and a completion's are lost.
 masks/eos-in-prompt: *pad
@@ -25,3 +25,8 @@ defaults/sampling: &stop
   reason: >
     Its sampler cuts the stop token off a completion, so stopping is never trained.
 defaults/filters: *stop
+sampling/independent:
+  fault: same_seed
+  stage: sampling
+  reason: >
+    Its sampler starts every rollout from the same seed, so a prompt that comes again gets the same random numbers.

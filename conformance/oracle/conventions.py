@@ -128,5 +128,7 @@ class ConventionsTrainer(OracleTrainer):
             if len(self.loop.unused) < others or not self.loop.rollout:
                 raise Unsupported("A step's tokens cannot be counted before its last rollout is sampled.")
             rows = [row for each in self.loop.unused[:others] for row in each]
-            self.tokens_of_step[self.state.global_step] = int(batch.mask_BT.sum() + self.loop.rollout.mask_BT[rows].sum())
+            self.tokens_of_step[self.state.global_step] = int(
+                batch.mask_BT.sum() + self.loop.rollout.mask_BT[rows].sum()
+            )
         return self.tokens_of_step[self.state.global_step]

@@ -111,7 +111,9 @@ class OracleTrainer(Trainer):
     def micro_batch_metrics(self, batch: "LossInputs", loss: Tensor) -> dict[str, Tensor]:
         if (fraction := getattr(self.args, "top_entropy_quantile", 1)) < 1:
             entropies_N = batch.entropy_BT.detach()[batch.mask_BT]
-            near_N = (entropies_N - entropies_N.quantile(1 - fraction)).abs() < NEAR if len(entropies_N) else entropies_N
+            near_N = (
+                (entropies_N - entropies_N.quantile(1 - fraction)).abs() < NEAR if len(entropies_N) else entropies_N
+            )
             batch.log(TIED_ENTROPIES, near_N.sum() > 1)
         if not self.declared.objective:
             return super().micro_batch_metrics(batch, loss)

@@ -54,7 +54,9 @@ class TrainerView(ABC):
     def options(self) -> dict[str, Any]:
         """Under the names of trl.GRPOConfig."""
         config = self.trainer.args
-        return {each.name: as_data(getattr(config, each.name)) for each in fields(config) if not PRIVATE.search(each.name)}
+        return {
+            each.name: as_data(getattr(config, each.name)) for each in fields(config) if not PRIVATE.search(each.name)
+        }
 
     def not_judged(self) -> Iterable[tuple[str, str]]:
         """Each stage that something of this trainer's keeps from being judged, and why."""

@@ -1,20 +1,22 @@
 """`python -m proofs.peers TRAINER`: a subclass is checked, and a script is audited, as their users would."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-PROGRAMS = Path(sys.executable).parent
+ROOT, PROGRAMS = Path(__file__).parents[2], Path(sys.executable).parent
 RECORDED = ("swift", "unsloth")
 
 
 def report_of(program: str, *arguments: str) -> tuple[int, Any]:
     with TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        status = subprocess.run([PROGRAMS / program, f"--json={report}", *arguments], check=False).returncode
+        command = [str(PROGRAMS / program), f"--json={report}", *arguments]
+        status = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=False).returncode
         return status, json.loads(report.read_bytes()) if report.exists() else sys.exit(f"{program} wrote no report.")
 
 

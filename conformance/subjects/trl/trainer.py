@@ -25,8 +25,8 @@ from ...private.trl import attach_vllm
 from ..arguments import inputs_for, optional_arguments
 from ..callback import QUIET
 from ..configs import config_class_of
-from . import shims
 from ..declarations import DEFAULTS
+from . import shims
 from .options import options_of, preferred_options, translated
 from .recording import TrlReporter
 from .releases import LOSS_TYPES_SINCE, has_feature
@@ -62,7 +62,9 @@ class TrlSubject:
             options = preferred_options(self.config_class("grpo"))
         own = options_of(map(self.config_class, self.trainer_classes))
         is_stock = self.trainer_class is trl.GRPOTrainer and bool(self.inherited_failures)
-        return CONVENTIONS | own | {"supports": supports, "options": options, "defaults": DEFAULTS if is_stock else None}
+        return (
+            CONVENTIONS | own | {"supports": supports, "options": options, "defaults": DEFAULTS if is_stock else None}
+        )
 
     def declines(self, run: Run) -> str:
         has_filters = run.options.get("top_k") or run.options.get("top_p", 1) < 1 or run.options.get("min_p")

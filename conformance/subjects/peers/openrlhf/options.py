@@ -82,7 +82,10 @@ def objective(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield "actor.eps_clip_low_high", [options["epsilon"], options["epsilon_high"]]
     if (mode := options.get("vllm_importance_sampling_mode")) and options.get("vllm_importance_sampling_correction", 1):
         ends = [options[f"vllm_importance_sampling_clip_{end}"] for end in ("min", "max")]
-        yield from {"algo.advantage.is_correction_level": "token", "algo.advantage.is_correction_threshold": ends}.items()
+        yield from {
+            "algo.advantage.is_correction_level": "token",
+            "algo.advantage.is_correction_threshold": ends,
+        }.items()
         yield "algo.advantage.is_correction_mode", "mask" if mode.endswith("mask") else "clip"
 
 

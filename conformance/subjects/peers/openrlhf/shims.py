@@ -67,7 +67,9 @@ def apply(stack: ExitStack, engine: object, bf16: bool) -> None:
     replace(torch.cuda, "synchronize", nothing)
     replace(torch.cuda, "current_device", lambda: "cpu")
     replace(ppo_actor, "NaiveReplayBuffer", partial(on_the_cpu, ppo_actor.NaiveReplayBuffer))
-    replace(import_module("deepspeed.comm.torch"), "build_shm_op", nothing)  # It would compile C++, which one process has no use for.
+    replace(
+        import_module("deepspeed.comm.torch"), "build_shm_op", nothing
+    )  # It would compile C++, which one process has no use for.
     around(stack, strategies, "init_device_mesh", lambda method, _, *args, **kwargs: method("cpu", *args, **kwargs))
     around(stack, strategies.DeepspeedStrategy, "setup_dataloader", outside_the_group)
     after(stack, strategies.DeepspeedStrategy, "get_ds_train_config", with_torch_adam)

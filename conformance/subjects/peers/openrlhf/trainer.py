@@ -22,8 +22,8 @@ from scenarios.vocabulary import EOS
 
 from ....api.job import Job, TrainedSample
 from ....api.results import Mismatch
-from ....fixtures.runs import pristine_model
 from ....api.script import up_to_stop
+from ....fixtures.runs import pristine_model
 from ....private.hooks import after, before
 from ..base import (
     Finished,

@@ -9,11 +9,12 @@ from typing import Any
 from ....api.script import up_to_stop
 from ....api.settings import Settings
 from ....fixtures.folders import new_folder
-from ....private.hooks import after
+from ....private.hooks import Hook, after, around
 
 REPLACED = {
     "the TPU": "one CPU device",
     "its sampler's loss of the stop token": "a completion that keeps it, except in defaults/",
+    "its sampler's masking of a sampled pad token": "attention that reads it",
 }
 
 # For tiny models, compiling takes far longer than running.
@@ -60,6 +61,15 @@ def keep_stop_tokens(stack: ExitStack, rollout: Any) -> None:
 
     after(stack, rollout._sampler, "_compiled_decode_fn", note)
     after(stack, rollout, "generate", put_back)
+
+
+def read_sampled_pads(stack: ExitStack) -> None:
+    """Its sampler hides every pad token from attention. A tiny model draws one often, which would hide other faults."""
+
+    def masks(method: Hook, step: Any, length: int, is_pad_BL: Any) -> Any:
+        return method(step, length, jnp.cumsum(~is_pad_BL, axis=1) == 0)
+
+    around(stack, import_module("tunix.generate.utils"), "compute_attention_masks", masks)
 
 
 def mean_loss(trainer: Any) -> float:

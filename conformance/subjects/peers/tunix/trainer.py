@@ -71,6 +71,8 @@ class Subject(Peer):
         )
         if job.sampler:
             shims.force_tokens(cluster.rollout, job.sampler)
+        else:
+            shims.read_sampled_pads(stack)
         if job.sampler or not job.at_defaults:
             shims.keep_stop_tokens(stack, cluster.rollout)
         reporter = Reporter(job, stack, cluster)

@@ -21,7 +21,7 @@ from ..base import untested
 from ..conventions import UNSLOTH
 
 LACKING = ("correction", "sharding", "vllm", "loading")
-DEFAULTS = OF_TRL | {"beta": 0.001, "weight_decay": 0.001, "warmup_steps": 0.1}
+DEFAULTS = OF_TRL | {"weight_decay": 0.001, "warmup_steps": 0.1}
 
 
 class Reporter(TrlReporter):
@@ -52,7 +52,8 @@ class Subject(TrlSubject):
         return "Unsloth refuses a temperature of 10 or more." if run.options["temperature"] >= 10 else ""
 
     def train(self, job: Job) -> None:
-        options = shims.OPTIMIZER if job.at_defaults else spelt_out(job.options)
+        batch = {"gradient_accumulation_steps": 1}  # Its default is 2, and a batch's shape is the scenario's.
+        options = shims.OPTIMIZER | batch | job.options if job.at_defaults else spelt_out(job.options)
         with environment(shims.precision(job.options.get("bf16", False))):
             super().train(replace(job, options=job.options | options))
 
