@@ -279,7 +279,7 @@ def conformance_trl(session: nox.Session, release: str) -> None:
             # This is the one job that has the newest torch.
             check(session, "compile", "--compiler=aot_eager", "-k", "objective/one-step", name="compile-newest")
     else:
-        check(session, "trl", "-k", "not generated", name=f"trl-{release}", statuses=(0, 1))
+        check(session, "trl", "--full", "-k", "not generated", name=f"trl-{release}", statuses=(0, 1))
     run(session, "python", "-m", "proofs.trl_releases", release)
 
 
@@ -294,11 +294,11 @@ def conformance_gmpo(session: nox.Session) -> None:
 @nox.parametrize("peer", list(PEERS), ids=list(PEERS))
 def conformance_peers(session: nox.Session, peer: str) -> None:
     """Check another trainer, which must conform but for its known failures, and reproduce each of those."""
-    session.env |= {"DS_BUILD_OPS": "0", "PYTHONDONTWRITEBYTECODE": ""}
+    session.env.update(DS_BUILD_OPS="0", PYTHONDONTWRITEBYTECODE="")
     for arguments in PEERS[peer]:
         session.install(*arguments)
     install_the_suite(session)
-    check(session, peer, "--known", peer, name=f"peer-{peer}")
+    check(session, peer, "--known", peer, "--full", name=f"peer-{peer}")
     run(session, "python", "-m", "reproductions", peer)
     run(session, "python", "-m", "proofs.peers", peer)
 

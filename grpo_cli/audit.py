@@ -124,8 +124,8 @@ def record_script(script: list[str], arguments: argparse.Namespace) -> Path:
         raise CannotRun(f"{script[0]} {ending} before the steps were recorded.{kept}")
     if not is_recorded:
         raise CannotRun(
-            f"{script[0]} ended, and no step was recorded. It must call `train` on a GRPO or RLOO trainer of TRL or of "
-            "this project, in its own process."
+            f"{script[0]} ended, and no step was recorded. It must call `train` on a GRPO or RLOO trainer of TRL, "
+            "ms-swift, Unsloth or this project, in its own process."
         )
     return folder
 

@@ -26,8 +26,8 @@ IN_THE_README = re.compile(r"^\| Trainer \|.*?(?=\n\n)", re.MULTILINE | re.DOTAL
 MARKS = {"checked": "ok", "in part": "part", "not checked": "·"}
 INTRODUCTION = """# Scoreboard
 
-Each trainer ran [its own loop](../guide/trainers.md) on tiny models, on 2 CPU cores. `python -m proofs.scoreboard` writes
-this page from the reports.
+Each trainer ran [its own loop](../guide/trainers.md) on tiny models, on 2 CPU cores.
+`python -m proofs.scoreboard` writes this page from the reports.
 
 It is not a ranking. A trainer that has more features, or of which less was replaced, meets more scenarios and so more
 faults. Nothing here ran on a GPU or says anything of speed.
@@ -143,8 +143,8 @@ def page() -> str:
     parts = [
         INTRODUCTION + "\n" + totals(),
         "## Kinds of fault",
-        "✗ is a fault, and links to its reproduction. `ok` was checked, `part` was checked in some of its scenarios, and · "
-        "was not checked. Kinds that were checked in none of these trainers are left out.",
+        "✗ is a fault, and links to its reproduction. `ok` was checked, `part` was checked in some of its scenarios, "
+        "and · was not checked. Kinds that were checked in none of these trainers are left out.",
         table(["Kind", *titles], kind_rows()),
         "## Conventions",
         "These are choices, and each trainer is held to its own. [Check a variant](../guide/variants.md#conventions) "

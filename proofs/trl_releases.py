@@ -23,7 +23,7 @@ INTRODUCTION = """# TRL's releases
 
 ✗ fails, ! raises, and · is unsupported. A release without `dapo` runs `grpo` where the scenario is about something
 else. Most scenarios that only one release fails are left out, since one fault makes 0.22.1 fail nearly all. So are
-generated cases, and scenarios that have been run only on the newest release, whose faults are
+generated cases, and scenarios that have not been run on every release. The newest release's faults are
 [all listed](../guide/trl.md).
 """
 

@@ -13,7 +13,7 @@ LLAMA, NEVER_PADS = Model(), Model(generation=(("do_sample", True), ("suppress_t
 register_template(TemplateMeta("bare", [], ["{{QUERY}}"], None))
 
 
-def run(model: Model = LLAMA, **options: Any) -> tuple[list[dict[str, Any]], list[list[int]]]:
+def run(model: Model = LLAMA, /, **options: Any) -> tuple[list[dict[str, Any]], list[list[int]]]:
     """Each step's log, and every completion that was rewarded."""
 
     def reward(completions: list[str], response_token_ids: list[list[int]], **_: Any) -> list[float]:
@@ -22,7 +22,12 @@ def run(model: Model = LLAMA, **options: Any) -> tuple[list[dict[str, Any]], lis
 
     rewarded: list[list[int]] = []
     (data := new_folder() / "rows.jsonl").write_text(8 * f"{json.dumps({'query': 'w7 w8'})}\n")
-    arguments = {"rlhf_type": "grpo", "model": folder_of(model), "model_type": "llama", "template": "bare"}
+    arguments: dict[str, Any] = {
+        "rlhf_type": "grpo",
+        "model": folder_of(model),
+        "model_type": "llama",
+        "template": "bare",
+    }
     arguments |= {"dataset": [str(data)], "reward_funcs": [reward], "tuner_type": "full", "torch_dtype": "float32"}
     arguments |= {"use_cpu": True, "bf16": False, "fp16": False, "check_model": False, "dataloader_num_workers": 0}
     arguments |= {"report_to": [], "logging_steps": 1, "output_dir": str(new_folder()), "add_version": False}

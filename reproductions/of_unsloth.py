@@ -24,7 +24,7 @@ def loaded(model: Model = LLAMA) -> Any:
 
 def trainer(
     model: Any = LLAMA,
-    rewards: tuple[float, ...] = (0.0, 1.0),
+    rewards: Any = (0.0, 1.0),
     prompt: Any = "w7 w8",
     cls: Any = trl.GRPOTrainer,
     **options: Any,
@@ -130,7 +130,7 @@ def fault_eval_reward() -> None:
 
 def fault_compiled_names() -> None:
     model = loaded()
-    model.model.layers[0] = torch._dynamo.OptimizedModule(model.model.layers[0], lambda forward: forward)
+    model.model.layers[0] = torch._dynamo.OptimizedModule(model.model.layers[0], torch._dynamo.run())
     (run := trainer(model)).save_model()
     assert any("_orig_mod" in name for name in safetensors.torch.load_file(f"{run.args.output_dir}/model.safetensors"))
 

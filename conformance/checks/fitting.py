@@ -64,8 +64,8 @@ class Fitter:
     def gaps(self, case: Case, is_mix: bool, launcher: Launcher) -> Iterator[tuple[str, Gap]]:
         """The axes whose values must go."""
         yield from ((name, gap) for name in case if (gap := lack_of(name, case[name], launcher.subject)))
-        if gap := declined_part(case, launcher.subject):
-            yield gap
+        if declined := declined_part(case, launcher.subject):
+            yield declined
         if not is_mix:
             return
         yield from ((name, gap) for part, name, gap in self.declined if part.items() <= case.items())

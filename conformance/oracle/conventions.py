@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from reference.advantages import Groups, TokenGroups
     from reference.losses import LossInputs
 
-# The run in fp32 sets the bounds. In a group of equal rewards, a smaller epsilon would blow its rounding up into a whole
-# advantage, and so excuse the same fault in the subject.
+# The run in fp32 sets the bounds. In a group of equal rewards, a smaller epsilon would blow its rounding up into a
+# whole advantage, and so excuse the same fault in the subject.
 EXCUSED_EPSILON = 1e-4
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from ..private import swift
 from ..private.hooks import after
 from ..subjects.peers.conventions import SWIFT
+from ..subjects.peers.swift import internals as swift
 from ..trace.format import Sampled
 from ..trace.values import as_data
 from .notes import Notes, set_values

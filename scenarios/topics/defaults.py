@@ -45,7 +45,7 @@ SCENARIOS = [
     ),
     Distribution(
         "defaults/filters",
-        "With only a high temperature set, even the least likely tokens are drawn, unless a default filter is declared.",
+        "With only a high temperature set, even the least likely tokens are drawn, unless a filter is declared.",
         MANY.but(at_defaults=True, num_generations=64, per_device_train_batch_size=64, temperature=4.0),
         {"transformers' top_k of 50": {"top_k": 50}},
     ),

@@ -51,7 +51,7 @@ WITH_A_SERVER = [
     sync(
         "checkpoint-wrapper",
         "Weights go under their unwrapped names, through the wrapper of activation checkpointing.",
-        FULL.but(model=replace(SERVED, wrappers=WRAPPERS[:1])),
+        FULL.but(model=replace(SERVED, wrappers=WRAPPERS[:1]).but(use_cache=False)),
     ),
     sync(
         "wrappers",

@@ -19,7 +19,8 @@ from conformance.api.results import STAGES
 from conformance.fixtures.models import saved_model
 from conformance.launch.processes import run_in_processes
 from conformance.reporting.coverage import coverage_of, items_of
-from proofs import trl_releases
+from conformance.subjects.peers.base import TESTED
+from proofs import scoreboard, trl_releases
 from proofs.pages import PAGES, TABLES
 from scenarios import ALL, CATALOGUE, TOPICS
 from scenarios.kinds import Model
@@ -108,6 +109,9 @@ def test_every_link_has_its_file_and_its_heading():
         for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", text):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
+            if target.suffix == ".py" and anchor:
+                assert target.read_text().splitlines()[int(anchor[1:]) - 1].startswith("def "), (page.name, anchor)
+                continue
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert anchor in anchors, (page.name, anchor)
@@ -119,7 +123,7 @@ def test_the_readme_links_to_every_page():
 
 
 def test_every_path_that_is_named_exists():
-    folders = "|".join([*PACKAGES, "benchmarks", "docs", "examples", "proofs", "tests", r"\.ci"])
+    folders = "|".join([*PACKAGES, "benchmarks", "docs", "examples", "proofs", "reproductions", "tests", r"\.ci"])
     paths = set(re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*(?<!\.)", MANUAL))
     for folder in [*PACKAGES, "benchmarks", "examples", "proofs"]:
         for source in [*(ROOT / folder).rglob("*.py"), *(ROOT / folder).rglob("*.yaml")]:
@@ -179,6 +183,11 @@ def test_a_generated_page_is_current(file):
     assert TEXTS[TABLES / file] == PAGES[file](), "Run `python -m proofs.pages`."
 
 
+def test_the_scoreboard_is_current():
+    assert (TEXTS[scoreboard.PAGE], TEXTS[scoreboard.README]) == (scoreboard.page(), scoreboard.readme())
+    assert {trainer: scoreboard.version_of(trainer) for trainer in scoreboard.summaries()} == TESTED | {"trl": "1.20.0"}
+
+
 def test_the_table_of_releases_agrees_with_the_fixes_and_the_known_failures():
     text, plan = TEXTS[trl_releases.PAGE], trl_releases.PLAN
     table = re.search(r"^\| Scenario .*?(?=\n\n)", text, re.MULTILINE | re.DOTALL)[0]
@@ -187,7 +196,7 @@ def test_the_table_of_releases_agrees_with_the_fixes_and_the_known_failures():
     assert releases == list(plan["releases"])
     marks = {scenario.strip("`"): dict(zip(releases, cells, strict=True)) for scenario, *cells in rows}
     failed, passed = trl_releases.MARKS["fail"], trl_releases.MARKS["pass"]
-    for fix in plan["fixes"]:
+    for fix in (each for each in plan["fixes"] if each["scenario"] in marks):
         assert [marks[fix["scenario"]][release] for release in fix["releases"]] == [failed, passed]
     failing = {scenario for scenario, by_release in marks.items() if by_release[releases[-1]] == failed}
     run_on_all = {*marks, *(ROOT / "tests/released/cf895fe/scenarios.txt").read_text().split()}

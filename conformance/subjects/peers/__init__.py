@@ -1,1 +1,1 @@
-"""Other people's trainers as subjects. Each has a `shims` module, with all that is replaced so that a CPU can run it."""
+"""Other people's trainers as subjects. Each has its shims in one module."""

@@ -37,10 +37,11 @@ class Peer:
 
     def __init__(self, trainer_class: Any = None) -> None:
         self.trainer_class = trainer_class or self.stock_classes[0]
-        self.stock_class = next((each for each in self.stock_classes if issubclass(self.trainer_class, each)), None)
-        if not self.stock_class:
+        bases = [each for each in self.stock_classes if issubclass(self.trainer_class, each)]
+        if not bases:
             names = " or ".join(each.__name__ for each in self.stock_classes)
             raise CannotRun(f"Of {TITLES[self.family]}'s classes, a subject must inherit from {names}.")
+        self.stock_class = bases[0]
 
     @cached_property
     def conformance(self) -> dict[str, Any]:

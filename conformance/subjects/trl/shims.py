@@ -13,6 +13,7 @@ import torch.distributed.fsdp
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from ...api.job import Job
 from ...fixtures.vllm.receiver import Receiver
@@ -46,6 +47,9 @@ def sync_without_nccl(stack: ExitStack, job: Job) -> None:
     """TRL still chooses when to sync, gathers, merges and names each weight, and clears the prefix cache."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("trl.")]
     client_class = client_for(job, next(vars(each)["VLLMClient"] for each in modules if "VLLMClient" in vars(each)))
+    if not torch.cuda.is_available():  # For NCCL, some releases ask for a GPU and move a shard to it.
+        stack.enter_context(patch.object(torch.cuda, "current_device", lambda: 0))
+        stack.enter_context(patch.object(DTensor, "is_cpu", False))
     for module in modules:
         for name, value in {"VLLMClient": client_class, "is_vllm_available": lambda *_, **__: True}.items():
             if name in vars(module):

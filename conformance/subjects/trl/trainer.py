@@ -21,6 +21,7 @@ from ...api.job import Job, Unsupported
 from ...api.known_failures import Known, shipped_failures
 from ...api.results import CannotRun
 from ...api.script import up_to_stop
+from ...api.versions import installed_version, release_of
 from ...private.trl import attach_vllm
 from ..arguments import inputs_for, optional_arguments
 from ..callback import QUIET
@@ -67,6 +68,8 @@ class TrlSubject:
         )
 
     def declines(self, run: Run) -> str:
+        if run.options.get("fsdp") and release_of(installed_version("torch")) < (2, 9):
+            return "The suite runs TRL's FSDP2 on a CPU only with torch 2.9 or later."
         has_filters = run.options.get("top_k") or run.options.get("top_p", 1) < 1 or run.options.get("min_p")
         if run.options.get("use_vllm") and has_filters:
             return "With filters, TRL corrects by the tokens that vLLM kept, which the suite's server does not tell."

@@ -20,11 +20,11 @@ from scenarios.text import SIZE
 
 from ....api.job import Job, TrainedSample
 from ....private.hooks import Hook, around
-from ....private.swift import RENAMED, after_scoring, with_trl_meanings
 from ...callback import QUIET, Reporter
 from ...ranks import of_all_ranks
 from ..base import Peer, as_messages, load_tokenizers_as_saved, rewards_of, saved_rows
 from ..conventions import SWIFT
+from .internals import RENAMED, after_scoring, with_trl_meanings
 
 SAME = (
     *("seed", "bf16", "num_generations", "per_device_train_batch_size", "gradient_accumulation_steps", "max_steps"),

@@ -83,7 +83,8 @@ class Subject(Peer):
 
     def algorithm_config(self, job: Job) -> Any:
         options = job.options
-        given = {name: options[name] for name in ("num_generations", "num_iterations", "beta") if name in options}
+        same: list[str] = ["num_generations", "num_iterations", "beta"]
+        given = {name: options[name] for name in same if name in options}
         if "loss_type" in options:
             given["loss_agg_mode"] = AVERAGES[options["loss_type"]]
         if options.get("scale_rewards") == "none":

@@ -1,4 +1,4 @@
-"""The private API of ms-swift's GRPO trainer."""
+"""Listening to ms-swift's GRPO trainer through its private API. This replaces nothing, so a recording can use it."""
 
 import sys
 from contextlib import ExitStack
@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..api.job import TrainedSample
-from .hooks import Hook, after
+from ....api.job import TrainedSample
+from ....private.hooks import Hook, after
 
 # The trainer's names for TRL's options
 RENAMED = {
