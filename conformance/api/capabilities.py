@@ -18,9 +18,7 @@ class Capabilities:
     applies_tuning: Collection[str] = ()  # The names in `job.tuning` that it acts on
 
     guards_server: bool = True  # With "vllm": it outlives a server's faults, and stops if the server is wrong.
-    has_our_client: bool = (
-        False  # And it promises more: adapters sent alone, old files removed, errors that name causes.
-    )
+    has_our_client: bool = False  # It promises more: adapters sent alone, old files removed, errors that name causes.
     # Why it cannot make a run whose options it takes, or nothing. It spares a generated case the search for that.
     declines: Callable[[Run], str] = lambda run: ""
     replaced: Mapping[str, str] = field(default_factory=dict)  # The trainer's parts that do not run, and what does

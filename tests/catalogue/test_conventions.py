@@ -1,4 +1,4 @@
-"""The conventions that only the oracle has. Each is had by a real trainer, which `nox -s conformance-peers` holds to it."""
+"""The conventions that only the oracle has. `nox -s conformance-peers` shows a real trainer passing with each."""
 
 import pytest
 
@@ -16,7 +16,7 @@ from reference import GRPOTrainer
         ("case/loss=grpo,entropy=bonus", {"entropy_mean": "loss"}, "loss"),
         ("objective/kl", {"kl_in_reward": True}, "advantages"),
         ("objective/one-step", {"advantage_clamp": 0.5}, "advantages"),
-        ("rewards/unscored", {"unscored_as_zero": True}, "advantages"),
+        ("rewards/unscored", {"unscored_as_zero": True}, "rewards"),
         ("objective/lora-kl", {"reference_without_adapter": True}, "loss"),
         ("case/passes=2,schedule=linear", {"schedule_by_rollout": True}, "update"),
         ("objective/adamw", {"decay_by_name": ["embed_tokens"]}, "update"),

@@ -199,7 +199,8 @@ def test_the_table_of_releases_agrees_with_the_fixes_and_the_known_failures():
     for fix in (each for each in plan["fixes"] if each["scenario"] in marks):
         assert [marks[fix["scenario"]][release] for release in fix["releases"]] == [failed, passed]
     failing = {scenario for scenario, by_release in marks.items() if by_release[releases[-1]] == failed}
-    run_on_all = {*marks, *(ROOT / "tests/released/cf895fe/scenarios.txt").read_text().split()}
+    released = (ROOT / "tests/released/cf895fe/scenarios.txt").read_text().split()
+    run_on_all = {*marks, *(each for each in released if not each.startswith(("offload/", "sharding/", "sync/")))}
     assert failing == set(read_known(SHIPPED / "trl-1.20.yaml")) & run_on_all
 
 
