@@ -21,7 +21,7 @@ from .generated import check_generated
 from .graphs import check_graphs
 from .parity import check_parity
 from .precision import in_precision
-from .remedies import remedy_of
+from .remedies import remedy_of, reword_for_a_known_trainer
 from .sampling import check_distribution
 from .trainium import check_ahead_of_time, check_compilable
 from .weight_sync import check_refusal, check_sync
@@ -59,8 +59,10 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
         may_decline |= isinstance(error, NotChecked) and isinstance(scenario, Generated)
     if result.status == "unsupported" and not may_decline:
         result.status = "fail"
+    if (family := str(getattr(subject, "family", ""))) in TITLES:
+        reword_for_a_known_trainer(result, TITLES[family])
     if launcher and (known := launcher.subject.inherited_failures.get(scenario.id)) and known.covers(result):
-        family = getattr(subject, "family", "trl")
+        family = family if family in TITLES else "trl"
         note = f"This release of {TITLES[family]} is known to fail here (--known {family}): {known.reason}"
         result.cause = f"{result.cause} {note}".strip()
     if launcher and launcher.compile_seconds:

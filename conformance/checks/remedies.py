@@ -3,7 +3,7 @@
 import re
 
 from ..api.job import Unsupported
-from ..api.results import NotChecked
+from ..api.results import NotChecked, Result
 
 NAMES = r"(\w+(?:, \w+)*)"
 REMEDIES = {
@@ -15,6 +15,14 @@ REMEDIES = {
     r"recorded completions were never asked for": "sample through job.sampler",
     r"as declared it shows nothing": "check it without its declaration",
 }
+# What an adapter's author is told, and what to say where the adapter is the suite's own
+FOR_A_KNOWN_TRAINER = {
+    r" If it does, list that in `supports`\.| An option that it can set belongs in `takes`\.": "",
+    r"The subject does not support ": "{title} lacks, or the suite does not drive it with, ",
+    r"declare support for ": "drive {title} with ",
+    r"apply job\.tuning, and list it in applies_tuning": "take that tuning option",
+    r"set guards_server": "guard against a faulty server",
+}
 
 
 def remedy_of(error: Unsupported) -> str:
@@ -23,3 +31,16 @@ def remedy_of(error: Unsupported) -> str:
         return error.remedy
     matches = ((re.search(pattern, str(error)), remedy) for pattern, remedy in REMEDIES.items())
     return next((match.expand(remedy) for match, remedy in matches if match), "")
+
+
+def reword_for_a_known_trainer(result: Result, title: str) -> None:
+    def reworded(text: str) -> str:
+        for pattern, words in FOR_A_KNOWN_TRAINER.items():
+            text = re.sub(pattern, words.format(title=title), text)
+        return text
+
+    result.remedy = reworded(result.remedy)
+    if result.status == "unsupported":
+        result.message = reworded(result.message)
+    for gap in result.details.get("left_out", {}).values():
+        gap.update({name: reworded(text) for name, text in gap.items()})

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import trl
 
 import reference
 from conformance.api.job import Step
@@ -169,7 +170,12 @@ def without_kl(job):
     ("scenario", "subject", "remedy"),
     [
         ("offload/full", TrlSubject(), "take the option activation_offloading"),
-        ("sync/full", TrlSubject(), "declare support for 'vllm'"),
+        ("sync/full", Changed(conformance={"supports": ["grpo"]}), "declare support for 'vllm'"),
+        (
+            "sync/full",
+            TrlSubject(type("Own", (trl.GRPOTrainer,), {"conformance": {"supports": ["grpo"]}})),
+            "drive TRL with 'vllm'",
+        ),
         ("graphs/one-bucket", REFERENCE, "run on XLA"),
         ("metrics/sequence-ratio", Changed(without_kl), "log kl"),
         ("objective/bnpo", Changed(without_kl, conformance={"micro_batches": "observed"}), "report samples"),
