@@ -82,6 +82,7 @@ class Job:
     default_attention: bool = False  # Or else eager
     merges_adapter: bool = False
     frozen: tuple[str, ...] = ()  # Parts of the names of the weights that `load_model` freezes
+    before_rewards: Callable[[], None] = lambda: None  # The first reward function calls this itself.
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""

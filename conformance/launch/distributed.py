@@ -132,20 +132,15 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
 
 def count_all_gathers(job: Job, record: Callable[[int], None]) -> None:
     """Record the bytes that FSDP all-gathers from the end of one step to the rewards of the next: its sampling."""
-    total, all_gather, reward = 0, dist.all_gather_into_tensor, job.reward_funcs[0]
+    total, all_gather = 0, dist.all_gather_into_tensor
 
     def counted_all_gather(output_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         nonlocal total
         total += output_tensor.nbytes
         return all_gather(output_tensor, *args, **kwargs)
 
-    def recording_reward(*args: Any, **kwargs: Any) -> Any:
-        record(total)
-        return reward(*args, **kwargs)
-
     def reset() -> None:
         nonlocal total
         total = 0
 
-    recording_reward.__name__ = reward.__name__
-    dist.all_gather_into_tensor, job.reward_funcs[0], job.after_step = counted_all_gather, recording_reward, reset
+    dist.all_gather_into_tensor, job.before_rewards, job.after_step = counted_all_gather, lambda: record(total), reset

@@ -296,3 +296,9 @@ def test_a_subclass_that_has_mended_one_of_trls_faults_is_held_to_that():
     assert list(judge(scenario, TrlSubject()).details["left_out"]) == ["dropout=lora"]
     result = judge(scenario, TrlSubject(NoDropout))
     assert (result.status, result.details["left_out"]) == ("pass", {})
+
+
+@pytest.mark.parametrize("kind", ["async", pytest.param("object", marks=pytest.mark.evidence)])
+def test_a_reward_keeps_its_form_on_several_ranks(kind):
+    result = judge(scenario_named(f"case/reward_kind={kind},devices=replicas"), load_subject("reference"), "reference")
+    assert result.status == "pass", result.message
