@@ -1,6 +1,7 @@
 """The scoreboard of other people's trainers. `python -m proofs.scoreboard REPORT...` takes in whole checks' reports.
 
 What the page needs of each is kept in `scoreboard.json`, so that one trainer can be checked again without the others.
+A whole check's report may be followed by those of scenarios that were rerun.
 """
 
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from conformance.api.known_failures import SHIPPED, read_known
+from conformance.api.results import Result
 from conformance.api.versions import DISTRIBUTIONS, TITLES
 from conformance.reporting.coverage import coverage_of, items_of, kind_id
 from scenarios import CATALOGUE
@@ -40,16 +42,20 @@ class Fault(NamedTuple):
     kinds: set[str]
 
 
-def summary_of(report: dict[str, Any]) -> dict[str, Any]:
-    statuses = Counter(result["status"] for result in report["results"])
-    if report["expression"] or report["stopped_by"] or report["bf16"] or report["caveat"]:
+def summary_of(report: dict[str, Any], *reruns: dict[str, Any]) -> dict[str, Any]:
+    """A rerun's results take the place of the whole check's."""
+    results = {each["scenario"]: Result(**each) for part in (report, *reruns) for each in part["results"]}
+    statuses = Counter(result.status for result in results.values())
+    if report["expression"] or any(part["stopped_by"] or part["bf16"] or part["caveat"] for part in (report, *reruns)):
         raise ValueError(f"The report of {report['subject']} is not of a whole check of the tested release in fp32.")
     if statuses["fail"] or statuses["error"]:
         raise ValueError(f"{report['subject']} has failures that are not explained. Check it with --known.")
+    coverage = coverage_of(items_of(results.values(), is_full=report["full"]))
     return {
-        **{name: report[name] for name in ("versions", "replaced", "declared", "full")},
+        **{name: (report, *reruns)[-1][name] for name in ("versions", "replaced", "declared")},
+        "full": report["full"],
         "statuses": dict(sorted(statuses.items())),
-        "kinds": {kind["id"]: kind["status"] for kind in report["coverage"] if kind["checked_by"]},
+        "kinds": {kind.id: kind.status for kind in coverage if kind.checked_by},
     }
 
 
@@ -160,8 +166,10 @@ def readme() -> str:
 
 
 if __name__ == "__main__":
-    reports = [json.loads(Path(path).read_bytes()) for path in sys.argv[1:]]
-    kept = json.loads(SUMMARIES.read_text()) | {report["subject"]: summary_of(report) for report in reports}
+    reports = defaultdict(list)
+    for report in (json.loads(Path(path).read_bytes()) for path in sys.argv[1:]):
+        reports[report["subject"]].append(report)
+    kept = json.loads(SUMMARIES.read_text()) | {trainer: summary_of(*each) for trainer, each in reports.items()}
     SUMMARIES.write_text(json.dumps(kept, indent=1) + "\n")
     PAGE.write_text(page())
     README.write_text(readme())

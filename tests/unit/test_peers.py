@@ -21,6 +21,7 @@ from proofs import scoreboard
 from scenarios.kinds import Model
 
 ROOT = Path(__file__).parents[2]
+FAILED = {"scenario": "objective/dapo", "status": "fail"}
 
 
 @pytest.mark.parametrize(
@@ -111,11 +112,12 @@ def test_the_receiver_refuses_what_vllm_would_pass_over(name, size, words):
 
 @pytest.mark.parametrize(
     "change",
-    [{"expression": "objective"}, {"stopped_by": "SIGTERM"}, {"caveat": "New"}, {"results": [{"status": "fail"}]}],
+    [{"expression": "objective"}, {"stopped_by": "SIGTERM"}, {"caveat": "New"}, {"results": [FAILED]}],
 )
 def test_the_scoreboard_takes_only_a_whole_check_that_is_explained(change):
     report = dict.fromkeys(("expression", "stopped_by", "bf16", "caveat", "versions", "replaced", "declared", "full"))
-    report |= {"subject": "verl", "results": [{"status": "known"}], "coverage": []}
+    report |= {"subject": "verl", "results": [FAILED | {"status": "known"}]}
     assert scoreboard.summary_of(report)["statuses"] == {"known": 1}
+    assert scoreboard.summary_of(report, report | {"results": [FAILED | {"status": "pass"}]})["statuses"] == {"pass": 1}
     with pytest.raises(ValueError, match="verl"):
         scoreboard.summary_of(report | change)

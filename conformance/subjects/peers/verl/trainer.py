@@ -68,6 +68,9 @@ class Subject(Peer):
             f"verl has no loss like {loss_type!r}.": loss_type not in LOSSES,
             "Its sequence-level ratio goes only with plain clipping.": is_gspo
             and (loss_type in ("cispo", "sapo") or options.get("delta")),
+            "Its sequence-level ratio is GSPO-token, which is TRL's only while a completion's tokens weigh the same.": (
+                is_gspo and options.get("vllm_importance_sampling_mode", "").startswith("token")
+            ),
             "Its GRPO has no scale_rewards='batch'.": options.get("scale_rewards") == "batch",
             "Its steps hold whole groups.": step % options["num_generations"],
             "It counts whole epochs.": options.get("num_train_epochs", 1) % 1,
