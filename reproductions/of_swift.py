@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from safetensors.torch import load_file
 from swift.arguments import RLHFArguments
 from swift.pipelines.train.rlhf import SwiftRLHF
 from swift.template import TemplateMeta, register_template
@@ -107,3 +108,16 @@ def fault_synced_reference() -> None:
     options = {"max_steps": 2, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1}
     logs, _ = run(**options, ref_model_mixup_alpha=1.0, tuner_type="lora", lora_dropout=0.0)
     assert logs[-1]["kl"] > 1e-3  # Not 0
+
+
+def fault_moe_resume() -> None:
+    experts = Model("qwen3_moe", generation=NEVER_PADS.generation)
+    experts = experts.but(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    options = {"model_type": "qwen3_moe", "max_steps": 2, "save_steps": 1, "output_dir": str(new_folder())}
+    run(experts, **options | {"max_steps": 1})
+    saved = load_file(f"{options['output_dir']}/checkpoint-1/model.safetensors")
+    # Greedy completions with opposite advantages have no gradient, so the second step should change nothing.
+    run(experts, **options, weight_decay=0.0, top_k=1, resume_from_checkpoint=f"{options['output_dir']}/checkpoint-1")
+    resumed = load_file(f"{options['output_dir']}/checkpoint-2/model.safetensors")
+    first, name = load_file(f"{folder_of(experts)}/model.safetensors"), "model.layers.0.mlp.experts.0.down_proj.weight"
+    assert resumed[name].allclose(first[name], atol=1e-6) and not resumed[name].allclose(saved[name], atol=1e-4)

@@ -50,8 +50,9 @@ class Fitter:
                 raise NotChecked(*gap)
             left_out[f"{name}={case[name]}"], case = gap, without(case, [name])
         own = scenario.id.removeprefix(OF_A_CASE)
-        is_listed = scenario.id in launcher.subject.inherited_failures or {own, written(case)} & set(listed_cases())
-        is_free = scenario.is_mix or not is_listed
+        entries = [launcher.subject.inherited_failures.get(scenario.id), *map(listed_cases().get, (own, written(case)))]
+        # A scenario that is listed for a logged value must still show it.
+        is_free = scenario.is_mix or not any(each and each.stage in (None, *ONLY_LOGGED) for each in entries)
         known = [each for each in self.known_failures(case, launcher) if each.stage in ONLY_LOGGED] if is_free else []
         ignored = {
             each.stage: f"It is known to fail{' in ' * bool(each.metrics)}{', '.join(each.metrics)} with {each.case}."

@@ -90,3 +90,7 @@ case/adapter,kl,reference=synced:
   stage: loss
   reason: >
     With an adapter, which is its default, sync_ref_model does nothing and says nothing.
+case/family=moe,adapter=none,resume:
+  fault: moe_resume
+  reason: >
+    transformers' Trainer saves a mixture's experts under other names than it loads them by, so a resume loses their training.

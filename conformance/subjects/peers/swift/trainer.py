@@ -143,7 +143,8 @@ def in_its_form(job: Job, function: Any) -> Any:
     tokenizer = job.load_tokenizer()
 
     def without_special_tokens(text: str, ids: list[int]) -> str:
-        is_as_sampled = text in (tokenizer.decode(ids), tokenizer.decode(ids[:-1]))
+        kept = [token for token in ids if token != tokenizer.pad_token_id]
+        is_as_sampled = text in (tokenizer.decode(kept), tokenizer.decode(kept[:-1]))
         return tokenizer.decode(ids, skip_special_tokens=True) if is_as_sampled else text
 
     def reward(completions: list[str], key: list[int], response_token_ids: list[Any], **_: Any) -> Any:
