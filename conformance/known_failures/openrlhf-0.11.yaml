@@ -1,11 +1,12 @@
 # Where OpenRLHF 0.11 differs from the reference. `--known openrlhf` reads this file, and reproductions/ has each `fault`.
-rewards/flat-group-rounding:
+rewards/flat-group-rounding: &equal
   fault: equal_rewards
   stage: advantages
   when: ["reward=flat,group=7|3|16"]
   reason: >
     The mean of equal rewards is rounded in fp32, and what is left is divided by 1e-9.
-    So a group that should teach nothing gets advantages near 0.9.
+    So a group that should teach nothing gets advantages near 0.9, or as large as their limit of 10.
+rewards/outlier: *equal
 logprobs/dropout: &dropout
   fault: dropout
   stage: log-probs
