@@ -6,7 +6,8 @@ logprobs/lfm2:
   when: family=lfm2|qwen3.5
   reason: >
     Unsloth packs a micro-batch into one sequence if the log-probs stay near enough, and a convolution or linear
-    attention then reads the sample before. UNSLOTH_GRPO_SEQ_PACKING=0 turns that off.
+    attention then reads the sample before. This was seen on a model that FastLanguageModel had not loaded.
+    UNSLOTH_GRPO_SEQ_PACKING=0 turns it off.
 case/replies=specials,kl:
   fault: pad_tokens
   stage: loss
@@ -16,12 +17,10 @@ case/replies=specials,kl:
     - tokenizer=pad-is-eos|no-pad,kl
     - tokenizer=pad-is-eos|no-pad,passes=2
     - tokenizer=pad-is-eos|no-pad,batches=two-steps|straddling
-    - sampler,kl  # A tiny model draws the pad token often.
-    - sampler,passes=2
-    - sampler,batches=two-steps|straddling
+    - sampler  # A tiny model draws the pad token often.
   reason: >
     Once old or reference log-probs are needed, padding is found by its id. So a completion loses any pad token that it
-    has, and its stop token if that is the pad token.
+    has, and its stop token if that is the pad token. A pad token that is drawn last is lost in any run.
 logprobs/dropout:
   fault: dropout
   stage: loss

@@ -10,6 +10,7 @@ from ..stand_ins import hide
 
 REPLACED = {
     "FastLanguageModel and its Triton layers": "the plain model of transformers",
+    "its sharing of a prompt within a group, which needs those layers": "a row for each completion",
     "its compiled kernels": "the same functions, run eagerly",
     "vLLM": "`generate`, which is its default",
     "the GPU": "the CPU",
@@ -20,6 +21,7 @@ OPTIMIZER = {"optim": "adamw_torch"}
 hide("vllm")
 os.environ.update(dict.fromkeys(("UNSLOTH_ALLOW_CPU", "UNSLOTH_DISABLE_STATISTICS", "UNSLOTH_COMPILE_DISABLE"), "1"))
 os.environ.update(TORCHDYNAMO_DISABLE="1", UNSLOTH_AUTO_INSTALL="0", UNSLOTH_COMPILE_LOCATION=str(new_folder()))
+os.environ["UNSLOTH_GRPO_PREFIX_GROUPER"] = "0"
 
 from unsloth.models import rl  # noqa: E402
 
