@@ -50,10 +50,11 @@ def summary_of(report: dict[str, Any], *reruns: dict[str, Any]) -> dict[str, Any
         raise ValueError(f"The report of {report['subject']} is not of a whole check of the tested release in fp32.")
     if statuses["fail"] or statuses["error"]:
         raise ValueError(f"{report['subject']} has failures that are not explained. Check it with --known.")
-    coverage = coverage_of(items_of(results.values(), is_full=report["full"]))
+    is_full = CATALOGUE.keys() <= results.keys()
+    coverage = coverage_of(items_of(results.values(), is_full=is_full))
     return {
         **{name: (report, *reruns)[-1][name] for name in ("versions", "replaced", "declared")},
-        "full": report["full"],
+        "full": is_full,
         "statuses": dict(sorted(statuses.items())),
         "kinds": {kind.id: kind.status for kind in coverage if kind.checked_by},
     }

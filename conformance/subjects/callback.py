@@ -36,9 +36,12 @@ class Reporter(TrainerCallback):
         if "loss" in logs:
             samples = self.take_samples() if self.job.inspecting else None
             weights = {name: self.seen(weight, weight) for name, weight in model.named_parameters()}
-            self.job.report(weights, self.exact(logs), self.gradients, samples, moments_of(optimizer))
+            self.job.report(weights, self.exact(logs), self.gradients, samples, self.moments(model, optimizer))
         elif "eval_reward" in logs or "eval_runtime" in logs:  # There is no reward if no completion was scored.
             self.job.report_evaluation(logs)
 
     def exact(self, logs: dict[str, Any]) -> dict[str, Any]:
         return logs
+
+    def moments(self, model: Any, optimizer: Any) -> Any:
+        return moments_of(optimizer)

@@ -44,6 +44,15 @@ def samples_of(update: Any) -> list[TrainedSample]:
     ]
 
 
+class StaticReporter(Reporter):
+    def moments(self, model: Any, optimizer: Any) -> Any:
+        """Where the suite cannot ask for SGD, it reads each gradient's size from the first moments."""
+        if "optim" in self.job.options or self.job.devices > 1 or not self.job.inspecting:
+            return super().moments(model, optimizer)
+        names = {weight: name for name, weight in model.named_parameters()}
+        return dict(zip(map(names.get, optimizer.weights), optimizer.to_host(optimizer.moments[0]), strict=True))
+
+
 class NeuronSubject:
     has_our_client = True
 
@@ -86,7 +95,7 @@ class NeuronSubject:
             ),
             job.rows,
             processing_class=None if job.by_name else job.load_tokenizer(),
-            callbacks=[Reporter(job, lambda: samples_of(trainer.last_update), seen)],
+            callbacks=[StaticReporter(job, lambda: samples_of(trainer.last_update), seen)],
             sampler=job.sampler,
             **optional_arguments(job),
         )
