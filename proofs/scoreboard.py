@@ -20,7 +20,6 @@ from conformance.reporting.coverage import coverage_of, items_of, kind_id
 from scenarios import CATALOGUE
 from scenarios.fault_kinds import kinds_of
 from scenarios.generated.axes import AXES
-from scenarios.generated.cases import parsed_condition
 
 ROOT, SUMMARIES = Path(__file__).parent.parent, Path(__file__).with_suffix(".json")
 PAGE, README = ROOT / "docs/tables/scoreboard.md", ROOT / "README.md"
@@ -39,7 +38,7 @@ faults. Nothing here ran on a GPU or says anything of speed.
 class Fault(NamedTuple):
     link: str  # To its reproduction
     reasons: list[str]
-    kinds: set[str]
+    kind: str
 
 
 def summary_of(report: dict[str, Any], *reruns: dict[str, Any]) -> dict[str, Any]:
@@ -72,22 +71,21 @@ def version_of(trainer: str) -> str:
 
 @cache
 def faults_of(trainer: str) -> list[Fault]:
-    """Entries of the known failures that share a reproduction are one fault."""
+    """Entries of the known failures that share a reproduction are one fault, of the kind of the first."""
     release = ".".join(version_of(trainer).split(".")[:2])
-    reasons, kinds = defaultdict(list), defaultdict(set)
+    faults: dict[str, Fault] = {}
     for scenario, known in read_known(SHIPPED / f"{trainer}-{release}.yaml").items():
         link = link_to_trl(scenario) if trainer == "trl" else link_to_function(trainer, known.fault)
-        reasons[link].append(known.reason)
-        kinds[link].add(kind_of(scenario))
-    return [Fault(link, list(dict.fromkeys(reasons[link])), kinds[link]) for link in reasons]
+        faults.setdefault(link, Fault(link, [], kind_of(scenario, known.stage))).reasons.append(known.reason)
+    return list(faults.values())
 
 
-def kind_of(scenario: str) -> str:
+def kind_of(scenario: str, stage: str | None) -> str:
     topic, _, name = scenario.partition("/")
     if scenario in CATALOGUE:
         return kind_id(topic, kinds_of(scenario)[0].name)
-    axis = AXES[[each for each in AXES if each in parsed_condition(name)][-1]]
-    return kind_id(axis.topic, axis.about)
+    axis = AXES[name.rpartition(",")[2].partition("=")[0]]
+    return kind_id("metrics", "logged values") if stage == "metrics" else kind_id(axis.topic, axis.about)
 
 
 def link_to_trl(scenario: str) -> str:
@@ -107,7 +105,7 @@ def table(head: Sequence[str], rows: Any) -> str:
 
 def totals() -> str:
     def row(trainer: str, counts: Counter[str]) -> list[Any]:
-        topics = sorted({kind.partition("/")[0] for fault in faults_of(trainer) for kind in fault.kinds})
+        topics = sorted({fault.kind.partition("/")[0] for fault in faults_of(trainer)})
         judged, faults = counts["pass"] + counts["known"], len(faults_of(trainer))
         return [f"{TITLES[trainer]} {version_of(trainer)}", judged, counts["pass"], faults, ", ".join(topics)]
 
@@ -118,7 +116,7 @@ def totals() -> str:
 def kind_rows() -> Iterator[list[str]]:
     for kind in coverage_of(items_of([])):
         cells = [
-            " ".join(f"[**✗**]({fault.link})" for fault in faults_of(trainer) if kind.id in fault.kinds)
+            " ".join(f"[**✗**]({fault.link})" for fault in faults_of(trainer) if kind.id == fault.kind)
             or MARKS[summary["kinds"].get(kind.id, "not checked")]
             for trainer, summary in summaries().items()
         ]
@@ -142,7 +140,9 @@ def section_of(trainer: str, summary: dict[str, Any]) -> Iterator[str]:
     yield f"## {TITLES[trainer]} {version_of(trainer)}"
     yield f"`{command}`, with {', '.join(beside)}. {summary['statuses']['unsupported']} scenarios were unsupported."
     yield table(["Replaced, and so not checked", "By"], summary["replaced"].items())
-    yield "\n".join(f"- {' '.join(fault.reasons)} [Reproduction]({fault.link})" for fault in faults_of(trainer))
+    yield "\n".join(
+        f"- {' '.join(dict.fromkeys(fault.reasons))} [Reproduction]({fault.link})" for fault in faults_of(trainer)
+    )
 
 
 def page() -> str:
@@ -150,7 +150,7 @@ def page() -> str:
     parts = [
         INTRODUCTION + "\n" + totals(),
         "## Kinds of fault",
-        "✗ is a fault, and links to its reproduction. `ok` was checked, `part` was checked in some of its scenarios, "
+        "✗ is a fault, shown once, and links to its reproduction. `ok` was checked, `part` was checked in some of its scenarios, "
         "and · was not checked. Kinds that were checked in none of these trainers are left out.",
         table(["Kind", *titles], kind_rows()),
         "## Conventions",

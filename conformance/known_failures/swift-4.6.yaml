@@ -40,7 +40,7 @@ metrics/logged-values: &clipped
   when: plain
   metrics: completions/clipped_ratio
   reason: >
-    A completion whose stop token is in the last place counts as truncated in completions/clipped_ratio.
+    completions/clipped_ratio counts a stop token in the last place as a truncation.
 text/sampled-tokens: *clipped
 masks/sampled-pad: &pad
   fault: pad_tokens

@@ -8,7 +8,7 @@ logprobs/lfm2:
     Unsloth packs a micro-batch into one sequence if the log-probs stay near enough, and a convolution or linear
     attention then reads the sample before. This was seen on a model that FastLanguageModel had not loaded.
     UNSLOTH_GRPO_SEQ_PACKING=0 turns it off.
-case/replies=specials,kl:
+case/kl,replies=specials:
   fault: pad_tokens
   stage: loss
   when:

@@ -14,7 +14,7 @@ from ..stand_ins import hide
 REPLACED = {
     "vLLM": "its own engine on transformers, which is its default",
     "the GPU": "the CPU",
-    "that engine's loss of a sampled pad token": "the tokens as drawn, where the engine draws them",
+    "that engine's loss of a sampled pad token": "the tokens as drawn, except in masks/",
 }
 
 hide("vllm", "ray")
