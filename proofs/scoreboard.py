@@ -150,7 +150,8 @@ def page() -> str:
     parts = [
         INTRODUCTION + "\n" + totals(),
         "## Kinds of fault",
-        "✗ is a fault, shown once, and links to its reproduction. `ok` was checked, `part` was checked in some of its scenarios, "
+        "✗ is a fault, shown once, and links to its reproduction. `ok` was checked, "
+        "`part` was checked in some of its scenarios, "
         "and · was not checked. Kinds that were checked in none of these trainers are left out.",
         table(["Kind", *titles], kind_rows()),
         "## Conventions",
