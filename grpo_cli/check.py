@@ -45,7 +45,7 @@ from .report_files import check_writable, write_report
 
 FORMS = {"json": Report.json, "html": html, "junit": Report.junit}
 MOST_WORKERS, BYTES_PER_WORKER = 8, 2 << 30
-TIME_LIMIT, TIME_LIMITS = 300, {"trainium": 7200, "compile": 1800}
+TIME_LIMIT, TIME_LIMITS = 300, {"trainium": 7200, "compile": 1800, "trl-xla": 1800}
 
 
 def parser() -> argparse.ArgumentParser:

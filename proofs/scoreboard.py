@@ -25,20 +25,31 @@ ROOT, SUMMARIES = Path(__file__).parent.parent, Path(__file__).with_suffix(".jso
 PAGE, README = ROOT / "docs/tables/scoreboard.md", ROOT / "README.md"
 IN_THE_README = re.compile(r"^\| Trainer \|.*?(?=\n\n)", re.MULTILINE | re.DOTALL)
 MARKS = {"checked": "ok", "in part": "part", "not checked": "·"}
+# A fault that shows in one of these is worked around in the scenarios of this kind.
+WORKED_AROUND = {
+    "defaults/gradient-clipping": ["objective/gradient-clipping"],
+    "defaults/dr-grpo": ["objective/gradient-scale"],
+    "defaults/filters": ["sampling/sampling-filters"],
+    "defaults/sampling": ["masks/stop-tokens"],
+}
 INTRODUCTION = """# Scoreboard
 
 Each trainer ran [its own loop](../guide/trainers.md) on tiny models, on 2 CPU cores.
 `python -m proofs.scoreboard` writes this page from the reports.
 
 It is not a ranking. A trainer that has more features, or of which less was replaced, meets more scenarios and so more
-faults. Nothing here ran on a GPU or says anything of speed.
+faults. Nothing here ran on a GPU.
+
+A crash, a wrong logged value and a wrong gradient each count as one fault, so read what each is. Some are shared: most of
+Unsloth's are in code that it takes from TRL, and the lost experts on a resume are a fault of transformers.
 """
 
 
 class Fault(NamedTuple):
     link: str  # To its reproduction
     reasons: list[str]
-    kind: str
+    kinds: list[str]  # The one that it is shown under comes first.
+    raises: bool
 
 
 def summary_of(report: dict[str, Any], *reruns: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +87,9 @@ def faults_of(trainer: str) -> list[Fault]:
     faults: dict[str, Fault] = {}
     for scenario, known in read_known(SHIPPED / f"{trainer}-{release}.yaml").items():
         link = link_to_trl(scenario) if trainer == "trl" else link_to_function(trainer, known.fault)
-        faults.setdefault(link, Fault(link, [], kind_of(scenario, known.stage))).reasons.append(known.reason)
+        fault = faults.setdefault(link, Fault(link, [], [], known.stage == "run"))
+        fault.reasons.append(known.reason)
+        fault.kinds.extend([kind_of(scenario, known.stage), *WORKED_AROUND.get(scenario, ())])
     return list(faults.values())
 
 
@@ -105,7 +118,7 @@ def table(head: Sequence[str], rows: Any) -> str:
 
 def totals() -> str:
     def row(trainer: str, counts: Counter[str]) -> list[Any]:
-        topics = sorted({fault.kind.partition("/")[0] for fault in faults_of(trainer)})
+        topics = sorted({fault.kinds[0].partition("/")[0] for fault in faults_of(trainer)})
         judged, faults = counts["pass"] + counts["known"], len(faults_of(trainer))
         return [f"{TITLES[trainer]} {version_of(trainer)}", judged, counts["pass"], faults, ", ".join(topics)]
 
@@ -116,7 +129,8 @@ def totals() -> str:
 def kind_rows() -> Iterator[list[str]]:
     for kind in coverage_of(items_of([])):
         cells = [
-            " ".join(f"[**✗**]({fault.link})" for fault in faults_of(trainer) if kind.id == fault.kind)
+            " ".join(f"[**✗**]({fault.link})" for fault in faults_of(trainer) if kind.id == fault.kinds[0])
+            or " ".join(f"[(✗)]({fault.link})" for fault in faults_of(trainer) if kind.id in fault.kinds)
             or MARKS[summary["kinds"].get(kind.id, "not checked")]
             for trainer, summary in summaries().items()
         ]
@@ -126,8 +140,8 @@ def kind_rows() -> Iterator[list[str]]:
 
 def convention_rows() -> Iterator[list[str]]:
     declared = [summary["declared"] for summary in summaries().values()]
-    for name in sorted({name for each in declared for name in each}):
-        yield [f"`{name}`", *(f"`{json.dumps(each[name])}`" if name in each else "" for each in declared)]
+    for name in sorted({name for each in declared for name in each} - {"fixed", "options", "model_config"}):
+        yield [f"`{name}`", *(f"`{each[name]}`" if name in each else "" for each in declared)]
 
 
 def section_of(trainer: str, summary: dict[str, Any]) -> Iterator[str]:
@@ -141,7 +155,8 @@ def section_of(trainer: str, summary: dict[str, Any]) -> Iterator[str]:
     yield f"`{command}`, with {', '.join(beside)}. {summary['statuses']['unsupported']} scenarios were unsupported."
     yield table(["Replaced, and so not checked", "By"], summary["replaced"].items())
     yield "\n".join(
-        f"- {' '.join(dict.fromkeys(fault.reasons))} [Reproduction]({fault.link})" for fault in faults_of(trainer)
+        f"- {' '.join(dict.fromkeys(fault.reasons))}{' It raises.' * fault.raises} [Reproduction]({fault.link})"
+        for fault in faults_of(trainer)
     )
 
 
@@ -150,7 +165,8 @@ def page() -> str:
     parts = [
         INTRODUCTION + "\n" + totals(),
         "## Kinds of fault",
-        "✗ is a fault, shown once, and links to its reproduction. `ok` was checked, "
+        "✗ is a fault, and links to its reproduction. (✗) is one from another row that shows here too, or is worked "
+        "around here. `ok` was checked, "
         "`part` was checked in some of its scenarios, "
         "and · was not checked. Kinds that were checked in none of these trainers are left out.",
         table(["Kind", *titles], kind_rows()),

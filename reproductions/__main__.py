@@ -8,8 +8,9 @@ import traceback
 from importlib import import_module
 
 from conformance.subjects.peers.finding import ENVIRONMENT, PEERS
+from conformance.subjects.peers.stand_ins import run_ray_in_process
 
-# These cannot even be imported without a GPU's libraries. The others run exactly as they are installed.
+# These cannot even be imported without a GPU's libraries. The others run as installed, but for Ray.
 NEED_SHIMS = ("openrlhf", "unsloth")
 
 parser = argparse.ArgumentParser(prog="python -m reproductions", description=__doc__)
@@ -19,6 +20,8 @@ arguments = parser.parse_args()
 os.environ.update(ENVIRONMENT)
 if arguments.trainer in NEED_SHIMS:
     import_module(f"conformance.subjects.peers.{arguments.trainer}.shims")
+if arguments.trainer == "verl":
+    run_ray_in_process()
 module = import_module(f"reproductions.of_{arguments.trainer}")
 faults = {name.removeprefix("fault_"): each for name, each in inspect.getmembers(module) if name.startswith("fault_")}
 if unknown := set(arguments.faults) - set(faults):

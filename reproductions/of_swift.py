@@ -48,10 +48,6 @@ def fault_dapo_scale() -> None:
     assert abs(norm_over_grpos("dapo", steps_per_generation=2) - 0.5) < 1e-3
 
 
-def fault_cispo_cap() -> None:
-    assert abs(norm_over_grpos("cispo") - 0.2) < 1e-3
-
-
 def fault_off_policy_mask() -> None:
     assert "teacher" in error_of(lambda: run(off_policy_sequence_mask_delta=0.5))
 

@@ -1,4 +1,4 @@
-"""verl 0.9.1. None of this starts Ray."""
+"""verl 0.9.1. Its real Ray is not imported."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +12,6 @@ from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.fsdp_utils import apply_fsdp2
-from verl.utils.torch_functional import logprobs_from_logits_v2
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
 from conformance.subjects.peers.base import join_process_group
@@ -74,11 +73,6 @@ def fault_packing() -> None:
 
 def fault_gpt2() -> None:
     assert "num_key_value_heads" in error_of(lambda: apply_monkey_patch(build_model(Model("gpt2"))))
-
-
-def fault_log_probs_in_bf16() -> None:
-    logits, labels = torch.zeros(1, 1, 50_000, dtype=torch.bfloat16), torch.zeros(1, 1, dtype=torch.long)
-    assert logprobs_from_logits_v2(logits, labels).dtype == torch.bfloat16  # Its spacing there is 0.06.
 
 
 def fault_lora_on_embeddings() -> None:

@@ -26,9 +26,10 @@ class Known(NamedTuple):
     when: tuple[str, ...] = ()  # The generated cases that have the same fault, each as `axis=value,axis=value`
     metrics: tuple[str, ...] = ()  # The logged values that it spoils in those, if not all
     fault: str = ""  # A name that the entries of one fault share
+    error: str = ""  # Words that the result's message must have, such as those of a crash
 
     def covers(self, result: Result) -> bool:
-        if result.status == "pass":  # It has a stage too: the one nearest its bound.
+        if result.status == "pass" or self.error not in result.message:  # A pass has the stage nearest its bound.
             return False
         if self.stage in result.details.get("unseen", ()):  # Its fault then shows first in what follows from it.
             return result.stage in ("loss", "gradient", "update")
@@ -91,7 +92,9 @@ def entry_of(scenario: Any, entry: Any, path: Path) -> Known:
             parsed(text)
         except ValueError as error:
             raise CannotRun(f"{path} has the case {text!r}. {error}") from error
-    return Known(reason.strip(), stage, conditions, metrics, str(entry.get("fault") or ""))
+    return Known(
+        reason.strip(), stage, conditions, metrics, *(str(entry.get(name) or "") for name in ("fault", "error"))
+    )
 
 
 def texts_of(given: Any) -> tuple[str, ...]:
@@ -121,4 +124,5 @@ def with_known(result: Result, known: Mapping[str, Known]) -> Result:
     if entry.covers(result):
         return replace(result, status="known", message=f"{entry.reason} ({result.message})")
     listed = f"at the stage {entry.stage}" if entry.stage else "without `stage: run`"
+    listed += f", with the words {entry.error!r}" * bool(entry.error)
     return replace(result, message=f"{result.message} (It is listed as known, but {listed}.)")

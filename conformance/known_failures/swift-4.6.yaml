@@ -7,14 +7,10 @@ objective/rollout-over-two-steps: &scale
     The losses that divide by a rollout's tokens are scaled by gradient_accumulation_steps / steps_per_generation.
 objective/two-rollouts-in-a-step: *scale
 objective/accumulated-cispo: *scale
-objective/cispo-default-cap:
-  fault: cispo_cap
-  stage: loss
-  reason: >
-    Without epsilon_high, CISPO caps the ratio at epsilon, which is 0.2. So the loss has a fifth of its size.
 objective/off-policy-mask: &teacher
   fault: off_policy_mask
   stage: run
+  error: teacher
   when: off_policy_mask
   reason: >
     A run with no teacher counts as having one, and is then refused off_policy_sequence_mask_delta.
@@ -51,6 +47,7 @@ masks/sampled-pad: &pad
 masks/eos-in-prompt: &pad_is_eos
   <<: *pad
   stage: run
+  error: Size does not match
 invariance/pad-is-eos: *pad_is_eos
 resume/reused-rollout:
   fault: resumed_rollout

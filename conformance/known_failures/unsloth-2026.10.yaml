@@ -73,6 +73,7 @@ sampling/checkpoint-no-repeat:
 models/activated-lora:
   fault: activated_lora
   stage: run
+  error: gradient checkpointing
   when: adapter=activated
   reason: >
     It makes two passes with gradients before one backward pass, which activated LoRA refuses under checkpointing.

@@ -6,14 +6,10 @@ rewards/flat-group-rounding:
   reason: >
     The mean of equal rewards is rounded in fp32, and what is left is divided by 1e-6.
     So a group that should teach nothing gets advantages of 0.01 to 0.06.
-objective/bf16-log-probs:
-  fault: log_probs_in_bf16
-  stage: update
-  reason: >
-    Without flash-attn, whose cross-entropy it otherwise uses, verl works out log-probs in bf16.
 logprobs/gpt2: &gpt2
   fault: gpt2
   stage: run
+  error: num_key_value_heads
   when: family=gpt2
   reason: >
     verl's patch for attention reads num_key_value_heads, which GPT-2's config lacks.
@@ -46,11 +42,13 @@ defaults/dr-grpo:
 case/adapter=embeddings:
   fault: lora_on_embeddings
   stage: run
+  error: layout differs
   reason: >
     With strategy=fsdp2, LoRA on untied embeddings ends in a TypeError when the layer is sharded.
 case/batches=one-prompt,passes=2,epochs=wrapping,correction=sequence_mask:
   fault: all_masked
   stage: run
+  error: division by zero
   when: correction=sequence_mask
   reason: >
     If the correction masks every completion of a rollout, a metric divides by zero and the run ends.

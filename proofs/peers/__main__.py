@@ -31,6 +31,11 @@ def check_the_subclass(path: str) -> None:
     expect((status, failures), (1, {"rewards/scale-group": False, "rewards/scale-none": "advantages"}))
 
 
+def check_the_worker(path: str) -> None:
+    status, report = report_of("grpo-check", f"{path}:OwnWorker", "-n0", "-k", "objective/one-step")
+    expect((status, report["results"][0]["stage"]), (1, "update"))
+
+
 def audit_the_script(path: str) -> None:
     expect(report_of("grpo-audit", "--run", path, "group")[0], 0)
     status, report = report_of("grpo-audit", "--run", path, "none")
@@ -40,5 +45,7 @@ def audit_the_script(path: str) -> None:
 if __name__ == "__main__":
     (trainer,) = sys.argv[1:]
     check_the_subclass(file := str(Path(__file__).with_name(f"of_{trainer}.py")))
+    if trainer == "verl":
+        check_the_worker(file)
     if trainer in RECORDED:
         audit_the_script(file)

@@ -1,11 +1,23 @@
-"""A subclass of verl's trainer."""
+"""Subclasses of verl's trainer."""
 
 from typing import Any
 
+import ray
 from verl.trainer.ppo.v1 import PPOTrainerSync
+from verl.workers.engine_workers import ActorRolloutRefWorker
 
 
 class AlwaysScales(PPOTrainerSync):
-    def __init__(self, config: Any) -> None:
-        config.algorithm.norm_adv_by_std_in_grpo = True
-        super().__init__(config)
+    conformance = {"options": {"algorithm.norm_adv_by_std_in_grpo": True}}
+
+
+class SlowWorker(ActorRolloutRefWorker):
+    def __init__(self, config: Any, **options: Any) -> None:
+        config.actor.optim.lr /= 2
+        super().__init__(config, **options)
+
+
+class OwnWorker(PPOTrainerSync):
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()
+        self.role_worker_mapping: dict[Any, Any] = dict.fromkeys(self.role_worker_mapping, ray.remote(SlowWorker))

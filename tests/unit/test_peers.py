@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from conformance.api.known_failures import SHIPPED, known_path, read_known
-from conformance.api.results import CannotRun, Mismatch
+from conformance.api.known_failures import SHIPPED, known_path, read_known, with_known
+from conformance.api.results import CannotRun, Mismatch, Result
 from conformance.api.versions import DISTRIBUTIONS
 from conformance.fixtures.models import saved_model
 from conformance.fixtures.vllm.receiver import Receiver
@@ -44,6 +44,24 @@ def test_a_subclass_is_known_by_its_source(source, peer, encoding, tmp_path, mon
     (tmp_path / "package/mine.py").write_text(source, encoding, newline="\r\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert peer_in_source(str(tmp_path / "package/mine.py"), "Mine") == peer_in_source("package.mine", "Mine") == peer
+
+
+@pytest.mark.parametrize(
+    "child",
+    ["from .base import Base", "from package.base import Base", "from package import base\nclass Base(base.Base): ..."],
+)
+def test_a_base_class_is_followed_into_its_file(child, tmp_path, monkeypatch):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/base.py").write_text("import verl.trainer\nclass Base(verl.trainer.PPOTrainerSync): ...")
+    (tmp_path / "package/child.py").write_text(f"{child}\nfrom package.child import Loop\nclass Mine(Loop, Base): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert peer_in_source("package.child", "Mine") == "verl"
+
+
+def test_a_known_crash_excuses_no_other():
+    known = read_known(SHIPPED / "verl-0.9.yaml")
+    crashes = (Result("logprobs/gpt2", "error", "run", message=text) for text in ("no num_key_value_heads", "KeyError"))
+    assert [with_known(each, known).status for each in crashes] == ["known", "error"]
 
 
 def test_a_trainer_that_is_not_installed_is_named(monkeypatch):

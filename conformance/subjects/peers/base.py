@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from os import environ
@@ -40,7 +40,9 @@ class Peer:
         bases = [each for each in self.stock_classes if issubclass(self.trainer_class, each)]
         if not bases:
             names = " or ".join(each.__name__ for each in self.stock_classes)
-            raise CannotRun(f"Of {TITLES[self.family]}'s classes, a subject must inherit from {names}.")
+            raise CannotRun(
+                f"Of {TITLES[self.family]}'s classes, the suite drives only those that inherit from {names}."
+            )
         self.stock_class = bases[0]
 
     @cached_property
@@ -87,6 +89,11 @@ def left_to_vllm(run: Run) -> str:
     if len(run.rewards) > 1 or {"sometimes", "seldom"} & set(run.rewards):
         return "It has one reward function, which must score every completion."
     return ""
+
+
+def own_options(job: Job, translated: Collection[str]) -> dict[str, Any]:
+    """Those that a subclass declares under the trainer's own names"""
+    return {name: value for name, value in job.options.items() if name not in translated}
 
 
 def steps_per_rollout(options: Mapping[str, Any]) -> float:

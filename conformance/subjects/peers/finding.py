@@ -2,6 +2,7 @@
 
 import ast
 import os
+from collections.abc import Collection
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -28,28 +29,40 @@ def subject_class(peer: str) -> Any:
     return import_module(f".{peer}.trainer", __package__).Subject
 
 
-def peer_in_source(where: str, class_name: str) -> str | None:
-    """The one that the class inherits from, as far as its file shows. An adapter that only calls one is left alone."""
+def peer_in_source(where: str, class_name: str, visited: Collection[str] = ()) -> str | None:
+    """The one that the class inherits from, with nothing imported. An adapter that only calls one is left alone."""
     try:
         tree = ast.parse(source_of(where).read_bytes())
     except (OSError, SyntaxError, ValueError):  # Importing it will say what is wrong.
         return None
-    packages: dict[str, str] = {}  # By the name that something was imported as
+    imported: dict[str, str] = {}  # Full dotted names, by the names that they have here
     bases: dict[str, list[str]] = {}
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                path = getattr(node, "module", None) or alias.name
-                packages[(alias.asname or alias.name).partition(".")[0]] = path.partition(".")[0]
+        if isinstance(node, ast.Import):
+            imported |= {each.asname: each.name for each in node.names if each.asname}
+            imported |= {top_of(each.name): top_of(each.name) for each in node.names if not each.asname}
+        elif isinstance(node, ast.ImportFrom):
+            module = [*where.split(".")[: -node.level], *filter(None, [node.module])]
+            imported |= {each.asname or each.name: ".".join([*module, each.name]) for each in node.names}
         elif isinstance(node, ast.ClassDef):
-            bases[node.name] = [each.id for base in node.bases for each in ast.walk(base) if isinstance(each, ast.Name)]
+            bases[node.name] = [ast.unparse(base).partition("[")[0] for base in node.bases]
     ancestors = [class_name]
     for name in ancestors:
         ancestors += [base for base in bases.get(name, []) if base not in ancestors]
-    origins = {packages.get(name) for name in ancestors}
-    if "trl" in origins and "unsloth" in packages.values():  # It rewrites TRL's trainer where that stands.
-        return "unsloth"
-    return next((peer for peer in PEERS if peer in origins), None)
+    paths = [imported[top] + name[len(top) :] for name in ancestors if (top := top_of(name)) in imported]
+    origins = set(map(top_of, paths))
+    if "trl" in origins:  # Unsloth rewrites TRL's trainer where that stands.
+        return "unsloth" if "unsloth" in map(top_of, imported.values()) else None
+    elsewhere = (
+        peer_in_source(path.rpartition(".")[0], path.rpartition(".")[2], {*visited, path})
+        for path in paths
+        if path not in visited
+    )
+    return next((peer for peer in PEERS if peer in origins), None) or next(filter(None, elsewhere), None)
+
+
+def top_of(dotted: str) -> str:
+    return dotted.partition(".")[0]
 
 
 def source_of(where: str) -> Path:

@@ -1,16 +1,19 @@
 """TRL's GRPOTrainer and RLOOTrainer, or a subclass of one, as a subject."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import numpy
 import torch
 import trl
 from datasets import Dataset
+from transformers import PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from scenarios.kinds import Run
@@ -137,7 +140,18 @@ class TrlSubject:
 class TrlOnXla(TrlSubject):
     """TRL moved to XLA as it is, to set its graph counts against."""
 
-    device, use_cpu = "xla", False
+    device, use_cpu, replaced = "xla", False, {"accelerate's gather_object, which refuses XLA": "that of one process"}
+
+    def train(self, job: Job) -> None:
+        with patch.object(sys.modules[trl.GRPOTrainer.__module__], "gather_object", lambda objects: objects):
+            super().train(job)
+
+    def load_model(self, job: Job) -> Any:
+        """Without the Hub's kernels, which transformers turns on by default and which refuse XLA."""
+        model = job.load_model()
+        for module in (each for each in model.modules() if isinstance(each, PreTrainedModel)):
+            module.use_kernels = False
+        return model
 
     def declines(self, run: Run) -> str:
         return "On XLA, TRL is run only on one device, with no server." if {"sharding", "vllm"} & run.needs else ""

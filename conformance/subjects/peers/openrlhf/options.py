@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ....api.job import Job
-from ..base import saved_rows, steps_per_rollout
+from ..base import own_options, saved_rows, steps_per_rollout
 
 AVERAGES = {"dapo": "token-mean", "grpo": "seq-mean-token-mean"}
 RENAMED = {
@@ -38,6 +38,7 @@ def arguments_of(job: Job) -> list[str]:
     flags = {RENAMED[name]: value for name, value in options.items() if name in RENAMED and value is not None}
     flags |= dict(inputs(job)) | dict(batches(job)) | dict(objective(options))
     flags |= {} if job.at_defaults else dict(in_place_of_defaults(options))
+    flags |= own_options(job, TAKES)
     words = []
     for name, value in flags.items():
         if value is not False:

@@ -14,7 +14,8 @@ from ..stand_ins import hide
 REPLACED = {
     "vLLM": "its own engine on transformers, which is its default",
     "the GPU": "the CPU",
-    "that engine's loss of a sampled pad token": "the tokens as drawn, except in masks/",
+    "that engine's loss of a sampled pad token": "the tokens as drawn, unless they are recorded ones",
+    "its templates for each family of models": "three that the suite wrote in its format",
 }
 
 hide("vllm", "ray")

@@ -71,6 +71,8 @@ class Subject(Peer):
             "It leaves BOS to the prompt's template.": model.adds_bos and not run.recording.is_chat,
             "Its templates are its own, and the suite has written none for this chat.": run.recording.form == "tools"
             or (tokenizer and tokenizer.thinking == "opens"),
+            "Its docs have the user give CISPO's cap.": options.get("loss_type") == "cispo"
+            and not options.get("epsilon_high"),
             "Each rank takes the entropy quantile of its own tokens.": run.devices > 1
             and options.get("top_entropy_quantile", 1) < 1,
             "It loads the model itself, from its folder.": model.adapter == "merged" or model.wrappers,

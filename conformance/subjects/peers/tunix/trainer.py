@@ -20,7 +20,7 @@ from ....api.job import Job, TrainedSample
 from ....fixtures.runs import pristine_model
 from ....private.hooks import after, before
 from ...configs import config_class_of
-from ..base import Finished, Peer, rewards_of
+from ..base import Finished, Peer, own_options, rewards_of
 from .models import FAMILIES, load_model, weights_of
 
 AVERAGES = {
@@ -93,7 +93,7 @@ class Subject(Peer):
             given["loss_algo"] = "gspo-token"
         if not job.at_defaults:
             given |= {"kl_loss_mode": "low_var_kl", "epsilon": options["epsilon"]}
-        config = config_class_of(self.trainer_class, GRPOConfig)(**given)
+        config = config_class_of(self.trainer_class, GRPOConfig)(**given | own_options(job, TAKES))
         # Its loss reads these from any config that has them, as those of DAPO and of the agentic learner do.
         extra = {"epsilon_high": options.get("epsilon_high"), "epsilon_c": options.get("delta")}
         vars(config).update({name: value for name, value in extra.items() if value})

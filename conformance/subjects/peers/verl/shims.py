@@ -21,6 +21,8 @@ REPLACED = {
     "Ray": "calls in one process, and gloo between ranks",
     "TransferQueue": "a dict",
     "the GPU": "the CPU, with FSDP2 and eager attention in place of FSDP 1 and FlashAttention",
+    "CUDA's autocast": "the CPU's, with log-softmax in fp32 as there",
+    "AutoTokenizer, and each family's way of joining turns": "the tokenizer as it was saved, and the generic way",
 }
 
 run_ray_in_process()
@@ -148,7 +150,7 @@ class Ranks:
 
     def carry_out(self, role: str, method: str, shares: list[Any], options: dict[str, Any]) -> Any:
         if method == "__init__":
-            self.workers[role] = engine_workers.ActorRolloutRefWorker(**options)
+            self.workers[role] = shares[0](**options)
             return None
         return getattr(self.workers[role], method)(*shares[dist.get_rank()], **options)
 
@@ -156,10 +158,10 @@ class Ranks:
 class WorkerGroup:
     """As verl's own, it gives each rank an equal run of a batch's rows, and puts what they return in the queue."""
 
-    def __init__(self, ranks: Ranks, queue: Queue, role: str, options: dict[str, Any]) -> None:
+    def __init__(self, ranks: Ranks, queue: Queue, role: str, worker_class: type, options: dict[str, Any]) -> None:
         self.call, self.queue, self.size = partial(ranks.call, role), queue, dist.get_world_size()
         self._dispatch_info = {"actor": list(range(self.size))}
-        self.call("__init__", [], options)
+        self.call("__init__", [worker_class], options)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*args: Any, **options: Any) -> Any:
@@ -189,14 +191,18 @@ def apply(stack: ExitStack, llm_client: object) -> Ranks:
         stack.enter_context(patch.object(owner, name, value, create=True))
 
     def worker_groups(ray_cls_with_init: dict[str, Any], **_: Any) -> Any:
-        groups = {role: WorkerGroup(ranks, queue, role, each.kwargs) for role, each in ray_cls_with_init.items()}
+        groups = {role: WorkerGroup(ranks, queue, role, *each) for role, each in ray_cls_with_init.items()}
         return SimpleNamespace(spawn=lambda **_: groups)
 
     def token_builder(method: Hook, tokenizer: Any, /, **options: Any) -> Any:
         """Qwen's, which joins the turns of an episode, needs Qwen's own special tokens."""
         return method(tokenizer, **options | {"hf_model_type": None})
 
+    def in_fp32(method: Hook, /, logits: torch.Tensor, **options: Any) -> Any:
+        return method(logits=logits.float(), **options)
+
     join_process_group()
+    around(stack, transformer_impl, "logprobs_from_logits", in_fp32)
     around(stack, agent_loop, "create_continuous_token_builder", token_builder)
     one_process = {"WORLD_SIZE": "1", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     stack.enter_context(patch.dict(os.environ, one_process | dict(os.environ)))
@@ -209,7 +215,7 @@ def apply(stack: ExitStack, llm_client: object) -> Ranks:
     replace(trainer_base, "LLMServerManager", servers)
     replace(trainer_base, "CheckpointEngineManager", MagicMock())
     replace(trainer_base, "ResourcePoolManager", pools)
-    replace(trainer_base, "RayClassWithInitArgs", lambda cls, **options: SimpleNamespace(kwargs=options))
+    replace(trainer_base, "RayClassWithInitArgs", lambda cls, **options: (cls.__ray_actor_class__, options))
     replace(trainer_base, "create_colocated_worker_cls", lambda class_dict: class_dict)
     replace(trainer_base, "RayWorkerGroup", worker_groups)
     replace(trainer_base.PPOTrainer, "_enable_hybrid_replicas", False)

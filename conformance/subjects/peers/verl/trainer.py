@@ -37,6 +37,7 @@ from ..base import (
     Swallowed,
     left_to_vllm,
     load_tokenizers_as_saved,
+    own_options,
     rewards_of,
     step_spans_rollouts,
     steps_per_rollout,
@@ -133,6 +134,12 @@ def config_of(job: Job) -> Any:
         settings["trainer.save_freq"] = job.options["max_steps"]
     for path, value in settings.items():
         OmegaConf.update(config, path, value, merge=False, force_add=True)
+    for name, value in own_options(job, TAKES).items():  # As on its command line, where `+` adds a key
+        if not name.startswith("+") and OmegaConf.select(config, name, default=Ellipsis) is Ellipsis:
+            raise ValueError(
+                f"`conformance` has the option {name}, which verl's config lacks. To add it, write +{name}."
+            )
+        OmegaConf.update(config, name.removeprefix("+"), value, merge=False, force_add=True)
     return config
 
 
