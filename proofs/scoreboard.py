@@ -40,8 +40,8 @@ Each trainer ran [its own loop](../guide/trainers.md) on tiny models, on 2 CPU c
 It is not a ranking. A trainer that has more features, or of which less was replaced, meets more scenarios and so more
 faults. Nothing here ran on a GPU.
 
-A crash, a wrong logged value and a wrong gradient each count as one fault, so read what each is. Some are shared: most of
-Unsloth's are in code that it takes from TRL, and the lost experts on a resume are a fault of transformers.
+A crash, a wrong logged value and a wrong gradient each count as one fault, so read what each is. Some are shared:
+most of Unsloth's are in code that it takes from TRL, and experts that are lost on a resume are transformers' doing.
 """
 
 

@@ -1,6 +1,6 @@
 """Subclasses of verl's trainer."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import ray
 from verl.trainer.ppo.v1 import PPOTrainerSync
@@ -8,7 +8,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 
 
 class AlwaysScales(PPOTrainerSync):
-    conformance = {"options": {"algorithm.norm_adv_by_std_in_grpo": True}}
+    conformance: ClassVar = {"options": {"algorithm.norm_adv_by_std_in_grpo": True}}
 
 
 class SlowWorker(ActorRolloutRefWorker):
