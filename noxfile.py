@@ -147,13 +147,13 @@ def tests(session: nox.Session) -> None:
 def evidence(session: nox.Session) -> None:
     """Run everything that is too exhaustive for CI. This takes hours."""
     session.notify("tests", ["-m", "evidence"])
-    session.notify("conformance-cpu", ["-k", "generated"])
+    session.notify("conformance-cpu", ["--full"])
     session.notify("conformance-vllm", ["-k", SERVER_SCENARIOS])
     for release in TRL["releases"]:
         session.notify(f"conformance-trl({release})", [])
     for peer in PEERS:
         session.notify(f"conformance-peers({peer})", [])
-    for name in ("conformance-gmpo", "explore", "vllm-crash", "mutation", "fault-matrix"):
+    for name in ("conformance-gmpo", "conformance-verl", "explore", "vllm-crash", "mutation", "fault-matrix"):
         session.notify(name, [])
 
 
@@ -293,12 +293,17 @@ def conformance_gmpo(session: nox.Session) -> None:
 @nox.session(name="conformance-peers")
 @nox.parametrize("peer", list(PEERS), ids=list(PEERS))
 def conformance_peers(session: nox.Session, peer: str) -> None:
-    """Check another trainer, which must conform but for its known failures, and reproduce each of those."""
+    """Check another trainer, which must conform but for its known failures, and reproduce each of those.
+
+    With arguments, only the check is run.
+    """
     session.env.update(DS_BUILD_OPS="0", PYTHONDONTWRITEBYTECODE="")
     for arguments in PEERS[peer]:
         session.install(*arguments)
     install_the_suite(session)
     check(session, peer, "--known", peer, "--full", name=f"peer-{peer}")
+    if session.posargs:
+        return
     run(session, "python", "-m", "reproductions", peer)
     run(session, "python", "-m", "proofs.peers", peer)
 

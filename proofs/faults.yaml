@@ -714,10 +714,10 @@ Replicas that never sum their gradients:
   at: [sharding/replicas-lora, update, reference/extras/parallel.py]
   old: "elif self.dp_size > 1:"
   new: "elif False:"
-Replicas that take the mean of their gradients:
+Replicas that take the largest of their gradients:
   at: [sharding/replicas, update, reference/extras/parallel.py]
   old: dist.all_reduce(gradient, group=self.mesh["data"].get_group())
-  new: dist.all_reduce(gradient.div_(self.dp_size), group=self.mesh["data"].get_group())
+  new: dist.all_reduce(gradient, dist.ReduceOp.MAX, group=self.mesh["data"].get_group())
 A rank saves its own shard:
   at: [sharding/fsdp-lora, saved, reference/extras/saving.py]
   old: full_tensor(weight).cpu()
@@ -987,9 +987,9 @@ No bias correction of the KL by default:
   old: "use_bias_correction_kl: bool = True"
   new: "use_bias_correction_kl: bool = False"
 A limit on the gradient that is always the default:
-  at: [defaults/gradient-clipping, update, reference/config.py]
-  old: "        for option in fields(self):\n"
-  new: "        self.max_grad_norm = 1.0\n        for option in fields(self):\n"
+  at: [defaults/gradient-clipping, update, reference/trainer.py]
+  old: self.args.max_grad_norm or math.inf
+  new: "1.0"
 Dr. GRPO's constant taken from the micro-batch:
   at: [defaults/dr-grpo, loss, reference/losses.py]
   old: / config.max_completion_length

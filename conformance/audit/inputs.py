@@ -41,6 +41,8 @@ class Inputs:
 
     def stop_ids(self, draw: Draw) -> set[int]:
         """Trainers differ on whether a reply to text that is already templated ends with its turn."""
+        if self.header.template_stop_ids is not None:
+            return self.stops(chat=False) | set(self.header.template_stop_ids)
         if any(not isinstance(row.get("prompt"), str) for row in draw.rows):
             return self.stops(chat=True)
         plain = self.stops(chat=False)

@@ -49,6 +49,7 @@ def header_of(view: TrainerView, steps: list[int]) -> Header:
         conventions={name: declared[name] for name in CONVENTIONS if name in declared},
         declared_functions=[name for name in FUNCTIONS if name in declared],
         continues_last_turn=view.continues_last_turn,
+        template_stop_ids=view.template_stop_ids,
         adds_router_loss=view.adds_router_loss,
         precision=view.half_precision or ("tf32" if is_tf32 else "fp32"),
         data_parallel_size=view.data_parallel_size,

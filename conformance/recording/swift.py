@@ -33,6 +33,9 @@ class SwiftView(TrlView):
         configs = type(trainer.args).__mro__
         self.library_config = next(cls for cls in configs if cls.__module__.partition(".")[0] == "swift")
         self.adds_router_loss = False
+        stops, tokenizer = trainer.template.template_meta.stop_words, trainer.template.tokenizer
+        spelt = (tokenizer.encode(each, add_special_tokens=False) if isinstance(each, str) else each for each in stops)
+        self.template_stop_ids = [ids[0] for ids in spelt if len(ids) == 1]
 
     def options(self) -> dict[str, Any]:
         own = super().options()

@@ -34,6 +34,7 @@ class Events(Protocol):
 class TrainerView(ABC):
     conventions: ClassVar[dict[str, Any]] = {}
     continues_last_turn, adds_router_loss, clips_before_update = True, False, True
+    template_stop_ids: list[int] | None = None
     algorithm: Literal["grpo", "rloo"]
     library_config: type  # What a subclass's config extends
     data_parallel_size: int

@@ -47,6 +47,7 @@ class Header(Record):
     conventions: dict[str, Any] = {}  # As in a subject's `conformance`
     declared_functions: list[str] = []  # The entries of that which are code, and so are left out
     continues_last_turn: bool = True  # Of a chat that ends on the assistant's
+    template_stop_ids: list[int] | None = None  # What ends a turn, for a trainer that has templates of its own
     adds_router_loss: bool = False
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"  # Of its matmuls
     data_parallel_size: Annotated[int, Field(gt=0)] = 1

@@ -10,19 +10,26 @@ HALVES = RUN.but(per_device_train_batch_size=4, gradient_accumulation_steps=2)
 SHORT = Recording(completion_lengths=(5, 1, 3, 2, 4))
 
 
-def at_defaults(name: str, claim: str, run: Run, **others: dict[str, object]) -> Parity:
-    changes = others or {"half the step": {"learning_rate": run.options["learning_rate"] / 2}}
+def at_defaults(name: str, claim: str, run: Run, **changes: dict[str, object]) -> Parity:
     controls = {name.replace("_", " "): run.but(**each) for name, each in changes.items()}
     return Parity(f"defaults/{name}", claim, run, controls)
 
 
 SCENARIOS = [
-    at_defaults("steps", "With no option set, a trainer does what it says that its defaults are.", RUN),
-    at_defaults("accumulated", "So it does over two micro-batches.", HALVES),
+    at_defaults(
+        "steps",
+        "With no option set, a trainer does what it says that its defaults are.",
+        RUN,
+        other_groups={"num_generations": 2},
+    ),
+    at_defaults(
+        "accumulated", "So it does over two micro-batches.", HALVES, one_micro_batch={"gradient_accumulation_steps": 1}
+    ),
     at_defaults(
         "reused",
         "So it does on a second pass over a rollout.",
         RUN.but(num_iterations=2, max_steps=4),
+        one_pass={"num_iterations": 1},
     ),
     at_defaults("kl", "Setting beta alone gives a KL term.", RUN.but(beta=0.5), no_KL={"beta": 0.0}),
     at_defaults(

@@ -57,7 +57,8 @@ def judge_with_controls(*arguments):
 
 def cases(is_routine):
     return [
-        name if is_routine(each) else pytest.param(name, marks=pytest.mark.evidence) for name, each in OFF_XLA.items()
+        name if is_routine(each) and not each.full_only else pytest.param(name, marks=pytest.mark.evidence)
+        for name, each in OFF_XLA.items()
     ]
 
 

@@ -1,6 +1,7 @@
 """Every scenario must fail on a fault of the kind that it is there for, and name the right stage."""
 
 import pytest
+from helpers import evidence
 from test_static_trainer_faults import IN_THE_STATIC_TRAINER, ON_XLA
 from trl_faults import IN_TRL
 
@@ -15,7 +16,9 @@ def test_every_scenario_has_a_fault():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # A faulty trainer has much to warn of.
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name", [evidence(name) if CATALOGUE[each.scenario].full_only else name for name, each in FAULTS.items()]
+)
 def test_a_fault_in_a_fork_of_the_reference(name, tmp_path, monkeypatch):
     monkeypatch.setattr("conformance.checks.parity.diagnose", lambda *_: None)  # Slow, and tested apart
     fault = FAULTS[name]

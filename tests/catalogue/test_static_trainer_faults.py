@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import evidence
 
 from conformance.checks.dispatch import judge
 from conformance.subjects.neuron import NeuronSubject
@@ -162,7 +163,9 @@ def test_a_fault_in_the_static_trainer(scenario, stage, plant, monkeypatch):
     assert (result.status, result.stage) == ("fail", stage), result.message
 
 
-@pytest.mark.parametrize(("scenario", "stage", "name"), ON_XLA)
+@pytest.mark.parametrize(
+    ("scenario", "stage", "name"), [evidence(*each) if CATALOGUE[each[0]].full_only else each for each in ON_XLA]
+)
 def test_a_fault_on_xla(scenario, stage, name):
     result = judge(CATALOGUE[scenario], NeuronSubject("xla"), f"{Path(__file__).parents[1] / 'faulty_xla.py'}:{name}")
     assert (result.status, result.stage) == ("fail", stage), result.message

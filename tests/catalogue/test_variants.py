@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import evidence
 
 import reference
 from conformance.api.results import CannotRun
@@ -141,7 +142,7 @@ def write_variant(folder):
     edit(folder / "trainer.py", "class Trainer:\n", declaration)
 
 
-@pytest.mark.parametrize(("name", "subject"), [("reference", "reference"), ("my_grpo", "my_grpo:GRPOTrainer")])
+@pytest.mark.parametrize(("name", "subject"), [evidence("reference", "reference"), ("my_grpo", "my_grpo:GRPOTrainer")])
 def test_a_fork_is_green_as_intended_and_red_with_a_masking_fault(name, subject, tmp_path):
     def check():
         command = [Path(sys.executable).with_name("grpo-check"), subject, "-k", "objective/cispo or masks/truncated-kl"]

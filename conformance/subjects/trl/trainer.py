@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 from unittest.mock import patch
@@ -144,7 +144,8 @@ class TrlOnXla(TrlSubject):
 
     def train(self, job: Job) -> None:
         with patch.object(sys.modules[trl.GRPOTrainer.__module__], "gather_object", lambda objects: objects):
-            super().train(job)
+            # PyTorch's activation checkpointing fails on XLA.
+            super().train(replace(job, tuning=job.tuning | {"gradient_checkpointing": False}))
 
     def load_model(self, job: Job) -> Any:
         """Without the Hub's kernels, which transformers turns on by default and which refuse XLA."""
