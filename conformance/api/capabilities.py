@@ -17,6 +17,7 @@ class Capabilities:
     world_sizes: Collection[int] | None = None  # The only ones that it can run at, if there is a limit
     applies_tuning: Collection[str] = ()  # The names in `job.tuning` that it acts on
 
+    compiles_each_token: bool = False  # So it is given the shorter run, where a count of graphs has one.
     guards_server: bool = True  # With "vllm": it outlives a server's faults, and stops if the server is wrong.
     has_our_client: bool = False  # It promises more: adapters sent alone, old files removed, errors that name causes.
     # Why it cannot make a run whose options it takes, or nothing. It spares a generated case the search for that.

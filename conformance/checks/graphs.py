@@ -14,6 +14,8 @@ MOST_SETUP_READS = 1  # For a trainer to check its model on the device
 
 
 def check_graphs(scenario: Graphs, launcher: Launcher) -> Finding:
+    if scenario.contrast and launcher.subject.capabilities.compiles_each_token:
+        scenario = replace(scenario, run=scenario.contrast)
     capabilities = launcher.subject.capabilities
     with served_if_needed(scenario.run) as (run, _):
         counts = counts_of_busiest_rank(launcher, run)

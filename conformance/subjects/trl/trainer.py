@@ -141,6 +141,7 @@ class TrlOnXla(TrlSubject):
     """TRL moved to XLA as it is, to set its graph counts against."""
 
     device, use_cpu, replaced = "xla", False, {"accelerate's gather_object, which refuses XLA": "that of one process"}
+    compiles_each_token = True
 
     def train(self, job: Job) -> None:
         with patch.object(sys.modules[trl.GRPOTrainer.__module__], "gather_object", lambda objects: objects):
