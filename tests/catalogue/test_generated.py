@@ -302,3 +302,11 @@ def test_a_subclass_that_has_mended_one_of_trls_faults_is_held_to_that():
 def test_a_reward_keeps_its_form_on_several_ranks(kind):
     result = judge(scenario_named(f"case/reward_kind={kind},devices=replicas"), load_subject("reference"), "reference")
     assert result.status == "pass", result.message
+
+
+@pytest.mark.parametrize(
+    "case", ["loss=bnpo", "entropy=bonus", "entropy=adaptive", "family=moe,router_loss=option", "resume=after-1"]
+)
+def test_trl_is_not_blamed_on_several_ranks_for_what_the_oracle_cannot_follow(case):
+    result = judge(scenario_named(f"case/{case},devices=fsdp"), TrlSubject(), "trl")
+    assert result.status == "unsupported" and ("each rank" in result.message or "no state" in result.message)

@@ -73,6 +73,11 @@ class TrlSubject:
     def declines(self, run: Run) -> str:
         if run.options.get("fsdp") and release_of(installed_version("torch")) < (2, 9):
             return "The suite runs TRL's FSDP2 on a CPU only with torch 2.9 or later."
+        if run.options.get("fsdp") and run.interrupted_after and run.options["optim"] == "sgd":
+            return "Under FSDP2, PyTorch cannot resume an optimizer that has no state."
+        has_bonus = run.options.get("entropy_coef") or run.options.get("use_adaptive_entropy")
+        if run.devices > 1 and (has_bonus or run.options.get("loss_type") == "bnpo" or "router_loss" in run.needs):
+            return "TRL takes a micro-batch's mean on each rank, and the oracle over all ranks."
         has_filters = run.options.get("top_k") or run.options.get("top_p", 1) < 1 or run.options.get("min_p")
         if run.options.get("use_vllm") and has_filters:
             return "With filters, TRL corrects by the tokens that vLLM kept, which the suite's server does not tell."

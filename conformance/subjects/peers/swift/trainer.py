@@ -73,8 +73,8 @@ class Subject(Peer):
             or (tokenizer and tokenizer.thinking == "opens"),
             "Its docs have the user give CISPO's cap.": options.get("loss_type") == "cispo"
             and not options.get("epsilon_high"),
-            "Each rank takes the entropy quantile of its own tokens.": run.devices > 1
-            and options.get("top_entropy_quantile", 1) < 1,
+            "Each rank takes the entropy quantile and bnpo's mean over its own tokens.": run.devices > 1
+            and (options.get("top_entropy_quantile", 1) < 1 or options.get("loss_type") == "bnpo"),
             "It loads the model itself, from its folder.": model.adapter == "merged" or model.wrappers,
         }
         return next((reason for reason, holds in reasons.items() if holds), "")
