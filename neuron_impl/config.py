@@ -32,14 +32,16 @@ def switch(description: str) -> Any:
 class StaticOptions(TrlConfig):
     """Building one touches no device. An option that is not honoured is refused by name."""
 
-    backend: str = option("auto", "'xla', 'compile', 'eager', or 'auto': XLA if it is installed and there is no GPU.")
-    compiler: str = option("inductor", "The name that backend='compile' gives to torch.compile.")
+    backend: str = option("auto", "'xla', 'compile', 'eager', or 'auto': the fastest here that can run the model.")
+    compiler: str = option(
+        "inductor", "torch.compile's, for backend='compile'. On TorchNeuron the default is 'neuron'."
+    )
     prompt_buckets: list[int] | None = option(None, "The widths that prompts are padded to for sampling.")
     row_buckets: list[int] | None = option(None, "The sizes, in tokens, of the packed rows that are trained on.")
     max_row_tokens: int | None = option(None, "The most tokens in a packed row. Lower it to save memory.")
     logit_chunk_tokens: int = option(256, "The tokens whose logits are held at once.")
     sampling_chunk_tokens: int = option(16, "The tokens sampled between two reads of the device.")
-    max_cache_bytes: int = option(2 << 30, "The most memory for the KV cache of one wave of sampling.")
+    max_cache_bytes: int | None = option(None, "For a wave's KV cache. By default from free memory, or else 2 GiB.")
     bf16: bool | None = switch("Compute in bf16. By default on, unless the device is a CPU.")
     disable_dropout: bool = option(True, "Dropout is always off.")
     experimental: bool = option(False, "Accepted, and not needed.")
@@ -63,6 +65,9 @@ class StaticOptions(TrlConfig):
     try_largest_first: bool = option(True, "Run the largest bucket before step 1, so that a lack of memory shows then.")
     verify_model: bool = option(True, "Check log-probs and a gradient on the device against the model's own.")
     eval_pass_threshold: float = option(1.0, "The least total reward of a completion that passes, for pass@k.")
+    xla_replay: bool = option(
+        True, "Replay each XLA graph. If false, use plain lazy tensors, which trace at every call."
+    )
 
     def __post_init__(self) -> None:
         self.fsdp: Any = as_flag(self.fsdp)
@@ -89,8 +94,8 @@ class StaticOptions(TrlConfig):
     def validate(self) -> None:
         self.check_values()
         check_supported(self)
-        if self.backend == "auto" and self.compiler != "inductor":
-            raise ValueError(f"compiler={self.compiler!r} needs backend='compile', which 'auto' never picks.")
+        if self.backend == "auto" and self.compiler not in ("inductor", "neuron"):
+            raise ValueError(f"compiler={self.compiler!r} needs backend='compile', which 'auto' picks only on Neuron.")
         if self.row_buckets and self.max_row_tokens and max(self.row_buckets) > self.max_row_tokens:
             raise ValueError(f"row_buckets={self.row_buckets} goes over max_row_tokens={self.max_row_tokens}.")
 

@@ -31,13 +31,14 @@ class CheckedOptions(GRPOOptions, RLOOOptions, Protocol):
     max_row_tokens: Size | None
     logit_chunk_tokens: PositiveCount
     sampling_chunk_tokens: PositiveCount
-    max_cache_bytes: PositiveCount
+    max_cache_bytes: PositiveCount | None
     try_largest_first: bool
     verify_model: bool
 
     # Devices
     backend: Literal["auto", "xla", "compile", "eager"]
     compiler: Annotated[str, Field(description="the name of a back end of torch.compile")]
+    xla_replay: bool
     activation_checkpointing: bool | None
     gradient_checkpointing: bool | None
     zero1: bool

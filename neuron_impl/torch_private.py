@@ -1,5 +1,6 @@
-"""Every private name of torch's that this package uses. Check this file first against a new release."""
+"""Every private name of torch's, or of TorchNeuron's, that this package uses. Check these first in a new release."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
@@ -63,6 +64,11 @@ def unshare_forward_hooks(module: Module) -> None:
         setattr(module, name, copy(getattr(module, name)))
 
 
+def has_forward_hooks(model: Module) -> bool:
+    on_every_module = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
+    return any(on_every_module) or any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
 def convert_tensors(module: Module, convert: Callable[[Tensor], Tensor]) -> None:
     """As `module.to(...)` does, so FSDP2 hears of it."""
     module._apply(convert)
@@ -87,6 +93,10 @@ def is_functionalized(tensor: Tensor) -> bool:
     return torch._is_functional_tensor(tensor)
 
 
+def scaled_copies(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, factor))
+
+
 def is_mutating(operator: Any) -> bool:
     return operator._schema.is_mutable
 
@@ -102,6 +112,15 @@ def functional_collective(name: str, *args: Any) -> Tensor:
     """One of the collectives that torch.compile can trace."""
     operators = torch.ops._c10d_functional
     return operators.wait_tensor(getattr(operators, name)(*args))
+
+
+# TorchNeuron
+
+
+def is_in_neuron_compile_only() -> bool:
+    """Inside `torch_neuronx.compiler.compile_only()`, which has no public way to ask."""
+    extension = getattr(sys.modules.get("torch_neuronx"), "_C", None)
+    return getattr(extension, "_is_compile_only", bool)()
 
 
 # torch.compile. Dynamo and inductor take seconds to import, so each is imported where it is needed.

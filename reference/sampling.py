@@ -44,6 +44,7 @@ def generate(
             kv_cache = next(({name: output[name]} for name in cache_names if name in output), {})
             logits_GV = output.logits[:, -1].float()
             probs_GV = next_token_probs(logits_GV, config.temperature, config.top_k, config.top_p, config.min_p)
+            # Drawn on the CPU, so that a seed gives the same tokens on any device
             for tokens, probs_V, generator in zip(group, probs_GV.cpu(), generators, strict=True):
                 tokens.append(int(torch.multinomial(probs_V, 1, generator=generator)))
         completions += group

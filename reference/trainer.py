@@ -204,8 +204,8 @@ class Trainer:
 
     def prepare_model(self, model: str | PreTrainedModel, peft_config: PeftConfig | None) -> PreTrainedModel:
         model = build_model(model, peft_config)
-        use_gpu = torch.cuda.is_available() and not self.args.use_cpu and model.device.type == "cpu"
-        return model.cuda() if use_gpu else model
+        moves = torch.accelerator.is_available() and not self.args.use_cpu and model.device.type == "cpu"
+        return model.to(torch.accelerator.current_accelerator()) if moves else model
 
     def prompt_batches(self) -> Iterator[list[Row]]:
         return prompt_batches(

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import set_seed
 
+from ..devices import device_type, opened_accelerator
 from ..options import Options
 from ..pretrained import weights_unused_by_text
 
@@ -157,7 +158,8 @@ def random_state() -> dict[str, Any]:
         "numpy": [kind, np.asarray(keys).tolist(), *rest],
         "torch": torch.get_rng_state(),
     }
-    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+    kind = opened_accelerator()
+    return state | ({kind: torch.get_device_module(kind).get_rng_state()} if kind else {})
 
 
 @contextmanager
@@ -175,6 +177,6 @@ def set_random_state(state: dict[str, Any]) -> None:
     version, numbers, gaussian = state["python"]
     random.setstate((version, tuple(numbers), gaussian))
     np.random.set_state(tuple(state["numpy"]))
-    torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    if (kind := device_type(use_cpu=False)) in state:
+        torch.get_device_module(kind).set_rng_state(state[kind])
+    torch.set_rng_state(state["torch"])  # Last, since TorchNeuron seeds the CPU's generator from its own.

@@ -7,15 +7,17 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ..chat import CONTINUE, has_bos, template_arguments
+from ..devices import NEURON, device_type
 from ..options import Options
 from .turns import AssistantTurn, turns_of
 
 
 class RewardModel:
-    """The first logit for the prompt and its completion. It runs on a GPU if there is one, and else on the host.
+    """The first logit for the prompt and its completion.
 
     Each text is scored alone. A classifier finds its last token by its own pad id, which may be missing, be its EOS or
-    differ from the tokenizer's, and some read padding whatever the mask says.
+    differ from the tokenizer's, and some read padding whatever the mask says. It runs on the accelerator, unless that is
+    Neuron, which would compile it for each length.
     """
 
     def __init__(self, model: Any, tokenizer: Any, config: Options) -> None:
@@ -41,8 +43,8 @@ class RewardModel:
     def __call__(
         self, prompts: list[Any], completions: list[Any], assistant_turns: Any = None, **_: Any
     ) -> list[float]:
-        if self.model.device.type == "cpu" and torch.cuda.is_available() and not self.config.use_cpu:
-            self.model.cuda()  # Only now has the trainer chosen this process's GPU.
+        if self.model.device.type == "cpu" and (kind := device_type(self.config.use_cpu)) != NEURON:
+            self.model.to(kind)  # Only now has the trainer chosen this process's device.
         turns = turns_of(completions, assistant_turns)
         inputs = (self.encode(*each) for each in zip(prompts, completions, turns, strict=True))
         return torch.stack([self.model(**each.to(self.model.device)).logits[0, 0] for each in inputs]).tolist()

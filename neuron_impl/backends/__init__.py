@@ -2,21 +2,22 @@
 
 import os
 from importlib.util import find_spec
-from pathlib import Path
 
 import psutil
-import torch
+
+from grpo_runtime.devices import check_no_idle_accelerator, device_type, has_neuron_device
 
 from ..topology import Topology
 from .base import Backend, NotStaticError, Program
 from .eager import EagerBackend
+from .precompiling import extracts_graphs_only
 
 __all__ = ["Backend", "NotStaticError", "Program", "extracts_graphs_only", "open_backend"]
 
-DEVICE_FOLDER = Path("/dev")
 
-
-def open_backend(name: str, use_cpu: bool, topology: Topology | None = None, compiler: str = "inductor") -> Backend:
+def open_backend(
+    name: str, use_cpu: bool, topology: Topology | None = None, compiler: str = "inductor", *, replay: bool = True
+) -> Backend:
     topology = topology or Topology()
     if name == "auto":
         name = best_backend(use_cpu, topology)
@@ -37,22 +38,27 @@ def open_backend(name: str, use_cpu: bool, topology: Topology | None = None, com
         )
     from .xla import XlaBackend
 
-    return XlaBackend(use_cpu, topology)
+    return XlaBackend(use_cpu, topology, replay)
 
 
 def best_backend(use_cpu: bool, topology: Topology) -> str:
     if topology.is_spmd:
         return "xla"
-    # torch-xla has no CUDA device, and would leave a GPU idle.
-    if (torch.cuda.is_available() and not use_cpu) or not find_spec("torch_xla"):
+    # TorchNeuron's eager mode compiles and launches each operator alone. A GPU's kernels are fused without a compile.
+    if (kind := device_type(use_cpu)) != "cpu":
+        return "compile" if kind == "neuron" else "eager"
+    if not find_spec("torch_xla"):
         return "eager"
     has_accelerator = has_neuron_device() or os.environ.get("PJRT_DEVICE", "CPU") not in ("CPU", "NEURON")
     splits_across_processes = topology.splits_weights and topology.processes > 1
     return "eager" if splits_across_processes and (use_cpu or not has_accelerator) else "xla"
 
 
-def has_neuron_device() -> bool:
-    return any(DEVICE_FOLDER.glob("neuron[0-9]*"))
+def eager_in_place_of(backend: Backend, topology: Topology) -> Backend | None:
+    """On the same hardware, for a model that `backend` cannot run."""
+    if backend.name == "eager" or topology.is_spmd or (backend.name == "xla" and backend.hardware != "CPU"):
+        return None
+    return EagerBackend(use_cpu=backend.hardware == "CPU")
 
 
 def device_at_launch() -> str | None:
@@ -65,15 +71,17 @@ def choose_xla_device(use_cpu: bool) -> None:
     asked, lacks_device = device_at_launch(), not has_neuron_device() and not extracts_graphs_only()
     if asked == "NEURON" == os.environ.get("PJRT_DEVICE") and lacks_device:
         raise ValueError("PJRT_DEVICE=NEURON, but there is no /dev/neuron device. Unset it to train on the CPU.")
+    if asked is None and not use_cpu and (kind := device_type(use_cpu)) != "cpu":
+        raise ValueError(
+            f"torch-xla cannot use this machine's {kind} device, so backend='xla' would train on the CPU. "
+            "Set backend='auto', or use_cpu=True."
+        )
     if asked != "CPU" and not use_cpu and has_neuron_device() and not find_spec("libneuronxla"):
         raise ValueError(
             "This machine has a Neuron device, but libneuronxla is not installed, so training would run on the CPU. "
             "Install torch-neuronx from AWS's index, or set use_cpu=True."
         )
+    if asked is None and not use_cpu and not has_neuron_device():
+        check_no_idle_accelerator()
     if asked != "NEURON" and os.environ.get("PJRT_DEVICE", "NEURON") == "NEURON" and (use_cpu or lacks_device):
         os.environ["PJRT_DEVICE"] = "CPU"
-
-
-def extracts_graphs_only() -> bool:
-    """Under `neuron_parallel_compile`, graphs are recorded and give zeros."""
-    return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0")

@@ -1,11 +1,12 @@
 """What a back end offers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 Program = Callable[..., Any]
+T = TypeVar("T")
 
 
 class NotStaticError(ValueError):
@@ -16,6 +17,7 @@ class Backend(Protocol):
     name: str
     device: torch.device
     hardware: str  # CPU, CUDA, NEURON and so on
+    device_name: str  # For people
     has_interconnect: bool  # Whether its devices exchange tensors by themselves, and not by the host
     on_compile: Callable[[str, str], None]  # Called with a program's name, and the cause if it was compiled before
 
@@ -27,6 +29,9 @@ class Backend(Protocol):
 
         It may also run the model that is followed. The arguments at the positions in `donate` are donated to a call.
         """
+
+    def repeated(self, step: Callable[[T], T], carry: T, model: torch.nn.Module) -> Iterator[T]:
+        """Apply `step`, which calls a program of `model`, over and over. A result is valid until the next is taken."""
 
     def check_static(self, function: Callable[[], Any]) -> None:
         """Raise NotStaticError unless `function` can be a program. Compiles nothing if it can."""
@@ -40,5 +45,14 @@ class Backend(Protocol):
     def zeros(self, shape: Sequence[int]) -> torch.Tensor:
         """In fp32, on the device."""
 
+    def free_bytes(self) -> int | None:
+        """Of the device's memory, if it tells."""
+
     def wait(self) -> None:
         """Until the device is idle."""
+
+
+def repeated(step: Callable[[T], T], carry: T) -> Iterator[T]:
+    while True:
+        carry = step(carry)
+        yield carry

@@ -3,7 +3,7 @@
 Dynamo never sees the model's Python or the autograd call, so there is nothing for it to break the graph on.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -24,7 +24,8 @@ from ..torch_private import (
     tree_flatten,
     tree_unflatten,
 )
-from .base import NotStaticError, Program
+from .base import NotStaticError, Program, T, repeated
+from .capture import replayed
 from .eager import EagerBackend
 from .traced import Signature, Tracing
 
@@ -37,8 +38,9 @@ class CompileBackend(Tracing, EagerBackend):
     def __init__(self, use_cpu: bool, compiler: str) -> None:
         Tracing.__init__(self)
         EagerBackend.__init__(self, use_cpu)
+        # Inductor, the default, has no code for that device.
+        self.compiler = compiler = "neuron" if (compiler, self.hardware) == ("inductor", "NEURON") else compiler
         check_compiler(compiler)
-        self.compiler = compiler
         self.compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
         if (compiler, self.hardware) == ("inductor", "CPU"):
             from .inductor import check_cpp_compiler, safe_vectors
@@ -48,6 +50,9 @@ class CompileBackend(Tracing, EagerBackend):
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return CompiledProgram(function, self)
+
+    def repeated(self, step: Callable[[T], T], carry: T, model: torch.nn.Module) -> Iterator[T]:
+        return replayed(step, carry, self.capture, is_static=True) if self.capture else repeated(step, carry)
 
     def check_static(self, function: Callable[[], Any]) -> None:
         traced(function)

@@ -20,7 +20,7 @@ from torch_xla.debug import metrics
 from ..topology import Topology
 from ..torch_private import TreeSpec, as_if_compiling, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from . import xla_private, xla_split  # noqa: F401
-from .base import NotStaticError, Program
+from .base import NotStaticError, Program, T, repeated
 from .cpu_flags import cpu_flags
 from .traced import Signature, Tracing
 
@@ -28,7 +28,7 @@ from .traced import Signature, Tracing
 class XlaBackend(Tracing):
     name = "xla"
 
-    def __init__(self, use_cpu: bool, topology: Topology) -> None:
+    def __init__(self, use_cpu: bool, topology: Topology, replay: bool = True) -> None:
         super().__init__()
         if use_cpu:
             os.environ.setdefault("PJRT_DEVICE", "CPU")
@@ -42,16 +42,20 @@ class XlaBackend(Tracing):
             self.device = torch_xla.device()
         if use_cpu and self.hardware != "CPU":
             raise ValueError(f"use_cpu=True, but torch-xla is on {self.hardware}. Set PJRT_DEVICE=CPU.")
-        self.has_interconnect = self.hardware != "CPU"
+        self.has_interconnect, self.device_name = self.hardware != "CPU", f"XLA's {self.hardware} device"
         # A collective that goes by the host ends a graph, so a program that has one cannot be replayed.
-        self.replays = self.has_interconnect or not (topology.splits_weights and topology.processes > 1)
+        self.is_one_graph = self.has_interconnect or not (topology.splits_weights and topology.processes > 1)
+        self.replays = replay and self.is_one_graph
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return ReplayedProgram(function, self, donate) if self.replays else partial(run_lazily, function)
 
+    def repeated(self, step: Callable[[T], T], carry: T, model: torch.nn.Module) -> Iterator[T]:
+        return repeated(step, carry)
+
     def check_static(self, function: Callable[[], Any]) -> None:
         try:
-            if self.replays:
+            if self.is_one_graph:
                 traced_outputs(function, ())
         except RuntimeError as error:  # An operator that XLA lacks may fail on the host too.
             raise NotStaticError(f"It does not run on XLA ({error}). Set backend='eager' to train it.") from error
@@ -69,12 +73,16 @@ class XlaBackend(Tracing):
     def zeros(self, shape: Sequence[int]) -> Tensor:
         return self.upload(torch.zeros(shape))
 
+    def free_bytes(self) -> None:
+        """What a graph will need for itself is not known until it is compiled."""
+
     def wait(self) -> None:
         xla_private.wait_for_devices()
 
 
 def run_lazily(function: Program, *args: Any) -> Any:
-    with torch.autograd.set_multithreading_enabled(False):
+    """Plain lazy tensors: the Python runs at every call, and torch-xla finds the graph in its cache."""
+    with as_if_compiling(), torch.autograd.set_multithreading_enabled(False):
         outputs = function(*args)
     torch_xla.sync()
     return outputs

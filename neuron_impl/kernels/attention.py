@@ -22,6 +22,10 @@ class AttentionRule:
     softcap: float | None
     sinks_h: Tensor | None
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.softcap and self.sinks_h is None
+
     def is_visible(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         first = query_positions.new_zeros([1] * query_positions.ndim)
         return self.mask_function(first, first, query_positions, key_positions)

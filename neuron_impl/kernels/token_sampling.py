@@ -1,13 +1,14 @@
-"""Sampling a token on the device, with no sort and no random state.
+"""Sampling a token on the device, with no random state.
 
-Trainium's compiler may reject a sort, and `topk` becomes one. So the cut-offs of top-k and top-p are found by
-bisection, and the token by inverse-CDF sampling at uniform numbers that the host supplies.
+Trainium's compiler may reject a sort, and `topk` becomes one. So there the cut-offs of top-k and top-p are found by
+bisection. The token is found by inverse-CDF sampling at uniform numbers that the host supplies.
 Probabilities and log-probs here are unnormalised: the likeliest token has 1 and 0.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,30 +19,48 @@ from ..types import SamplingFilters
 # Below e^-88 such a probability is 0 in fp32. 32 halvings narrow that range to 2e-8.
 LOWEST_LOG_PROB = -88.0
 BISECTION_STEPS = 32
+RULED_OUT = -1e30  # A logit. On trn1 a transpose can turn an infinity into NaN.
 
 
-def filtered_probs(logits_BV: Tensor, temperature: Tensor, filters: SamplingFilters) -> Tensor:
+class CutOffs(NamedTuple):
+    """Each gives a mask of the tokens that stay."""
+
+    top_k: Callable[[Tensor, int], Tensor]  # From the log-probs
+    top_p: Callable[[Tensor, Tensor, Tensor], Tensor]  # From those, the probabilities, and the mass to keep
+
+
+def bisected_top_k(log_probs_BV: Tensor, count: int) -> Tensor:
+    return top_tokens(log_probs_BV, lambda kept: kept.float().sum(-1, keepdim=True) >= count)
+
+
+def bisected_top_p(log_probs_BV: Tensor, probs_BV: Tensor, mass_B1: Tensor) -> Tensor:
+    return top_tokens(log_probs_BV, lambda kept: (probs_BV * kept).sum(-1, keepdim=True) >= mass_B1)
+
+
+BISECTION = CutOffs(bisected_top_k, bisected_top_p)
+
+
+def filtered_probs(
+    logits_BV: Tensor, temperature: Tensor, filters: SamplingFilters, cut_offs: CutOffs = BISECTION
+) -> Tensor:
     """Unnormalised probabilities after temperature, top-k, top-p and min-p. Tokens that tie at a cut-off stay."""
     log_probs_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature
     probs_BV = log_probs_BV.exp()
     if filters.top_k:
-        kept_BV = top_tokens(log_probs_BV, lambda kept: kept.float().sum(-1, keepdim=True) >= filters.top_k)
-        probs_BV = probs_BV * kept_BV
+        probs_BV = probs_BV * cut_offs.top_k(log_probs_BV, filters.top_k)
     if filters.top_p < 1:
-        mass_B1 = filters.top_p * probs_BV.sum(-1, keepdim=True)
-        kept_BV = top_tokens(log_probs_BV, lambda kept: (probs_BV * kept).sum(-1, keepdim=True) >= mass_B1)
-        probs_BV = probs_BV * kept_BV
+        probs_BV = probs_BV * cut_offs.top_p(log_probs_BV, probs_BV, filters.top_p * probs_BV.sum(-1, keepdim=True))
     if filters.min_p:
         probs_BV = probs_BV * (probs_BV >= filters.min_p)
     return probs_BV
 
 
-def kept_log_mass(logits_BV: Tensor, temperature: Tensor, filters: SamplingFilters) -> Tensor:
+def kept_log_mass(logits_BV: Tensor, temperature: Tensor, filters: SamplingFilters, cut_offs: CutOffs) -> Tensor:
     """The log of the probability that the filters keep, in vLLM's order, which has min-p first."""
     log_probs_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature
     probs_BV = log_probs_BV.exp()
-    likely_BV = torch.where(probs_BV >= filters.min_p, log_probs_BV, -math.inf)
-    kept_BV = filtered_probs(likely_BV, torch.ones_like(temperature), replace(filters, min_p=0.0))
+    likely_BV = torch.where(probs_BV >= filters.min_p, log_probs_BV, RULED_OUT)
+    kept_BV = filtered_probs(likely_BV, torch.ones_like(temperature), replace(filters, min_p=0.0), cut_offs)
     return kept_BV.sum(-1).log() - probs_BV.sum(-1).log()
 
 

@@ -8,17 +8,27 @@ The axes are those of `kernels.attention`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ..kernels import kernels_for
 from ..kernels.attention import AttentionRule, without_autocast
 from ..types import PackedRow
 
 IMPLEMENTATION = "grpo_static"
+LONGEST_ROW_KEPT = 2048  # In a longer one, each block's attention is recomputed in the backward pass.
+
+
+def attend(
+    rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor, visible_BQS: Tensor
+) -> Tensor:
+    return kernels_for(query_BhQd.device).attend(rule, query_BhQd, key_BgSd, value_BgSd, visible_BQS)
 
 
 class Layout(Protocol):
@@ -29,40 +39,56 @@ class Layout(Protocol):
 class PackedLayout:
     """Each block of queries attends to itself and to its history, so the cost is linear in the length of the row.
 
-    A short row has no histories, and each block attends to the row as far as the block goes.
+    In a short row, or in one of a few long sequences, each block attends to the row as far as the block goes.
     """
 
     row: PackedRow
 
     def attend(self, rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
-        row = self.row
-        blocks, history = row.history_KH.shape
-        if not history:
-            return self.attend_to_all_before(rule, query_BhQd, key_BgSd, value_BgSd)
+        (blocks, history), tokens = self.row.history_KH.shape, len(self.row.ids_N)
+        block, at_once = tokens // blocks, kernels_for(query_BhQd.device).queries_at_once(rule)
+        part: Callable[..., Tensor]
+        if not history or (at_once and tokens <= 2 * history + block):
+            part, size = self.attend_to_all_before, at_once or block
+        else:
+            part, size = self.attend_to_history, max(at_once // block, 1) * block if at_once else tokens
+        # The masks of all blocks would take memory that grows with the square of the length.
+        if at_once and tokens > LONGEST_ROW_KEPT and torch.is_grad_enabled():
+            part = partial(checkpoint, part, use_reentrant=False, preserve_rng_state=False)
+        queries = enumerate(query_BhQd.split(size, 2) if size < tokens else [query_BhQd])
+        outputs = [part(rule, index * size, query, key_BgSd, value_BgSd) for index, query in queries]
+        return torch.cat(outputs, 2) if size < tokens else outputs[0]
+
+    def attend_to_history(
+        self, rule: AttentionRule, start: int, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor
+    ) -> Tensor:
+        row, end = self.row, start + query_BhQd.shape[2]
+        block = len(row.ids_N) // len(row.history_KH)
+        blocks = slice(start // block, end // block)
 
         def in_blocks(values: Tensor) -> Tensor:
-            return values.unflatten(0, (blocks, -1))
+            return values.unflatten(0, (-1, block))
 
-        def with_history(values: Tensor) -> Tensor:
-            return torch.cat([in_blocks(values.index_select(0, row.history_KH.flatten())), in_blocks(values)], 1)
+        def of_queries(values_N: Tensor) -> Tensor:
+            return in_blocks(values_N[start:end])
 
-        segments_KS = torch.cat([row.history_segments_KH, in_blocks(row.segments_N)], 1)
-        visible_KQS = self.visible(rule, in_blocks, segments_KS, with_history(row.positions_N))
+        def with_history(values_N: Tensor) -> Tensor:
+            history = values_N.index_select(0, row.history_KH[blocks].flatten())
+            return torch.cat([history.unflatten(0, (-1, row.history_KH.shape[1])), of_queries(values_N)], 1)
+
+        segments_KS = torch.cat([row.history_segments_KH[blocks], of_queries(row.segments_N)], 1)
+        visible_KQS = self.visible(rule, of_queries, segments_KS, with_history(row.positions_N))
         query = in_blocks(query_BhQd[0].transpose(0, 1)).transpose(1, 2)
         key, value = (with_history(states[0].transpose(0, 1)).transpose(1, 2) for states in (key_BgSd, value_BgSd))
-        return rule.attend(query, key, value, visible_KQS).transpose(0, 1).flatten(1, 2)[None]
+        return attend(rule, query, key, value, visible_KQS).transpose(0, 1).flatten(1, 2)[None]
 
     def attend_to_all_before(
-        self, rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor
+        self, rule: AttentionRule, start: int, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor
     ) -> Tensor:
-        row, outputs = self.row, []
-        block = len(row.ids_N) // len(row.history_KH)
-        for index, query in enumerate(query_BhQd.split(block, 2)):
-            end = (index + 1) * block
-            of_block = itemgetter((None, slice(end - block, end)))
-            visible_1QS = self.visible(rule, of_block, row.segments_N[None, :end], row.positions_N[None, :end])
-            outputs.append(rule.attend(query, key_BgSd[:, :, :end], value_BgSd[:, :, :end], visible_1QS))
-        return torch.cat(outputs, 2)
+        row, end = self.row, start + query_BhQd.shape[2]
+        of_queries = itemgetter((None, slice(start, end)))
+        visible_1QS = self.visible(rule, of_queries, row.segments_N[None, :end], row.positions_N[None, :end])
+        return attend(rule, query_BhQd, key_BgSd[:, :, :end], value_BgSd[:, :, :end], visible_1QS)
 
     def visible(
         self, rule: AttentionRule, of_queries: Callable[[Tensor], Tensor], segments_KS: Tensor, positions_KS: Tensor

@@ -21,9 +21,9 @@ class HostCopy:
     def __init__(self, tensor: Tensor) -> None:
         self.device = tensor.device
         on_device = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        self.bytes = torch.empty(len(on_device), dtype=torch.uint8, pin_memory=tensor.is_cuda)
-        # On the stream that computes, which orders each copy before the memory is used again. Also from a CPU.
-        self.bytes.copy_(on_device, non_blocking=True)
+        # Into pinned memory, where the device has that, and on the stream that computes, which orders each copy
+        # before the memory is used again
+        self.bytes = on_device.to("cpu", non_blocking=True, copy=True)
         self.returned: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def storage(self) -> torch.UntypedStorage:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grpo_runtime.pretrained import base_of
 
-from ..kernels.token_log_probs import log_probs_and_entropy
+from ..kernels import kernels_for
 from ..parallel.layout import Placement
 from ..param_names import Wrappers
 from ..types import PackedRow
@@ -75,7 +75,9 @@ class Policy(torch.nn.Module):
         """The log-prob and the entropy of each target. A packed policy holds one chunk of logits at a time."""
 
         def score(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
-            return log_probs_and_entropy(logits_TV / temperature, targets_T, entropy_gradient)
+            return kernels_for(logits_TV.device).log_probs_and_entropy(
+                logits_TV / temperature, targets_T, entropy_gradient
+            )
 
         # With the weights of the head frozen, a token's log-prob depends on nothing else that has a gradient.
         can_fuse = self.packed and not (entropy_gradient or offload) and self.head.is_frozen()

@@ -1,6 +1,5 @@
 """The processes of a run, and what they tell each other on the host."""
 
-import atexit
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from grpo_runtime.devices import device_type, join_processes, opened_accelerator
 from grpo_runtime.launch import gather_objects
 
 from ..topology import Topology
@@ -22,10 +22,7 @@ T = TypeVar("T")
 @cache
 def join_process_group(timeout: timedelta, use_cpu: bool) -> tuple[Any, Heartbeat]:
     """A group for objects on the host, and the heartbeat. Both last as long as the process."""
-    if not dist.is_initialized():
-        on_gpu = torch.cuda.is_available() and not use_cpu
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timeout)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    join_processes(device_type(use_cpu), timeout)
     return dist.new_group(backend="gloo", timeout=timeout), shared_heartbeat()
 
 
@@ -102,8 +99,9 @@ class Ranks:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """For a sampler of the user's that samples with torch's generator, which every rank has seeded alike."""
-        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.random.fork_rng(devices, enabled=self.world_size > 1):
+        kind = opened_accelerator()
+        devices = [torch.accelerator.current_device_index()] if kind else []
+        with torch.random.fork_rng(devices, enabled=self.world_size > 1, device_type=kind or "cpu"):
             if self.world_size > 1:
                 torch.manual_seed(seed)
             yield

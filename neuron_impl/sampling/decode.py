@@ -3,25 +3,29 @@
 A wave is as many completions as are decoded together, with one KV cache.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends import Program
+from ..backends.base import repeated
+from ..kernels import kernels_for
 from ..kernels.small_matmul import for_few_rows
-from ..kernels.token_sampling import filtered_probs, sample_tokens, square_side
+from ..kernels.token_sampling import RULED_OUT, filtered_probs, sample_tokens, square_side
 from ..model.policy import Policy
 from ..ops import pad_to
 from ..packing.buckets import power_of_two
 from ..packing.pack import Tokens
+from ..torch_private import tree_map
 from ..types import SamplingFilters
 from .kv_cache import DecodeLayout, KVCache, PrefillLayout
 
 SMALLEST_PROMPT_CACHE = 128
+PREFILL_TOKENS = 16384
 
 
 class Wave(NamedTuple):
@@ -45,8 +49,8 @@ def cache_width(prompt_width: int) -> int:
 
 def advance(state: DecodeState, logits_BV: Tensor, wave: Wave, filters: SamplingFilters) -> DecodeState:
     # Padded now and not in `sample_tokens`, or XLA keeps the head's transposed layout, and reads it three times.
-    logits_BV = pad_to(logits_BV, square_side(logits_BV) ** 2, value=-math.inf)
-    probs_BV = filtered_probs(logits_BV, wave.temperature_1, filters)
+    logits_BV = pad_to(logits_BV, square_side(logits_BV) ** 2, value=RULED_OUT)
+    probs_BV = filtered_probs(logits_BV, wave.temperature_1, filters, kernels_for(logits_BV.device).cut_offs)
     latest_B = sample_tokens(probs_BV, wave.uniforms_BC2.index_select(1, state.step_1)[:, 0])
     return DecodeState(state.step_1 + 1, latest_B, state.tokens_BC.index_copy(1, state.step_1, latest_B[:, None]))
 
@@ -68,7 +72,7 @@ class Decoder:
     def decode(
         self, prompts: Sequence[Tokens], width: int, uniforms_BC2: Tensor, temperature: float, filters: SamplingFilters
     ) -> Iterator[Tensor]:
-        """Yield the tokens so far, on the device, after each step."""
+        """Gives the tokens so far, on the device, after each step."""
         self.backend.follow(self.policy)
         step = self.step_program(filters)
         completions, length, _ = uniforms_BC2.shape
@@ -81,23 +85,22 @@ class Decoder:
         )
         wave, state = self.backend.upload((Wave(cached_P, uniforms_BC2, torch.tensor([temperature])), start))
 
+        steps: Iterator[Any]
         if self.policy.packed:
             prompt_caches, completion_caches = self.prefill_program(self.backend.upload(ids_PW), wave)
-            for _ in range(length):
-                completion_caches, state = step(completion_caches, state, prompt_caches, wave)
-                yield state.tokens_BC
+            # A step that has collectives, as under tensor parallelism, is never captured as a graph.
+            is_local = self.placement.topology.tensor_size == 1
+            repeat = partial(self.backend.repeated, model=self.policy) if is_local else repeated
+            steps = repeat(lambda carry: step(*carry, prompt_caches, wave), (completion_caches, state))
         else:
             ids_BL = self.backend.upload(pad_to(ids_PW, width + length - 1).repeat_interleave(group_size, 0))
-            for _ in range(length):
-                ids_BL, state = step(ids_BL, state, wave)
-                yield state.tokens_BC
+            steps = repeated(lambda carry: step(*carry, wave), (ids_BL, state))
+        return (state.tokens_BC for _, state in islice(steps, length))
 
     def prefill(self, ids_PW: Tensor, wave: Wave) -> tuple[list[KVCache], list[KVCache]]:
         # Padding sits one past the last cached position, where no real token sees it.
         positions_PW = torch.minimum(torch.arange(ids_PW.shape[1], device=ids_PW.device), wave.cached_P[:, None])
-        layout = PrefillLayout(positions_PW)
-        with self.policy.running():
-            self.policy.hidden(ids_PW, positions_PW, layout)
+        stored = self.prompt_states(ids_PW, positions_PW)
         completions, length, _ = wave.uniforms_BC2.shape
         width = cache_width(ids_PW.shape[1])
 
@@ -107,9 +110,19 @@ class Decoder:
             )
 
         return (
-            self.sharded([KVCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in layout.stored]),
-            self.sharded([KVCache(*map(empty, layer)) for layer in layout.stored]),
+            self.sharded([KVCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in stored]),
+            self.sharded([KVCache(*map(empty, layer)) for layer in stored]),
         )
+
+    def prompt_states(self, ids_PW: Tensor, positions_PW: Tensor) -> list[KVCache]:
+        """A few prompts at a time, since a token's activations take several times the room of its keys and values."""
+        at_once, parts = max(PREFILL_TOKENS // ids_PW.shape[1], 1), []
+        for start in range(0, len(ids_PW), at_once):
+            layout = PrefillLayout(positions_PW[start : start + at_once])
+            with self.policy.running():
+                self.policy.hidden(ids_PW[start : start + at_once], layout.positions_PW, layout)
+            parts.append(layout.stored)
+        return tree_map(lambda *states: torch.cat(states), *parts) if len(parts) > 1 else parts[0]
 
     def sharded(self, caches: list[KVCache]) -> list[KVCache]:
         return [KVCache(*(self.placement.shard_batch(states, heads_axis=1) for states in layer)) for layer in caches]

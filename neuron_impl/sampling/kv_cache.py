@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.attention import AttentionRule, in_fp32, shared_matmul
-from ..kernels.small_matmul import times_transposed
+from ..kernels import kernels_for
+from ..kernels.attention import AttentionRule, shared_matmul
+from ..model.attention import attend
 
 PREFILL_BLOCK = 512
 
@@ -36,7 +37,7 @@ class PrefillLayout:
             end = start + PREFILL_BLOCK
             visible = rule.is_visible(self.positions_PW[:, start:end, None], self.positions_PW[:, None, :end])
             outputs.append(
-                rule.attend(query_BhQd[:, :, start:end], key_BgSd[:, :, :end], value_BgSd[:, :, :end], visible)
+                attend(rule, query_BhQd[:, :, start:end], key_BgSd[:, :, :end], value_BgSd[:, :, :end], visible)
             )
         return torch.cat(outputs, 2)
 
@@ -83,8 +84,9 @@ class DecodeLayout:
 
         query = query_BhQd.unflatten(1, (key_heads, -1))
         grouped_PghGd, rows_Bgh1 = by_prompt(query), query.shape[:-1]
-        with_prompt = in_fp32(times_transposed, grouped_PghGd.flatten(2, 3), prompt.keys)
-        with_completion = in_fp32(times_transposed, like_cache(query), completion.keys)
+        cache_scores = kernels_for(query.device).cache_scores
+        with_prompt = cache_scores(grouped_PghGd.flatten(2, 3), prompt.keys)
+        with_completion = cache_scores(like_cache(query), completion.keys)
         scores = [
             rule.scores(with_prompt.unflatten(2, grouped_PghGd.shape[2:4]), in_prompt_PW[:, None, None, None]),
             rule.scores(by_prompt(with_completion.view(*rows_Bgh1, -1)), in_completion_PC[:, None, None, None]),

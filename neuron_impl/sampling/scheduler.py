@@ -16,6 +16,19 @@ from .decode import Decoder, cache_width
 
 T = TypeVar("T")
 
+DEFAULT_CACHE_BYTES = 2 << 30
+# The rest is for the logits, and for the prefill, which holds the prompts' keys and values twice for a moment.
+CACHE_SHARE = 0.4
+
+
+def cache_bytes_in(free_bytes: int | None) -> int:
+    """A power of two, so that a run has the same waves and graphs whatever little else is on the device."""
+    return (
+        DEFAULT_CACHE_BYTES
+        if free_bytes is None
+        else 1 << max(int(CACHE_SHARE * max(free_bytes, 0)).bit_length() - 1, 0)
+    )
+
 
 def completion_seed(seed: int, rollout: int, prompt: int, sample: int) -> int:
     """Keyed by what a completion is, and never by the wave or the device that samples it."""
@@ -52,6 +65,7 @@ class LocalSampler:
     stop_ids: Collection[int]
     prompts_per_call: int
     group_size: int
+    default_cache_bytes: int = DEFAULT_CACHE_BYTES
 
     def shape_for(self, longest_prompt: int) -> tuple[int, int, int]:
         """The width of a wave's prompts, their number, and the completions of each."""
@@ -59,7 +73,7 @@ class LocalSampler:
         width = round_up(longest_prompt, self.config.prompt_buckets)
         if self.facts.position_limit and not self.facts.packed:
             width = min(width, self.facts.position_limit - length + 1)
-        cache_tokens = self.config.max_cache_bytes // self.facts.bytes_per_token
+        cache_tokens = (self.config.max_cache_bytes or self.default_cache_bytes) // self.facts.bytes_per_token
         shared, per_completion = (cache_width(width), length) if self.facts.packed else (0, width + length)
         return width, *wave_shape(self.prompts_per_call, self.group_size, shared, per_completion, cache_tokens)
 

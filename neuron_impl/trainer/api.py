@@ -16,11 +16,10 @@ from grpo_runtime.checkpoint.folders import find_checkpoint
 from grpo_runtime.checkpoint.format import identity_of
 from grpo_runtime.rewards.functions import RewardFunc, RewardFunctions
 
-from ..backends import extracts_graphs_only, open_backend
+from ..backends import extracts_graphs_only
 from ..config import NeuronGRPOConfig, NeuronRLOOConfig, as_options
 from ..model.saving import disable_saving, save_through_host, save_with_tokenizer
 from ..parallel import open_placement
-from ..parallel.process_group import Ranks
 from ..param_names import unwrapped_name, unwrapped_names
 from ..rollout.prompts import PromptEncoder
 from ..training.rollout_source import RolloutSource
@@ -80,9 +79,8 @@ class NeuronGRPOTrainer:
         order = build.build_order(train_dataset, config)
 
         self.topology = build.build_topology(config)
-        self.backend = open_backend(config.backend, config.use_cpu, self.topology, config.compiler)
-        self.ranks = ranks = Ranks(self.topology, config.ddp_timeout, config.use_cpu)
-        precompiling = extracts_graphs_only()
+        self.ranks, self.backend = build.open_devices(config, self.topology)
+        ranks, precompiling = self.ranks, extracts_graphs_only()
         with ranks.together("the trainer's constructor"):
             # The model and the prompts, on the host
             set_seed(config.seed)
@@ -90,7 +88,9 @@ class NeuronGRPOTrainer:
             self.model, self.processing_class = host.model, host.tokenizer
             unwrapped_names(self.model, self.own_name)  # An error now, and not when the run is to be saved
             bf16 = build.computes_in_bf16(config, self.backend)
-            self.facts = facts = build.probe_on_rank_zero(host, bf16, self.backend, ranks, config)
+            facts, self.backend = build.probe_on_rank_zero(host, bf16, self.backend, ranks, config)
+            self.facts = facts
+            build.announce(self.backend, bf16, ranks, config)
             encoder = PromptEncoder(host.tokenizer, config, facts)
             prompt_lengths = build.check_prompts(train_dataset, encoder, STREAM_ROWS if precompiling else 1)
             self.eval_sets = EvalSets(encoder)

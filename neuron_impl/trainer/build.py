@@ -1,9 +1,11 @@
 """Building the parts of a trainer. Each function takes what it needs, and returns what it has made."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from grpo_runtime.launch import launched_in_bf16
 from grpo_runtime.vllm.rank_zero import RankZero
 
 from ..algorithm.entropy import EntropyControl
-from ..backends import Backend
+from ..backends import Backend, NotStaticError, best_backend, eager_in_place_of, open_backend
 from ..model.loading import load_model, tokenizer_for
 from ..model.policy import Policy
 from ..model.reduced import one_layer_of_weights
@@ -37,7 +39,7 @@ from ..training.state import RunState
 from ..training.step import Updater
 from ..training.zero1 import Zero1Optimizer
 from ..types import ModelFacts
-from .device_probe import check_static, verify_on_device
+from .device_probe import WrongOnDeviceError, check_static, verify_on_device
 from .probe import probe
 
 
@@ -66,6 +68,19 @@ def build_topology(config: NeuronOptions) -> Topology:
     return topology
 
 
+def open_devices(config: NeuronOptions, topology: Topology) -> tuple[Ranks, Backend]:
+    """The processes are joined first, as TorchNeuron requires. XLA's collectives do not go through their group."""
+    name = best_backend(config.use_cpu, topology) if config.backend == "auto" else config.backend
+    ranks = Ranks(topology, config.ddp_timeout, use_cpu=config.use_cpu or name == "xla")
+    return ranks, open_backend(name, config.use_cpu, topology, config.compiler, replay=config.xla_replay)
+
+
+def announce(backend: Backend, bf16: bool, ranks: Ranks, config: NeuronOptions) -> None:
+    if config.backend == "auto" and ranks.is_rank_zero:
+        precision = "bf16" if bf16 else "fp32"
+        print(f"Training with backend={backend.name!r} on {backend.device_name}, in {precision}.", file=sys.stderr)
+
+
 def load_on_host(model: Any, peft_config: Any, tokenizer: Any, config: NeuronOptions, topology: Topology) -> HostModel:
     model, casts = load_model(model, peft_config, config, for_shards=topology.splits_weights)
     return HostModel(model, casts, tokenizer_for(model, tokenizer, config))
@@ -77,19 +92,31 @@ def computes_in_bf16(config: NeuronOptions, backend: Backend) -> bool:
 
 def probe_on_rank_zero(
     host: HostModel, bf16: bool, backend: Backend, ranks: Ranks, config: NeuronOptions
-) -> ModelFacts:
-    def probed() -> ModelFacts:
+) -> tuple[ModelFacts, Backend]:
+    """Also gives the back end to train with: `auto` turns to eager mode for a model that the fastest cannot run."""
+    eager = eager_in_place_of(backend, ranks.topology) if config.backend == "auto" else None
+
+    def probed() -> tuple[ModelFacts, str]:
         value_bytes = 2 if bf16 else next(iter(host.casts.values())).itemsize
         with one_layer_of_weights(host.model) if ranks.topology.splits_weights else nullcontext():
             facts = probe(host.model, value_bytes)
         if not config.verify_model:
-            return facts
-        return verify_on_device(host.model, facts, backend, bool(config.activation_checkpointing))
+            return facts, ""
+        verify = partial(verify_on_device, host.model, facts, checkpointing=bool(config.activation_checkpointing))
+        try:
+            return verify(backend), ""
+        except (NotStaticError, WrongOnDeviceError) as error:
+            if not eager:
+                raise
+            return verify(eager), str(error).partition(" Set backend=")[0]
 
-    facts = ranks.on_rank_zero(probed)
+    facts, refusal = ranks.on_rank_zero(probed)
+    if eager and refusal:
+        warnings.warn(f"backend='auto' takes 'eager', and not {backend.name!r}: {refusal}", stacklevel=3)
+        backend = eager
     if not facts.packed:
         warnings.warn(f"This model is trained unpacked and sampled without a KV cache ({facts.reason}).", stacklevel=3)
-    return facts
+    return facts, backend
 
 
 def check_prompts(dataset: Any, encoder: PromptEncoder, stream_rows: int) -> list[int]:

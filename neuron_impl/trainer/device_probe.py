@@ -33,6 +33,10 @@ ROUNDING_MARGIN = 10
 LEAST_GRADIENT_SCALE = 0.01
 
 
+class WrongOnDeviceError(ValueError):
+    pass
+
+
 class Outputs(NamedTuple):
     log_probs_N: Tensor
     logits_GTV: Tensor
@@ -58,7 +62,7 @@ def verify_on_device(model: Any, facts: ModelFacts, backend: Backend, checkpoint
             logit_bytes = 4 * expected.logits_GTV.shape[-1]
             return replace(facts, packed=False, reason=f"when packed, {difference}", bytes_per_token=logit_bytes)
     advice = "" if backend.name == "eager" else "Set backend='eager' to train it. "
-    raise ValueError(
+    raise WrongOnDeviceError(
         f"{class_name_of(model)} would be trained wrongly by backend={backend.name!r} on {backend.hardware}: "
         f"{difference}. {advice}If its forward pass is random on purpose, set verify_model=False."
     )

@@ -1,4 +1,4 @@
-"""Ahead-of-time compilation. Under `neuron_parallel_compile`, graphs are recorded and give zeros.
+"""Ahead-of-time compilation. Under `neuron_parallel_compile`, or in TorchNeuron's compile-only mode, no graph runs.
 
 So the trainer meets every graph of the run on dummy rollouts. It calls no reward and no server, and writes nothing.
 """

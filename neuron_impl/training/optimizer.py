@@ -1,16 +1,21 @@
 """Gradient clipping and the SGD or AdamW step, as one program.
 
-PyTorch's optimizers keep the learning rate and the step count in Python, which a traced graph would freeze.
+PyTorch's optimizers keep the learning rate and the step count in Python, which a traced graph would freeze. So only
+eager mode takes PyTorch's fused AdamW.
 """
 
 import math
+from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..kernels import kernels_for
 from ..options import NeuronOptions
 from ..parallel.layout import Placement
+from ..torch_private import scaled_copies
 
 
 class Hyperparameters(NamedTuple):
@@ -39,6 +44,8 @@ class StaticOptimizer(torch.optim.Optimizer):
         # Made now: state that appeared during the first step would give the second another graph.
         self.moments = [] if config.optim == "sgd" else [self.zero_moments(), self.zero_moments()]
         self.program = self.backend.program(self.updated, donate=[0])
+        is_eager_adamw = self.backend.name == "eager" and self.moments
+        self.fused_adamw = kernels_for(self.backend.device).adamw if is_eager_adamw else None
 
     # ZeRO-1 keeps less than the placement's shard of each weight, and replaces these five.
 
@@ -56,6 +63,41 @@ class StaticOptimizer(torch.optim.Optimizer):
 
     def store(self, values: list[Tensor]) -> None:
         self.placement.store(values)
+
+    def step_and_read(self, gradients: list[Tensor], values: Any) -> tuple[float, Any, list[Tensor]]:
+        """Gives the norm of the gradient and `values` in one read of the device, and any zeros that `step` gives."""
+        if self.fused_adamw:
+            norm, values = self.backend.download((self.placement.norm(gradients), values))
+            if norm.isfinite():
+                self.fused_step(self.fused_adamw, gradients, norm)
+            return norm.item(), values, []
+        norm_1, zeros = self.step(gradients)
+        norm_1, values = self.backend.download((norm_1, values))
+        self.steps_taken -= not norm_1.isfinite()
+        return norm_1.item(), values, zeros
+
+    @torch.no_grad()
+    def fused_step(self, adamw: Callable[..., None], gradients: list[Tensor], norm: Tensor) -> None:
+        config = self.config
+        # The kernel takes each tensor for a flat array.
+        self.moments = [[each.contiguous() for each in kind] for kind in self.moments]
+        weights = [self.local_slice(shard.detach()).contiguous() for shard in self.placement.shards()]
+        gradients = [self.local_slice(gradient).contiguous() for gradient in gradients]
+        if (scale := (config.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
+            gradients = scaled_copies(gradients, self.backend.upload(scale))
+        numbers = {"lr": self.param_groups[0]["lr"], "beta1": config.adam_beta1, "beta2": config.adam_beta2}
+        for decays in set(self.decays):
+            chosen = [each == decays for each in self.decays]
+            tensors = (list(compress(kind, chosen)) for kind in (weights, gradients, *self.moments))
+            adamw(
+                *tensors,
+                self.steps_taken,
+                weight_decay=config.weight_decay * decays,
+                eps=config.adam_epsilon,
+                **numbers,
+            )
+        self.store(weights)
+        self.steps_taken += 1
 
     def step(self, gradients: list[Tensor]) -> tuple[Tensor, list[Tensor]]:  # type: ignore[override]
         """Gives the norm of the gradient, and zeros to sum the next in. A gradient that is not finite moves nothing."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..algorithm.losses import loss_of
 from ..algorithm.objective import LossInputs, LossSpec, TokenValues, loss_scalars, loss_spec, token_values
 from ..backends.base import Program
+from ..kernels import kernels_for
 from ..kernels.small_matmul import for_few_rows
 from ..kernels.token_sampling import kept_log_mass
 from ..model.policy import Policy
@@ -92,8 +93,11 @@ class Learner:
             return self.policy(row, temperature_1)
 
     def kept(self, filters: SamplingFilters, row: PackedRow, temperature_1: Tensor) -> Tensor:
+        def mass(logits_TV: Tensor, _: Tensor) -> Tensor:
+            return kept_log_mass(logits_TV, temperature_1, filters, kernels_for(logits_TV.device).cut_offs)
+
         with self.policy.running():
-            return self.policy.by_target(row, lambda logits_TV, _: kept_log_mass(logits_TV, temperature_1, filters))
+            return self.policy.by_target(row, mass)
 
     @torch.no_grad()
     def mixed(self, values: list[Tensor], fraction_1: Tensor) -> list[Tensor]:

@@ -67,14 +67,11 @@ class Updater:
                 values[-1].append(found)
             run.batches_used += 1
 
-        norm_1, self.zeros = run.optimizer.step(
-            placement.expose_gradients(placement.all_reduce_gradients(gradients), before_step)
-        )
-        norm_1, values = self.backend.download((norm_1, values))
-        run.optimizer.steps_taken -= not norm_1.isfinite()
-        is_taken = run.skips.allows(norm_1.item(), run.progress.global_step + 1, config.max_skipped_steps)
+        gradients = placement.expose_gradients(placement.all_reduce_gradients(gradients), before_step)
+        norm, values, self.zeros = run.optimizer.step_and_read(gradients, values)
+        is_taken = run.skips.allows(norm, run.progress.global_step + 1, config.max_skipped_steps)
         update = self.summary(batches, values)
-        update.metrics |= {"grad_norm": norm_1.item(), "learning_rate": run.optimizer.param_groups[0]["lr"]}
+        update.metrics |= {"grad_norm": norm, "learning_rate": run.optimizer.param_groups[0]["lr"]}
         update.metrics["skipped_steps"] = run.skips.total
         if loss_spec(config).entropy_bonus and is_taken:
             run.entropy.observe(bonus_entropy(update.values_BT, update.samples), config)

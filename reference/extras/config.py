@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from grpo_runtime.launch import data_parallel_size, process_count
+from grpo_runtime.launch import data_parallel_size, launched_in_bf16, process_count
 from grpo_runtime.options import CONVENTION_RULES, RULES, Options, check_combinations, check_groups
 from grpo_runtime.validation import PositiveCount, check_values, from_json, one_of
 from grpo_runtime.vllm.options import check_vllm_options
@@ -60,6 +60,7 @@ class RunConfig(config.BaseConfig, OutputDir):
             setattr(self, name, from_json(name, getattr(self, name)))
         narrower: dict[str, Any] = {"save_strategy": SaveStrategy, "save_steps": PositiveCount}
         check_values(self, {**RULES, **CONVENTION_RULES, **narrower, "loss_type": one_of(LOSS_TYPES)})
+        self.bf16 = self.bf16 or launched_in_bf16()
         check_combinations(self.runtime)
         check_vllm_options(self.runtime)
         check_groups(self.completions_per_rollout, self.num_generations)

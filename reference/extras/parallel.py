@@ -4,7 +4,6 @@ Each data-parallel rank scores its shard of a micro-batch. After an all-gather, 
 loss. The sum of their gradients is then exactly that of one process, whatever the loss.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -22,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from grpo_runtime.devices import device_type, join_processes, open_device
 from grpo_runtime.launch import check_heads, gather_objects, wants_fsdp
 from grpo_runtime.watchdog import Watchdog
 
@@ -40,17 +40,15 @@ def start_watchdog() -> Watchdog:
 class Ranks:
     def __init__(self, config: RunConfig) -> None:
         self.config, self.dp_size, self.dp_rank = config, config.data_parallel_size, 0
-        self.device = torch.device("cuda" if torch.cuda.is_available() and not config.use_cpu else "cpu")
         self.is_single_process = self.dp_size * config.tensor_parallel_size == 1
         self.fsdp = wants_fsdp(config.runtime) and self.dp_size > 1
         # Modules that see only this rank's heads, and so get a part of their gradient
         self.per_head: list[torch.nn.Module] = []
         if not self.is_single_process:
+            join_processes(device_type(config.use_cpu))
+        self.device = open_device(config.use_cpu)
+        if not self.is_single_process:
             shape = (self.dp_size, config.tensor_parallel_size)
-            if self.device.type == "cuda":
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-            if not dist.is_initialized():  # Left to choose, torch omits gloo on any host that has a GPU.
-                dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
             start_watchdog()
             self.mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("data", "tensor"))
             self.dp_rank = self.mesh["data"].get_local_rank()

@@ -1,0 +1,72 @@
+"""PyTorch's own kernels. The axes are those of `attention`."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.optim.adamw import adamw as functional_adamw
+
+from ..torch_private import FakeTensor
+from .attention import AttentionRule, in_fp32, without_autocast
+
+
+def attend(
+    rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor, visible_BQS: Tensor
+) -> Tensor:
+    """Its scores are in fp32, and are never stored. It has neither soft-capping nor sinks."""
+    if not rule.is_plain:
+        return rule.attend(query_BhQd, key_BgSd, value_BgSd, visible_BQS)
+
+    def for_each_head(states_BgSd: Tensor) -> Tensor:
+        """With a mask, `enable_gqa` would send a GPU to the kernel that stores the scores."""
+        shared = query_BhQd.shape[1] // states_BgSd.shape[1]
+        return states_BgSd[:, :, None].expand(-1, -1, shared, -1, -1).flatten(1, 2)
+
+    # TorchNeuron copies strided inputs through the host.
+    states = (each.contiguous() for each in (query_BhQd, for_each_head(key_BgSd), for_each_head(value_BgSd)))
+    return scaled_dot_product_attention(*states, attn_mask=visible_BQS[:, None], scale=rule.scaling)  # type: ignore[misc]
+
+
+def cache_scores(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
+    return in_fp32(torch.matmul, queries_xQd, keys_xSd.mT)
+
+
+def cache_scores_on_cuda(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
+    """cuBLAS gives fp32 from 16 bits, so the cache is read once and not copied. A traced graph takes the plain form."""
+    has_out_dtype = torch.__version__ >= "2.8" and torch.version.hip is None
+    if keys_xSd.itemsize > 2 or isinstance(queries_xQd, FakeTensor) or not has_out_dtype:
+        return cache_scores(queries_xQd, keys_xSd)
+    with without_autocast(keys_xSd.device):
+        scores = torch.bmm(queries_xQd.flatten(0, -3), keys_xSd.flatten(0, -3).mT, torch.float32)
+    return scores.unflatten(0, keys_xSd.shape[:-2])
+
+
+def log_probs_and_entropy(logits_TV: Tensor, targets_T: Tensor, entropy_gradient: bool = False) -> Tensor:
+    log_probs_TV = logits_TV.log_softmax(-1)
+    with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
+        # A token that the model rules out has 0 x infinity.
+        entropy_T = -(log_probs_TV.exp() * log_probs_TV.clamp(min=torch.finfo(torch.float16).min)).sum(-1)
+    return torch.stack([log_probs_TV.gather(-1, targets_T[:, None])[:, 0], entropy_T])
+
+
+def top_k(log_probs_BV: Tensor, count: int) -> Tensor:
+    return log_probs_BV >= log_probs_BV.topk(min(count, log_probs_BV.shape[1])).values[:, -1:]
+
+
+def top_p(log_probs_BV: Tensor, probs_BV: Tensor, mass_B1: Tensor) -> Tensor:
+    falling_BV = probs_BV.sort(descending=True).values
+    last_B1 = (falling_BV.cumsum(-1)[:, :-1] < mass_B1).sum(-1, keepdim=True)
+    return probs_BV >= falling_BV.gather(-1, last_B1)
+
+
+def adamw(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps_taken: int,
+    **hyperparameters: float,
+) -> None:
+    """In place. It is given no `found_inf` or `grad_scale`, which TorchNeuron accepts and ignores."""
+    steps = list(torch.full((len(weights),), float(steps_taken)).to(weights[0].device).unbind())
+    options = {"fused": True, "amsgrad": False, "maximize": False, **hyperparameters}
+    functional_adamw(weights, gradients, means, squares, [], steps, **options)  # type: ignore[arg-type]
