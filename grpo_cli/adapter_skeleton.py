@@ -24,8 +24,8 @@ class Adapter:
 
     def train(self, job: Job) -> None:
         script, options = Script(job, takes_chats=False), job.options
-        # CHANGE 3: call your trainer here, and delete `stand_in`.
-        stand_in(
+        # CHANGE 3: call your trainer here, and delete `plain_grpo`.
+        plain_grpo(
             script.model,  # Call its `generate` as you always do.
             script.tokenizer,
             script.rows,  # Each has a "prompt". Take them in order, and start again at the end.
@@ -40,7 +40,7 @@ class Adapter:
         )
 
 
-def stand_in(
+def plain_grpo(
     model: Any,
     tokenizer: Any,
     rows: list[dict[str, Any]],
@@ -53,20 +53,20 @@ def stand_in(
 ) -> None:
     """On-policy GRPO, a group at a time."""
     optimizer = torch.optim.AdamW(model.eval().parameters(), learning_rate)
-    stops = torch.tensor(model.generation_config.eos_token_id)
+    stops = torch.tensor(model.generation_config.eos_token_id, device=model.device)
     for step in range(steps):
         optimizer.zero_grad()
         losses = []
         for index in range(step * prompts_per_step, (step + 1) * prompts_per_step):
             row = rows[index % len(rows)]
-            prompt = tokenizer(row["prompt"], return_tensors="pt")
+            prompt = tokenizer(row["prompt"], return_tensors="pt").to(model.device)
             sequences = model.generate(**prompt, do_sample=True, top_k=0, top_p=1.0, min_p=0.0, **sampling)
             tokens = sequences[:, prompt["input_ids"].shape[1] :]
             is_stop = torch.isin(tokens, stops).int()
             mask = is_stop.cumsum(1) - is_stop == 0
 
             texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
-            rewards = torch.tensor([reward(text, row) for text in texts])
+            rewards = torch.tensor([reward(text, row) for text in texts], device=model.device)
             advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
 
             logits = model(input_ids=sequences).logits[:, -tokens.shape[1] - 1 : -1] / sampling["temperature"]

@@ -15,7 +15,7 @@ import psutil
 from conformance.api.known_failures import Known, known_path, read_known, with_known
 from conformance.api.lookup import scenario_named
 from conformance.api.results import NOT_RUN, CannotRun, Result
-from conformance.api.settings import KnownCase, Settings
+from conformance.api.settings import STAND_IN, KnownCase, Settings
 from conformance.fixtures.vllm.remote import checked_url, version_at
 from conformance.harness import runner
 from conformance.harness.signals import signals_caught
@@ -34,12 +34,12 @@ from conformance.reporting.terminal import (
     unmet_row,
 )
 from conformance.subjects import BUILT_IN
-from conformance.trainium import machine
 from grpo_runtime.terminal import printable
 from scenarios import TOPICS
 from scenarios.generated.cases import parsed, written
 from scenarios.generated.catalogue import OF_A_CASE
 
+from .hardware import on_this_machine
 from .new_adapter import new_adapter
 from .report_files import check_writable, write_report
 
@@ -60,6 +60,12 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("-n", metavar="WORKERS", type=workers, default="auto", help="'auto', a number, or 0 to debug")
     parser.add_argument("--vllm", metavar="URL", help="a real server for sync/, in place of the fake one")
     parser.add_argument("--compiler", metavar="NAME", help="for the subject compile; default: inductor")
+    parser.add_argument(
+        "--device",
+        default="cpu",
+        help=f"train on this accelerator, such as cuda or neuron, or on {STAND_IN}: neuron, computed on the CPU",
+    )
+    parser.add_argument("--lazy", action="store_true", help="for xla and trainium: plain lazy tensors, with no replay")
     parser.add_argument("--full", action="store_true", help="add the slow and exhaustive scenarios")
     parser.add_argument("--explore", metavar="N", type=count, default=0, help="add N generated cases, drawn at random")
     parser.add_argument("--seed", metavar="S", type=count, help="for --explore; default: 0")
@@ -161,17 +167,16 @@ def list_scenarios(arguments: argparse.Namespace) -> int:
 def settings_for(arguments: argparse.Namespace) -> Settings:
     if arguments.compiler and arguments.subject != "compile":
         raise CannotRun("--compiler is for the subject compile.")
-    settings = Settings(
+    return Settings(
         subject=arguments.subject,
         time_limit=TIME_LIMITS.get(arguments.subject, TIME_LIMIT) if arguments.timeout is None else arguments.timeout,
         compiler=arguments.compiler or Settings.compiler,
         vllm_url=checked_url(arguments.vllm) if arguments.vllm else None,
         bf16=arguments.bf16,
         proves_soundness=bool(arguments.k),  # A scenario that is being written is run this way, before any test.
+        device=arguments.device,
+        lazy=arguments.lazy,
     )
-    if arguments.subject == "compile":
-        check_compiler_here(settings.compiler)
-    return settings
 
 
 def with_cases(settings: Settings, arguments: argparse.Namespace, known: dict[str, Known]) -> Settings:
@@ -193,32 +198,10 @@ def with_cases(settings: Settings, arguments: argparse.Namespace, known: dict[st
     )
 
 
-def neuron_devices() -> machine.Devices:
-    """Of a machine that is ready to train on them."""
-    devices, installation = machine.find_devices(), machine.installation_of(sys.executable)
-    missing = "The Neuron SDK is not installed here. `nox -s conformance-trainium` finds or installs it."
-    if problem := machine.problem_with(installation) if installation.versions else missing:
-        raise machine.refusal(problem)
-    if not devices.driver.startswith(f"{machine.DRIVER}."):
-        print(f"grpo-check: the driver is {devices.driver}, and SDK 2.29's is {machine.DRIVER}.", file=sys.stderr)
-    return devices
-
-
-def check_compiler_here(name: str) -> None:
-    try:
-        from neuron_impl.backends import open_backend
-
-        open_backend("compile", use_cpu=True, compiler=name)
-    except (ImportError, ValueError) as error:
-        raise CannotRun(str(error)) from error
-
-
 def check(arguments: argparse.Namespace) -> int:
-    settings, hardware = settings_for(arguments), ""
-    if arguments.subject == "trainium":
-        devices = neuron_devices()
-        settings = replace(settings, neuron_cores=len(devices.cores))
-        hardware = f" (instance {devices.instance}, {len(devices.cores)} cores, driver {devices.driver})"
+    settings, hardware = on_this_machine(settings_for(arguments))
+    if settings.neuron_cores and arguments.timeout is None:
+        settings = replace(settings, time_limit=TIME_LIMITS["trainium"])
     known_paths = list(map(known_path, arguments.known))
     known = {scenario: reason for path in known_paths for scenario, reason in read_known(path).items()}
     baseline = read_baseline(arguments.baseline, arguments.subject, arguments.bf16) if arguments.baseline else None
@@ -270,7 +253,8 @@ def run_and_print(
     if settings.vllm_url:
         report.versions["vllm"] = version_at(settings.vllm_url)
     flags = [f"--{name}={value}" for name in ("compiler", "vllm") if (value := getattr(arguments, name))]
-    flags += ["--bf16"] * arguments.bf16
+    flags += ["--bf16"] * arguments.bf16 + ["--lazy"] * arguments.lazy
+    flags += [f"--device={arguments.device}"] * (arguments.device != "cpu")
     results: dict[str, Result] = {}
     with printing() as show:
 

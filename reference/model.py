@@ -24,6 +24,17 @@ def build_model(model: str | PreTrainedModel, peft_config: PeftConfig | None) ->
     return model.eval()
 
 
+def to_device(model: torch.nn.Module, device: torch.device | None) -> None:
+    """On a device that is not built into PyTorch, `to` makes new weights, and so unties the head from the embeddings."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    names = {weight: name for name, weight in model.named_parameters()}
+    model.to(device)
+    for name, weight in weights.items():
+        owner, _, key = name.rpartition(".")
+        if names[weight] != name:
+            setattr(model.get_submodule(owner), key, model.get_parameter(names[weight]))
+
+
 def build_optimizer(weights: list[torch.nn.Parameter], config: BaseConfig) -> torch.optim.Optimizer:
     groups = [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": config.weight_decay},

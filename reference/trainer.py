@@ -24,7 +24,7 @@ from .config import Config, RLOOConfig
 from .logprobs import Tokens, Weights, completion_logits, precision_of, token_log_probs
 from .losses import LOSS_TYPES, LossInputs
 from .metrics import length_metrics, log_objective, log_policy, reward_metrics, update_metrics
-from .model import build_model, build_optimizer, build_schedule, count_steps
+from .model import build_model, build_optimizer, build_schedule, count_steps, to_device
 from .objective import adapted_entropy_coef, grpo_loss, rloo_loss, sampler_correction
 from .prompts import Row, encode_prompt, prompt_batches, stop_token_ids, truncated
 from .rollout import Batch, Trajectory, from_rollout_func
@@ -204,8 +204,9 @@ class Trainer:
 
     def prepare_model(self, model: str | PreTrainedModel, peft_config: PeftConfig | None) -> PreTrainedModel:
         model = build_model(model, peft_config)
-        moves = torch.accelerator.is_available() and not self.args.use_cpu and model.device.type == "cpu"
-        return model.to(torch.accelerator.current_accelerator()) if moves else model
+        if torch.accelerator.is_available() and not self.args.use_cpu and model.device.type == "cpu":
+            to_device(model, torch.accelerator.current_accelerator())
+        return model
 
     def prompt_batches(self) -> Iterator[list[Row]]:
         return prompt_batches(

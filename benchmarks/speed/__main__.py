@@ -81,7 +81,7 @@ def check_names(options: argparse.Namespace) -> None:
 
     try:
         AutoConfig.from_pretrained(options.model)
-        check_compiler(options.compiler)
+        check_compiler(options.compiler, on_cpu=False)
     except (OSError, ValueError) as error:
         raise SystemExit(f"--model or --compiler is wrong: {error}") from None
 

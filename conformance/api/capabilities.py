@@ -5,6 +5,10 @@ from dataclasses import dataclass, field, fields
 
 from scenarios.kinds import Run
 
+from .settings import STAND_IN, Settings
+
+NEURON_WORLD_SIZES = (1, 2, 4, 8, 32)  # On Trn2 and later
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -17,6 +21,7 @@ class Capabilities:
     world_sizes: Collection[int] | None = None  # The only ones that it can run at, if there is a limit
     applies_tuning: Collection[str] = ()  # The names in `job.tuning` that it acts on
 
+    static_shapes: bool = False  # Even in eager mode, so on TorchNeuron graphs/ counts its fallbacks and reads.
     compiles_each_token: bool = False  # So it is given the shorter run, where a count of graphs has one.
     guards_server: bool = True  # With "vllm": it outlives a server's faults, and stops if the server is wrong.
     has_our_client: bool = False  # It promises more: adapters sent alone, old files removed, errors that name causes.
@@ -30,6 +35,8 @@ class Capabilities:
         given = {each.name: getattr(subject, each.name) for each in fields(cls) if hasattr(subject, each.name)}
         given.setdefault("gathers_in_graphs", given.get("spmd", False))
         given["device"] = str(given.get("device", cls.device))  # It may be a torch.device.
+        if Settings.current().device == "neuron":
+            given |= {"holds_cores": True, "world_sizes": NEURON_WORLD_SIZES}
         return cls(**given)
 
     @property
@@ -42,7 +49,17 @@ class Capabilities:
 
     @property
     def on_neuron(self) -> bool:
-        return self.device == "xla:NEURON"
+        """On real Neuron cores, with either stack."""
+        return self.device == "xla:NEURON" or Settings.current().device == "neuron"
+
+    @property
+    def on_torch_neuron(self) -> bool:
+        """Or on its stand-in."""
+        return Settings.current().device_type == "neuron"
+
+    @property
+    def on_stand_in(self) -> bool:
+        return Settings.current().device == STAND_IN
 
     @property
     def is_compiled(self) -> bool:

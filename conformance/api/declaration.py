@@ -39,7 +39,7 @@ class Declaration:
         False  # Each token's advantage pays for the KL of the tokens from it on, and the loss has none.
     )
     saves_in_bf16: bool = False  # The model that it exports is rounded, whatever it was trained in.
-    precision: str = "any"  # Or "bf16", for a trainer that cannot train in fp32
+    precision: str = "any"  # Or "tf32" if it multiplies fp32 matrices so, or "bf16" if it cannot train in fp32
     options: Mapping[str, Any] = field(default_factory=dict)  # For every scenario that does not set them itself
     takes: Collection[str] | None = None  # The options that it can set, if not all
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Those that it has at one value

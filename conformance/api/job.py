@@ -38,6 +38,8 @@ class Step:
     # The fraction of the weights' bytes, and of the optimizer state's, that is on one device
     shard_fractions: dict[str, float] = field(default_factory=dict)
     first_moments: dict[str, Tensor] | None = None  # Adam's, if they were reported in a way that names them
+    devices: frozenset[str] = frozenset()  # The types of those that the weights were on
+    allows_tf32: bool = False  # PyTorch's switch for a GPU's matrix products was on.
 
 
 @dataclass
@@ -83,6 +85,7 @@ class Job:
     merges_adapter: bool = False
     frozen: tuple[str, ...] = ()  # Parts of the names of the weights that `load_model` freezes
     before_rewards: Callable[[], None] = lambda: None  # The first reward function calls this itself.
+    device: str = "cpu"  # The type of the device to train on, such as "cuda". `load_model` does not move the model.
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""
@@ -109,7 +112,7 @@ class Job:
         `moments` is the Adam optimizer after its step. Or else it is the first moments by the weights' names, from
         which a gradient's size is read, or all the moments that this process holds, whose bytes are counted.
         """
-        from .tensors import Moments, bytes_on_one_device, copies
+        from .tensors import Moments, allows_tf32, bytes_on_one_device, copies
 
         self.after_step()
         weights = dict(model.named_parameters()) if hasattr(model, "named_parameters") else model
@@ -119,6 +122,8 @@ class Job:
             raise TypeError("Each of the samples given to job.report must be a conformance.TrainedSample.")
         if self.inspecting:
             step = Step(copies(weights), numbers, copies(gradients) if gradients else None, samples or None)
+            step.devices = frozenset(weight.device.type for weight in weights.values() if weight is not None)
+            step.allows_tf32 = "cuda" in step.devices and allows_tf32()
             held = Moments.of(moments)
             step.first_moments = held.first_by_name(weights)
             if self.devices > 1:

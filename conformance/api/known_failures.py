@@ -115,7 +115,7 @@ def with_known(result: Result, known: Mapping[str, Known]) -> Result:
     if not entry or result.status == "unsupported" or not result.has_run:
         return result
     # The list was written in fp32. In bf16 a fault may be lost in the rounding, or show first at a later stage.
-    if result.details.get("precision") == "bf16" and not scenario_named(result.scenario).run.options["bf16"]:
+    if result.details.get("precision") in ("bf16", "tf32") and not scenario_named(result.scenario).run.options["bf16"]:
         if result.status == "pass":
             return result
         entry = entry._replace(stage=None) if result.status == "fail" else entry

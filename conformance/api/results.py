@@ -90,10 +90,14 @@ class NotChecked(Unsupported):
 
 
 class TooCoarse(NotChecked):
-    """The scenario's point is lost in the rounding of bf16, whatever the subject is."""
+    """The scenario's point is lost in the rounding of bf16 or TF32, whatever the subject is."""
 
     def __init__(self, message: str, remedy: str = "check in fp32") -> None:
         super().__init__(message, remedy)
+
+
+class NotOnThisMachine(NotChecked):
+    """The scenario needs a number of accelerators that cannot be had here, whatever the subject is."""
 
 
 class Mismatch(Exception):

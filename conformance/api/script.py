@@ -20,7 +20,8 @@ class Script:
         has_chats = any(not isinstance(row["prompt"], str) for row in job.rows)
         if has_chats and not takes_chats:
             raise Unsupported("The prompts are lists of messages. If the trainer takes those, set takes_chats=True.")
-        self.job, self.rows, self.model, self.tokenizer = job, job.rows, job.load_model(), job.load_tokenizer()
+        self.job, self.rows, self.tokenizer = job, job.rows, job.load_tokenizer()
+        self.model = job.load_model().to(job.device)
         if not has_chats:
             added = self.tokenizer.decode(self.tokenizer("")["input_ids"])
             self.tokenizer.chat_template = added + AS_IT_IS

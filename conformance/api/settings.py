@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 VARIABLE = "GRPO_CHECK_SETTINGS"
+STAND_IN = "stand-in"
 
 Environment = Mapping[str, str | None]  # None removes a variable.
 
@@ -35,6 +36,14 @@ class Settings:
     explore: int = 0
     seed: int = 0
     proves_soundness: bool = False  # Run each scenario's controls, even where the project's tests have run them.
+    device: str = "cpu"  # Of --device: an accelerator's type, such as "cuda" or "neuron", or STAND_IN
+    accelerators: int = 0  # How many the machine has, if they are real
+    lazy: bool = False  # On XLA, the static-shape trainer uses plain lazy tensors and replays no graph.
+
+    @property
+    def device_type(self) -> str:
+        """As torch names it."""
+        return "neuron" if self.device == STAND_IN else self.device
 
     @classmethod
     def current(cls) -> "Settings":

@@ -34,6 +34,12 @@ def full_tensor(tensor: Any) -> Tensor:
     return full
 
 
+def allows_tf32() -> bool:
+    """torch 2.9 has a second switch, and refuses to be asked about the first once that is used."""
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
+
+
 def bytes_on_one_device(tensors: Iterable[Any]) -> int:
     def local_bytes(tensor: Any) -> int:
         if shards := local_shards(tensor):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 from scenarios.generated.axes import AXES
 from scenarios.generated.cases import Case, without
@@ -28,7 +29,7 @@ from .sampling import check_sampled
 DRAWS, MOST_DRAWS = 3, 8  # One that has no advantage does not count among the first.
 NO_ADVANTAGE = "No completion has an advantage, so the weights do not move."
 # A bound rests on one run's rounding, which another's may pass by luck. It never does by this much.
-WITHIN_LUCK = {"fp32": 30, "bf16": 2}
+WITHIN_LUCK = {"fp32": 30, "tf32": 2, "bf16": 2}
 NOISE, SLIGHT = 1e-4, 0.02  # Of an update
 COMPARED_ANYWAY = ("loss", "step", "reward")
 
@@ -106,8 +107,10 @@ class CaseCheck:
                 comparison,
                 found,
             )
+        is_at_threshold = partial(meets_a_threshold, failures[0], scenario.run, declaration, comparison, found)
         if run.live and any(tokens[-1] == PAD for step in found.rewarded for _, tokens in step):
-            failure = None if failures[0].stage == "metrics" else failures[0]  # That is enough to change the log.
+            # That is enough to change the log.
+            failure = None if failures[0].stage == "metrics" or is_at_threshold() else failures[0]
             raise Doubt("A completion was cut off on the pad token, which some trainers take for a stop.", failure)
         is_slight = failures[0].stage == "advantages" and update_error(found, comparison.exact) < SLIGHT
         are_clip_counts = all(each.stage == "metrics" and "clip_ratio" in each.message for each in failures)
@@ -115,7 +118,7 @@ class CaseCheck:
             raise Doubt("An advantage that should be 0 is left to rounding.")
         if all(each.excess < WITHIN_LUCK[comparison.precision] for each in failures):
             raise Doubt("Its difference may be rounding.", failures[0])
-        if meets_a_threshold(failures[0], scenario.run, declaration, comparison, found):
+        if is_at_threshold():
             raise Doubt("A value lies so near a threshold that rounding could put it on either side.")
         return failures[0]
 
@@ -166,7 +169,7 @@ def closest_to_failing(findings: list[Finding], comparison: Comparison) -> Findi
     if not bounds or not bounds[len(bounds) // 2] <= WIDEST_BOUNDS[comparison.precision]:
         raise Doubt("The run moves the weights too little for a wrong update to show.", step=5)
     closest = max(findings, key=lambda finding: finding.excess)
-    precision = {"precision": "bf16"} if comparison.precision == "bf16" else {}
+    precision = {} if comparison.precision == "fp32" else {"precision": comparison.precision}
     stages = list(dict.fromkeys(each.stage for each in findings))
     return replace(closest, message="", cause="", details={"stages": stages} | precision)
 

@@ -1,4 +1,4 @@
-"""Counting what a run costs an XLA device or torch.compile. In a new process, so nothing is compiled already."""
+"""Counting what a run costs XLA, torch.compile or TorchNeuron. In a new process, so nothing is compiled already."""
 
 from itertools import pairwise
 from typing import TypedDict
@@ -6,12 +6,15 @@ from typing import TypedDict
 from scenarios.kinds import Run
 
 from ..api.capabilities import Capabilities
+from ..api.settings import Settings
 from ..fixtures.runs import make_job, train
 from ..private.torch import dynamo_graph_breaks, dynamo_graph_count
 from ..private.xla import wait_for_device
+from ..stand_in import COUNTS
 from ..subjects import load_subject
 from ..subjects.declarations import declaration_of
 from ..trainium.counters import compile_count, fallback_counts, read_count
+from ..trainium.torch_neuron import fallback_operators
 
 
 class Totals(TypedDict):
@@ -24,6 +27,7 @@ class Counts(TypedDict):
     """As they stand in a result's details."""
 
     compiles: list[int]  # In each step
+    compiles_counted: bool  # Not in eager mode, where TorchNeuron compiles each operator by itself
     reads: list[int]
     reads_counted: bool  # Or else they are all 0.
     setup_reads: int
@@ -32,8 +36,9 @@ class Counts(TypedDict):
 
 
 def dynamo_counters() -> Totals:
-    """Reads are not counted: nothing sees them on a CPU."""
-    return Totals(compiles=dynamo_graph_count(), reads=0, fallbacks=dynamo_graph_breaks())
+    """Only the stand-in device sees reads."""
+    fallbacks = fallback_operators() if Settings.current().device_type == "neuron" else []
+    return Totals(compiles=dynamo_graph_count(), reads=COUNTS.reads, fallbacks=[*dynamo_graph_breaks(), *fallbacks])
 
 
 def xla_counters() -> Totals:
@@ -45,16 +50,21 @@ def count(subject_name: str, run: Run) -> Counts:
     subject = load_subject(subject_name)
     job, _ = make_job(declaration_of(subject).applied_to(run), inspecting=False)
     job.options = declaration_of(subject).given(job.options)
-    counters = xla_counters if Capabilities.of(subject).on_xla else dynamo_counters
+    capabilities = Capabilities.of(subject)
+    counters = xla_counters if capabilities.on_xla else dynamo_counters
     totals = [Totals(compiles=0, reads=0, fallbacks=[])]
     job.after_step = lambda: totals.append(counters())
     job.after_setup = lambda: totals[0].update({"reads": counters()["reads"]})
     train(subject, job)
     totals[-1] = counters()  # Work that was put off until after the last report belongs to the last step.
+    # In eager mode, each activation that is offloaded is a read.
+    sees_reads = capabilities.on_stand_in and (capabilities.is_compiled or not run.options.get("activation_offloading"))
+    reads_counted = capabilities.on_xla or sees_reads
     return Counts(
         compiles=[after["compiles"] - before["compiles"] for before, after in pairwise(totals)],
-        reads=[after["reads"] - before["reads"] for before, after in pairwise(totals)],
-        reads_counted=counters is xla_counters,
+        compiles_counted=capabilities.is_compiled,
+        reads=[(after["reads"] - before["reads"]) * reads_counted for before, after in pairwise(totals)],
+        reads_counted=reads_counted,
         setup_reads=totals[0]["reads"],
         fallbacks=totals[-1]["fallbacks"],
         padding=max((step.log["padding_ratio"] for step in job.steps if "padding_ratio" in step.log), default=None),

@@ -10,7 +10,8 @@ from typing import Any
 from scenarios.kinds import AheadOfTime, Compilable, Distribution, Generated, Graphs, Parity, Refusal, Scenario, Sync
 
 from ..api.job import Subject, Unsupported
-from ..api.results import Crash, Finding, Mismatch, NotChecked, Result, ScenarioError, TooCoarse
+from ..api.results import Crash, Finding, Mismatch, NotChecked, NotOnThisMachine, Result, ScenarioError, TooCoarse
+from ..api.settings import Settings
 from ..api.versions import TITLES
 from ..launch.distributed import Launcher
 from ..subjects import NOT_APPLICABLE
@@ -56,6 +57,7 @@ def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Resul
     except Exception as error:
         result = result_of_error(scenario, error)
         may_decline |= isinstance(error, TooCoarse) and not scenario.run.options["bf16"]
+        may_decline |= isinstance(error, NotOnThisMachine)
         may_decline |= isinstance(error, NotChecked) and isinstance(scenario, Generated)
     if result.status == "unsupported" and not may_decline:
         result.status = "fail"
@@ -86,12 +88,15 @@ def require_support(scenario: Scenario, subject: LoadedSubject) -> None:
         names = list(map(repr, lacking))
         message = f"The subject does not support {' or '.join(names)}. If it does, list that in `supports`."
         raise NotChecked(message, f"declare support for {' and '.join(names)}")
-    if run.as_neuron and not capabilities.on_xla:
-        raise NotChecked("Only a subject on XLA can be run as Neuron runs it.", "run on XLA")
-    if isinstance(scenario, Graphs) and not capabilities.is_compiled:
+    is_static_on_neuron = capabilities.on_torch_neuron and (capabilities.static_shapes or capabilities.is_compiled)
+    if run.as_neuron and not (capabilities.on_xla or is_static_on_neuron):
+        raise NotChecked("Only a subject on XLA or TorchNeuron can be run as Neuron runs it.", "run on XLA")
+    if isinstance(scenario, Graphs) and not (capabilities.is_compiled or is_static_on_neuron):
         raise NotChecked("Graphs are counted on XLA devices and under torch.compile only.", "run on XLA")
+    if 0 < (count := Settings.current().accelerators) < run.devices:
+        raise NotOnThisMachine(f"This takes {run.devices} devices, and the machine has {count}.", "run on more devices")
     if capabilities.world_sizes is not None and run.devices not in capabilities.world_sizes:
-        raise NotChecked(f"AWS documents no run on {run.devices} cores of one trn1 host.", "run on XLA's CPU device")
+        raise NotOnThisMachine(f"AWS documents no run on {run.devices} cores of one host.", "run on XLA's CPU device")
     if getattr(scenario, "trouble", None) and not capabilities.guards_server:
         raise NotChecked("The subject does not say that it guards against a faulty server.", "set guards_server")
     if run.at_defaults and subject.declaration.defaults is None:

@@ -43,7 +43,7 @@ def counts_of_busiest_rank(launcher: Launcher, run: Run) -> Counts:
 def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
     compiles, warm = counts["compiles"], scenario.warm_steps
     reads, most_reads = counts["reads"], scenario.most_reads_per_step
-    if not sum(compiles):
+    if counts["compiles_counted"] and not sum(compiles):
         return Finding("compiles", None, None, "Nothing was compiled, so the run was eager or used a compile cache.")
     findings = [
         Finding("compiles", sum(compiles[warm:]), 0, f"Graphs were compiled after step {warm}."),
@@ -60,12 +60,18 @@ def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
 def not_counted(counts: Counts) -> dict[str, str]:
     # A compiled graph runs without its Python, so no hook can count the tokens that it is given.
     padding = "The subject logs no padding_ratio." if counts["padding"] is None else "The figure is the subject's own."
-    reads = {} if counts["reads_counted"] else {"reads": "Nothing sees a read under torch.compile on a CPU."}
-    return reads | {"padding": padding}
+    reads = (
+        {}
+        if counts["reads_counted"]
+        else {"reads": "Reads are counted on XLA, and on the stand-in device if no activation is copied to the host."}
+    )
+    compiles = {} if counts["compiles_counted"] else {"compiles": "In eager mode, no compiles are counted."}
+    return compiles | reads | {"padding": padding}
 
 
 def describe(counts: Counts) -> str:
     compiles, reads = (" ".join(map(str, each)) for each in (counts["compiles"], counts["reads"]))
+    compiles = compiles if counts["compiles_counted"] else "not counted"
     reads = reads if counts["reads_counted"] else "not counted"
     padding = "not reported" if counts["padding"] is None else f"at most {counts['padding']:.0%}"
     fallbacks = ", ".join(counts["fallbacks"]) or "none"

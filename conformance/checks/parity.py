@@ -67,7 +67,7 @@ def check_observation(
         return failure
     comparison = comparison_for(scenario, declaration, found)
     findings = comparison.findings(found)
-    precision = {"precision": "bf16"} if comparison.precision == "bf16" else {}
+    precision = {} if comparison.precision == "fp32" else {"precision": comparison.precision}
     if failure := next((finding for finding in findings if finding.fails), None):
         describe_update(failure, findings, comparison, found)
         diagnose(failure, scenario, declaration, comparison, found, is_known)
@@ -86,7 +86,7 @@ def check_observation(
         if not isinstance(scenario, Sharded):  # That is about the update.
             raise Unsupported(not_checked["metrics"])
     if blurred := comparison.lost_in_rounding():
-        not_checked["metrics"] = f"Lost in the rounding of bf16: {', '.join(blurred)}."
+        not_checked["metrics"] = f"Lost in the rounding of {comparison.precision}: {', '.join(blurred)}."
     if declaration.objective and (unknown := comparison.not_in_the_oracle()):
         note = f"Not compared: {', '.join(unknown)}. The declared objective can give them with batch.log."
         not_checked["metrics"] = f"{not_checked.get('metrics', '')} {note}".strip()

@@ -12,22 +12,28 @@ from scenarios.kinds import AheadOfTime, Compilable, Run
 from ..api.capabilities import Capabilities
 from ..api.job import Job, Subject
 from ..api.results import Finding, Mismatch, NotChecked
+from ..api.settings import STAND_IN, Settings
 from ..fixtures.observation import RewardInput
 from ..fixtures.runs import make_job, train
 from ..fixtures.vllm.proxy import served_if_needed
 from ..launch.distributed import NO_COMPILE_CACHE, Launcher
 from ..private.xla import read_only_zeros
+from ..stand_in import COUNTS
 from ..subjects import load_subject
 from ..subjects.declarations import declaration_of
 from ..trainium.compiler import has_compiler
 from ..trainium.hlo import Graph
 from ..trainium.sizes import described, size_of
+from ..trainium.torch_neuron import COMPILE_ONLY
 from ..trainium.watching import Watch, dumps_in, enable, watch_xla
+from .counting import count
 
 T = TypeVar("T")
 
 
 def check_compilable(scenario: Compilable, launcher: Launcher) -> Finding:
+    if launcher.subject.capabilities.on_torch_neuron:
+        return check_operators(scenario, launcher)
     with served_if_needed(scenario.run) as (run, _):
         watch = in_new_process(watched, run, launcher)
     if not watch.graphs:
@@ -46,6 +52,17 @@ def check_compilable(scenario: Compilable, launcher: Launcher) -> Finding:
     return Finding("rules", len(watch.violations), 0, message, details, not_checked=not_checked)
 
 
+def check_operators(scenario: Compilable, launcher: Launcher) -> Finding:
+    """TorchNeuron has no rules to break. It runs on the CPU what it cannot compile."""
+    with served_if_needed(scenario.run) as (run, _):
+        found = sorted({name for counts in launcher.on_ranks(count, run) for name in counts["fallbacks"]})
+    is_stand_in = launcher.subject.capabilities.on_stand_in
+    source = "By AWS's table" if is_stand_in else "By TorchNeuron's own count"
+    not_checked = {"compiler": "The stand-in device compiles nothing."} if is_stand_in else {}
+    message = f"{source}, the operators that run on the CPU are: {', '.join(found) or 'none'}."
+    return Finding("fallbacks" if found else "rules", len(found), 0, message, not_checked=not_checked)
+
+
 def check_ahead_of_time(scenario: AheadOfTime, launcher: Launcher) -> Finding:
     with served_if_needed(scenario.run) as (run, _):
         real = in_new_process(graphs_of_real_run, run, launcher)
@@ -57,8 +74,9 @@ def check_ahead_of_time(scenario: AheadOfTime, launcher: Launcher) -> Finding:
 
 
 def in_new_process(function: Callable[[str, Run], T], run: Run, launcher: Launcher) -> T:
-    if not launcher.subject.capabilities.on_xla_cpu:
-        raise NotChecked("Graphs are read from XLA's CPU device only.", "run on XLA")
+    capabilities = launcher.subject.capabilities
+    if not (capabilities.on_xla_cpu or (capabilities.on_stand_in and capabilities.is_compiled)):
+        raise NotChecked("Graphs are read from XLA's CPU device, or from torch.compile on the stand-in.", "run on XLA")
     return launcher.on_ranks(function, run, extra=NO_COMPILE_CACHE)[0]
 
 
@@ -83,25 +101,33 @@ def watched(subject_name: str, run: Run) -> Watch:
     )
 
 
-def texts_in(folder: Path) -> set[str]:
-    """Without the numbers that a process gives to modules."""
-    return {re.sub(r"SyncTensorsGraph\.\d+", "", path.read_text()) for path in dumps_in(folder)}
+def graph_reader() -> Callable[[], set[str]]:
+    """What gives the text of each graph that is compiled from now on."""
+    if Settings.current().device == STAND_IN:
+        return lambda: set(COUNTS.graphs)
+    folder = enable()
+    # Without the numbers that a process gives to modules
+    return lambda: {re.sub(r"SyncTensorsGraph\.\d+", "", path.read_text()) for path in dumps_in(folder)}
 
 
 def graphs_of_real_run(subject_name: str, run: Run) -> set[str]:
-    folder = enable()
+    graphs = graph_reader()
     train(*job_for(subject_name, run)[:2])
-    return texts_in(folder)
+    return graphs()
 
 
 def graphs_precompiled(subject_name: str, run: Run) -> set[str]:
-    """As under neuron_parallel_compile, every graph gives zeros."""
-    folder, os.environ["NEURON_EXTRACT_GRAPHS_ONLY"] = enable(), "1"
-    read_only_zeros()
+    """As under neuron_parallel_compile, or in TorchNeuron's compile-only mode, no graph gives a real result."""
+    graphs = graph_reader()
+    if Settings.current().device == STAND_IN:
+        os.environ[COMPILE_ONLY] = "1"
+    else:
+        os.environ["NEURON_EXTRACT_GRAPHS_ONLY"] = "1"
+        read_only_zeros()
     subject, job, rewarded = job_for(subject_name, run)
     subject.train(job)
     if rewarded:
         raise Mismatch("ahead of time", "A reward function was called on tokens that are all zeros.")
     if saved := next((path for path in Path(job.output_dir).rglob("*") if path.is_file()), None):
         raise Mismatch("ahead of time", f"{saved.name} was saved, from graphs that give zeros.")
-    return texts_in(folder)
+    return graphs()

@@ -16,9 +16,9 @@ from ..oracle.run import by_oracle
 from .stages import Comparison
 
 # The widest bound on an update, as a fraction of it, that still checks anything.
-WIDEST_BOUNDS = {"fp32": 1e-3, "bf16": 0.5}
+WIDEST_BOUNDS = {"fp32": 1e-3, "tf32": 0.1, "bf16": 0.5}
 # How many times over its bound a control must be.
-CONTROL_MARGINS = {"fp32": 100, "bf16": 2}
+CONTROL_MARGINS = {"fp32": 100, "tf32": 2, "bf16": 2}
 THRESHOLD_MARGIN = 1e-4
 WITH_THRESHOLDS = ("top_entropy_quantile", "use_adaptive_entropy", "steps_per_generation")
 
@@ -31,8 +31,8 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
     refusal: type[Exception] = ScenarioError if declaration.is_plain else Unsupported
     preface = "" if declaration.is_plain else "Agrees, but as declared it shows nothing. "
     # Nor is it a fault if bf16 is too coarse for a scenario that was not written for it.
-    if is_adapted := precision == "bf16" and CATALOGUE.get(scenario.id) is not scenario:
-        refusal, preface = TooCoarse, "Agrees, but in bf16 it shows nothing. "
+    if is_adapted := precision == "tf32" or (precision == "bf16" and CATALOGUE.get(scenario.id) is not scenario):
+        refusal, preface = TooCoarse, f"Agrees, but in {precision} it shows nothing. "
     updates = [finding for finding in comparison.findings(exact) if finding.stage == "update" and not finding.details]
     widest = max((finding.bound or 0 for finding in updates), default=None)
     if widest is None:
@@ -40,7 +40,9 @@ def check_sound(scenario: Parity, declaration: Declaration, comparison: Comparis
     if not widest <= WIDEST_BOUNDS[precision]:
         raise refusal(f"{preface}A bound is {widest:.2g} of its update, which is too wide for {precision}.")
 
-    is_proved = is_proved_by_the_tests(scenario, declaration) and not Settings.current().proves_soundness
+    is_proved = is_proved_by_the_tests(scenario, declaration) and not (
+        is_adapted or Settings.current().proves_soundness
+    )
     # What another model does is up to the installed transformers, so such a control is run every time.
     controls = {name: each for name, each in scenario.controls.items() if not is_proved or each.model != run.model}
     made = ((name, by_control(control, run, declaration, found)) for name, control in controls.items())

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,10 +16,11 @@ from ..api.declaration import FUNCTIONS, Declaration
 from ..api.results import TooCoarse
 from ..fixtures.observation import Observation
 from ..fixtures.runs import make_job, pristine_model
-from ..oracle.rounding import Rounding
+from ..oracle.rounding import JITTER, TF32_JITTER, Rounding
 from ..oracle.run import by_oracle
+from ..oracle.tf32 import Tf32
 
-DRAWS = 3  # In bf16, beside the run as autocast rounds it
+DRAWS = 3  # In bf16 or TF32, beside the run as it plainly rounds
 SHIFT = 4  # In root-mean-square errors of a log-prob
 MANY_TOKENS = 32
 
@@ -32,6 +34,7 @@ class Spread:
     # In fp64, with all that meets a threshold moved up, and down, as far as bf16 could move it
     shifted: Sequence[Observation] = ()
     has_signs: bool = False  # Adam makes a whole step of a gradient near zero, whose sign is up to bf16's rounding.
+    precision: str = "fp32"  # Or "tf32" or "bf16"
     updates: dict[tuple[int, int], dict[str, Tensor]] = field(default_factory=dict, repr=False)
 
     def update(self, observation: Observation, index: int) -> dict[str, Tensor]:
@@ -72,13 +75,24 @@ class Spread:
 
 def spread_of(run: Run, declaration: Declaration, found: Observation) -> Spread:
     options = declaration.applied_to(run).options
-    if options["bf16"] and routes_tokens(run):
-        raise TooCoarse("A mixture of experts is not checked in bf16, where rounding sends a token to another expert.")
-    exact, rounded = by_oracle(run, declaration, found), by_oracle(run, declaration, found, fp64=False)
-    if not options["bf16"]:
-        return Spread(exact, [rounded])
-    drawn = [by_oracle(run, declaration, found, Rounding(draw + 1), fp64=False) for draw in range(DRAWS)]
-    spread = Spread(exact, [rounded, *drawn], has_signs=options["optim"] != "sgd")
+    is_tf32 = declaration.precision == "tf32" or any(step.allows_tf32 for step in found.steps)
+    precision = "bf16" if options["bf16"] else "tf32" if is_tf32 else "fp32"
+    if precision != "fp32" and routes_tokens(run):
+        raise TooCoarse(
+            f"A mixture of experts is not checked in {precision}, where rounding sends a token to another expert."
+        )
+
+    def rounded(draw: int) -> Observation:
+        rounding = Rounding(draw, jitter=TF32_JITTER if precision == "tf32" else JITTER) if draw else None
+        with Tf32(truncates=bool(draw % 2)) if precision == "tf32" else nullcontext():
+            return by_oracle(run, declaration, found, rounding, fp64=False)
+
+    exact = by_oracle(run, declaration, found)
+    if precision == "fp32":
+        return Spread(exact, [rounded(0)])
+    spread = Spread(
+        exact, list(map(rounded, range(1 + DRAWS))), has_signs=options["optim"] != "sgd", precision=precision
+    )
     if meets_thresholds(run, declaration):
         shift = SHIFT * log_prob_error(spread)
         spread.shifted = [by_oracle(run, declaration, found, Rounding(shift=sign * shift)) for sign in (1, -1)]

@@ -27,9 +27,9 @@ from .spread import Spread, ValueOf, spread_of
 
 GAPS_ALLOWED = 4
 # A tensor's gap in bf16 is the mean of several, most from runs that are rounded a second time, which adds a sixth.
-GAPS_OF_A_TENSOR = {"fp32": GAPS_ALLOWED, "bf16": 3.4}
+GAPS_OF_A_TENSOR = {"fp32": GAPS_ALLOWED, "tf32": GAPS_ALLOWED, "bf16": 3.4}
 # Added to each bound, as a fraction of the value: one gap is a single draw, and may be near zero by luck.
-FLOORS = {"fp32": 32 * 2.0**-23, "bf16": 2.0**-7}
+FLOORS = {"fp32": 32 * 2.0**-23, "tf32": 2.0**-10, "bf16": 2.0**-7}
 # Rewards and advantages do not pass through the model, so bf16 is no excuse for them.
 HOST_STAGES = ("rewards", "advantages")
 OF_A_SAMPLE: dict[Stage, str] = {"advantages": "advantage", "log-probs": "log_probs"}
@@ -48,12 +48,12 @@ class Comparison:
 
     @cached_property
     def scale(self) -> Scale:
-        """In fp32 each tensor's own bound is tighter."""
+        """In fp32 and TF32 each tensor's own bound is tighter."""
         return Scale.of(self.spread, self.options) if self.precision == "bf16" else Scale([], self.options)
 
     @property
     def precision(self) -> str:
-        return "bf16" if self.options["bf16"] else "fp32"
+        return self.spread.precision
 
     def findings(self, found: Observation) -> list[Finding]:
         """In the order of cause and effect, so the first failure is nearest to the fault."""
@@ -130,7 +130,7 @@ class Comparison:
         return [name for name in self.metrics if not any(name in step.log for step in self.exact.steps)]
 
     def lost_in_rounding(self) -> list[str]:
-        """The metrics that bf16 would let pass in every step at half their size."""
+        """The metrics that bf16 or TF32 would let pass in every step at half their size."""
 
         def is_lost(name: str) -> bool:
             values = {index: abs(step.log[name]) for index, step in enumerate(self.exact.steps) if step.log.get(name)}
@@ -140,7 +140,7 @@ class Comparison:
                 for finding in self.logged("metrics", name, self.exact, index)
             )
 
-        return [name for name in self.metrics if self.precision == "bf16" and is_lost(name)]
+        return [name for name in self.metrics if self.precision != "fp32" and is_lost(name)]
 
     def logged(self, stage: Stage, name: str, found: Observation, index: int) -> Iterator[Finding]:
         exact, value = self.exact.steps[index].log.get(name), found.steps[index].log.get(name)
@@ -152,7 +152,7 @@ class Comparison:
         moves = [abs(each.steps[index].log.get(name, exact) - exact) for each in self.spread.shifted]
         flips = sum(filter(math.isfinite, moves))
         # A loss is a sum of terms of about 1 that may cancel, so its size says little about its rounding.
-        floor = self.floor(stage) * (self.spread.coherence(index) if self.precision == "bf16" else 1)
+        floor = self.floor(stage) * (self.spread.coherence(index) if self.precision != "fp32" else 1)
         bound = GAPS_ALLOWED * gap + flips + floor * max(abs(exact), 1)
         yield Finding(stage, abs(value - exact), bound, f"{name} is {value:.7g}, and should be {exact:.7g}.")
 

@@ -25,6 +25,11 @@ from .plugin import scenario_id
 ITEMS = Path(__file__).with_name("items.py")
 # A subject that hangs or dies this often with no other result between is not tried further.
 DEATHS_IN_A_ROW = 3
+FOR_A_DEVICE = {
+    # A worker that loaded TorchNeuron could open a core, and would keep it. Each run has processes of its own.
+    "neuron": {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+    "cuda": {"TRITON_F32_DEFAULT": "ieee"},  # Triton would round fp32 to TF32 where the suite cannot see it.
+}
 COLLECTION_OUTPUT = re.compile(r"::test_it\[|tests? collected in")
 
 
@@ -127,7 +132,7 @@ def run(settings: Settings, expression: str | None, full: bool, workers: int, co
     ):
         collector.scratch, collector.time_limit = Path(scratch), settings.time_limit
         # The models are tiny, so more threads in a worker would only fight the other workers.
-        variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+        variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", **FOR_A_DEVICE.get(settings.device, {})}
         # Even one worker is a separate process, so that a subject which hangs or crashes cannot end the check.
         in_workers = [
             "-n",

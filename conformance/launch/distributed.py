@@ -14,8 +14,8 @@ from scenarios.kinds import Run
 
 from ..api.capabilities import Capabilities
 from ..api.job import Job
-from ..api.results import Mismatch, ScenarioError
-from ..api.settings import Environment
+from ..api.results import Mismatch, NotChecked, ScenarioError
+from ..api.settings import Environment, Settings
 from ..fixtures.folders import new_folder
 from ..fixtures.observation import Observation
 from ..fixtures.runs import observe
@@ -52,6 +52,7 @@ class Launcher:
             found = self.observe_ranks(run)
         else:
             found = observe(adapter, run, partial(leave_out_options, self.subject))
+        require_device(found)
         return with_reading(found, declaration, run)
 
     def observe_ranks(self, run: Run) -> Observation:
@@ -68,6 +69,14 @@ class Launcher:
             raise ScenarioError("Other processes can load a subject only by its name, and none was given.")
         environments = [{**each, **(extra or {})} for each in environments_for(run, self.subject.capabilities)]
         return run_in_processes(function, (self.subject.name, run, *arguments), environments)
+
+
+def require_device(found: Observation) -> None:
+    """Or a subject that has stayed on the CPU would be reported as right on an accelerator."""
+    wanted, used = Settings.current().device_type, {kind for step in found.steps for kind in step.devices}
+    if wanted != "cpu" and wanted not in used:
+        message = f"The weights that the subject reported were on {' and '.join(used)}, and not on {wanted}."
+        raise NotChecked(message, "train on job.device, and report the weights as they are there")
 
 
 def environments_for(run: Run, capabilities: Capabilities) -> list[Environment]:
@@ -121,9 +130,10 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
         count_all_gathers(job, gathered.append)
 
     subject = load_subject(subject_name)
-    with ThirtyTwoBits() if run.as_neuron else nullcontext():
+    on_xla = Capabilities.of(subject).on_xla
+    with ThirtyTwoBits() if run.as_neuron and on_xla else nullcontext():
         found = replace(observe(subject, run, prepare), gathered_bytes=gathered)
-    if Capabilities.of(subject).on_xla:
+    if on_xla:
         found.compile_seconds = compile_seconds()
         if run.as_neuron and is_functionalized(torch.zeros(1).to("xla")):
             raise ScenarioError("Functionalization could not be turned off.")

@@ -1,4 +1,4 @@
-"""Other ways in which bf16 could have rounded the oracle's run."""
+"""Other ways in which bf16 or TF32 could have rounded the oracle's run."""
 
 import zlib
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import Tensor
 
 # Of a weight. Noise that is uniform within this is as large as the error of rounding to bf16.
 JITTER = 0.72 * 2.0**-8
+TF32_JITTER = JITTER / 8
 SAME = 1e-9  # Two log-probs in fp64 that are this close came from the same weights.
 
 
@@ -17,6 +18,7 @@ SAME = 1e-9  # Two log-probs in fp64 that are this close came from the same weig
 class Rounding:
     draw: int = 0  # Each but 0 jitters the weights in its own way, so that every later rounding falls differently.
     shift: float = 0.0  # In a token's log-prob. All that meets a threshold is moved as that much error would move it.
+    jitter: float = JITTER
 
 
 def rounded_as(rounding: Rounding, trainer_class: type) -> type:
@@ -27,7 +29,7 @@ def rounded_as(rounding: Rounding, trainer_class: type) -> type:
             factors = {}
             for name, weight in self.model.named_parameters():
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{rounding.draw} {name}".encode()))
-                factors[name] = 1 + JITTER * (2 * torch.rand(weight.shape, generator=generator) - 1)
+                factors[name] = 1 + rounding.jitter * (2 * torch.rand(weight.shape, generator=generator) - 1)
             return factors
 
         def log_probs(self, prompt_ids: Any, completion_ids: Any, weights: Any = None, *args: Any, **kw: Any) -> Any:

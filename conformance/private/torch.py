@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # The attributes under which the two wrappers below keep the wrapped module, and so add to each parameter's name
 WRAPPER_ATTRIBUTES = ("_checkpoint_wrapped_module", "_orig_mod")

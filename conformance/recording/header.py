@@ -11,6 +11,7 @@ from grpo_runtime.options import CONVENTION_RULES
 from grpo_runtime.pretrained import base_of
 
 from ..api.declaration import FUNCTIONS, merged
+from ..api.tensors import allows_tf32
 from ..api.versions import installed_versions
 from ..private.transformers import attention_of, revision_of
 from ..subjects.declarations import check_entries
@@ -39,7 +40,7 @@ def header_of(view: TrainerView, steps: list[int]) -> Header:
     """Without the hashes of the frozen weights."""
     trainer, declared = view.trainer, declaration_of(view)
     weights, dataset = view.weights(), trainer.train_dataset
-    is_tf32 = torch.backends.cuda.matmul.allow_tf32 and any(weight.is_cuda for weight in weights.values())
+    is_tf32 = allows_tf32() and any(weight.is_cuda for weight in weights.values())
     return Header(
         trainer=f"{type(trainer).__module__}.{type(trainer).__qualname__}",
         versions=installed_versions(),

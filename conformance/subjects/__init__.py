@@ -11,11 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .. import stand_in
 from ..api.declaration import FUNCTIONS
 from ..api.importing import import_file
 from ..api.job import Subject
 from ..api.results import CannotRun, Crash
-from ..api.settings import Settings
+from ..api.settings import STAND_IN, Settings
 from ..api.versions import TITLES, installed_version
 from ..trainium.machine import find_devices
 from .peers.finding import PEERS, peer_among, peer_in_source, subject_class
@@ -34,10 +35,9 @@ NOT_APPLICABLE = {
     "eager": ["graphs/*", "trainium/*"],
     "compile": ["trainium/*"],
     "xla": [],
-    # There the compiler itself sees every graph. It tells no working memory, and the others take 3 or 4 cores.
+    # There the compiler itself sees every graph. It tells no working memory.
     "trainium": [
-        *("trainium/rules*", "trainium/ahead-of-time*", "sharding/fsdp-*", "sharding/2d-lora", "sharding/zero1"),
-        *("sharding/resume", "graphs/sharded", "offload/bytes"),
+        *("trainium/rules*", "trainium/ahead-of-time*", "offload/bytes"),
     ],
 }
 
@@ -46,8 +46,10 @@ NOT_APPLICABLE = {
 def load_subject(name: str) -> Subject:
     if name not in BUILT_IN and ":" not in name:
         raise CannotRun(f"There is no subject {name!r}. Give {', '.join(BUILT_IN)}, file.py:Name or module:Name.")
-    if name in BUILT_IN:
-        # None of these runs on a GPU. torch would still open one that it sees, in every worker, and fail if it is full.
+    if (device := Settings.current().device) != "cpu":
+        prepare_accelerator(name, device)
+    elif name in BUILT_IN:
+        # torch would open a GPU that it sees, in every worker, and fail if it is full.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif "PJRT_DEVICE" in os.environ and "USE_TORCH_XLA" not in os.environ:  # It may be set for other work.
         os.environ["USE_TORCH_XLA"] = "1" if may_be_on_xla(name) else "0"
@@ -73,6 +75,15 @@ def load_subject(name: str) -> Subject:
         raise
     except (Exception, SystemExit) as error:
         raise CannotRun(f"The subject {name!r} could not be loaded: {Crash.of(error)}") from error
+
+
+def prepare_accelerator(name: str, device: str) -> None:
+    if name in (*ON_XLA, "trainium"):
+        raise CannotRun(f"--device is not for {name}, which runs on torch-xla. Give eager, compile, reference or trl.")
+    os.environ["USE_TORCH_XLA"] = "0"
+    if device == STAND_IN:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        stand_in.install()
 
 
 def compile_quickly() -> None:

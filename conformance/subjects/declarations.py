@@ -43,7 +43,7 @@ ENTRY_RULES: dict[str, Any] = {
     "advantage_clamp": CONVENTION_RULES["kl_clamp"],
     "model_config": dict[str, Any],
     "defaults": dict[str, Any] | None,
-    "precision": Literal["any", "bf16"],
+    "precision": Literal["any", "tf32", "bf16"],
     "options": dict[str, Any],
     "takes": Annotated[list[str] | set[str] | dict[str, Any], Field(description="a list of the names of options")],
     "fixed": dict[str, Any],

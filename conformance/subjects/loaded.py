@@ -7,10 +7,12 @@ from typing import Any
 
 from scenarios.kinds import Run
 
+from .. import stand_in
 from ..api.capabilities import Capabilities
 from ..api.declaration import Declaration
 from ..api.job import Subject
 from ..api.known_failures import Known
+from ..api.settings import Settings
 from .declarations import declaration_of
 from .functions import FunctionsSubject
 
@@ -33,11 +35,16 @@ class LoadedSubject:
 
     def described(self) -> dict[str, Any]:
         """For the head of a report."""
+        capabilities, settings = self.capabilities, Settings.current()
+        accelerator = "a stand-in for neuron" if capabilities.on_stand_in else settings.device
+        device = capabilities.device + ", lazily" * settings.lazy
+        if settings.device != "cpu":
+            device = f"{device} on {accelerator}" if capabilities.is_compiled else accelerator
         return {
-            "device": self.capabilities.device,
+            "device": device,
             "path": inspect.getfile(getattr(self.adapter, "trainer_class", type(self.adapter))),
             "level": "functions" if isinstance(self.adapter, FunctionsSubject) else "trainer",
             "declared": self.declaration.described(),
-            "replaced": dict(self.capabilities.replaced),
-            "caveat": self.capabilities.caveat,
+            "replaced": dict(capabilities.replaced),
+            "caveat": f"{capabilities.caveat} {stand_in.CAVEAT * capabilities.on_stand_in}".strip(),
         }

@@ -25,10 +25,9 @@ from .reference import STRICT
 class Shard:
     """A rank's plain tensor under manual sharding, with what the suite uses of a DTensor."""
 
-    device = torch.device("cpu")
-
     def __init__(self, placement: ManualPlacement, weight: Tensor, shard: Tensor) -> None:
         self.requires_grad, self.nbytes = weight.requires_grad, shard.nbytes
+        self.device = torch.device("cpu") if shard.device.type == "xla" else shard.device  # It has no SPMD shards.
         self.numel, self.full_tensor = placement.full_shape(weight).numel, partial(placement.full_tensor, weight, shard)
 
 
@@ -54,7 +53,7 @@ class StaticReporter(Reporter):
 
 
 class NeuronSubject:
-    has_our_client = True
+    has_our_client = static_shapes = True
 
     def __init__(self, backend: str, trainer_class: Any = None) -> None:
         classes = [trainer_class] if trainer_class else [neuron_impl.NeuronGRPOTrainer, neuron_impl.NeuronRLOOTrainer]
@@ -82,6 +81,7 @@ class NeuronSubject:
         options, trainer_class = STRICT | job.options | job.tuning | QUIET, self.trainer_classes[job.algorithm]
         # A recorded run may never reach its largest bucket, which would be compiled for nothing.
         options |= {"compiler": self.compiler, "try_largest_first": job.sampler is None}
+        options |= {"use_cpu": self.backend != "xla" and job.device == "cpu", "xla_replay": not Settings.current().lazy}
         options.setdefault("bf16", False)
         if job.skips_self_checks:
             options |= {"verify_model": False, "try_largest_first": False}
@@ -91,7 +91,7 @@ class NeuronSubject:
             job.model_path if job.by_name else job.load_model(),
             job.reward_funcs,
             config_class_of(trainer_class, trainer_class.config_base)(
-                output_dir=job.output_dir, backend=self.backend, use_cpu=self.backend != "xla", **options
+                output_dir=job.output_dir, backend=self.backend, **options
             ),
             job.rows,
             processing_class=None if job.by_name else job.load_tokenizer(),

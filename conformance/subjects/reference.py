@@ -89,7 +89,7 @@ class ReferenceSubject:
             raise Unsupported(f"{config_class.__name__} has no option {', '.join(lacking)}.")
         options = job.options if self.is_core else {"output_dir": job.output_dir} | STRICT | job.options
         try:
-            config = config_class(use_cpu=True, **options)
+            config = config_class(use_cpu=job.device == "cpu", **options)
         except ValueError as refusal:
             raise Unsupported(str(refusal)) from refusal
         source = optional_arguments(job) | ({} if job.rollout_func else {"sampler": job.sampler})

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..api.settings import Environment
+from .torch_neuron import COMPILE_ONLY
 
 CASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
@@ -23,7 +24,8 @@ def exact_arithmetic(environment: Mapping[str, str]) -> dict[str, str | None]:
         if not word.startswith("--auto-cast") and before not in ("--auto-cast", "--auto-cast-type")
     ]
     cache = environment.get("NEURON_COMPILE_CACHE_URL", "/var/tmp/neuron-compile-cache")
-    return dict.fromkeys((*CASTS, "NEURON_EXTRACT_GRAPHS_ONLY", "NEURON_RT_NUM_CORES")) | {
+    return dict.fromkeys((*CASTS, "NEURON_EXTRACT_GRAPHS_ONLY", COMPILE_ONLY, "NEURON_RT_NUM_CORES")) | {
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
         "PJRT_DEVICE": "NEURON",
         "NEURON_CC_FLAGS": " ".join([*kept, "--auto-cast=none"]),
         "NEURON_RT_STOCHASTIC_ROUNDING_EN": "0",
@@ -52,7 +54,7 @@ def leased(count: int, total: int, locks: Path) -> Iterator[range]:
 
 @contextmanager
 def on_leased_cores(count: int, total: int, locks: Path) -> Iterator[Environment]:
-    """As under torchrun, each process is shown all the run's cores, and torch-xla takes that of its local rank."""
+    """As under torchrun, each process is shown all the run's cores, and takes that of its local rank."""
     with leased(count, total, locks) as cores:
         variables = exact_arithmetic(os.environ) | {"NEURON_RT_VISIBLE_CORES": ",".join(map(str, cores))}
         if count > 1:

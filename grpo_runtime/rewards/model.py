@@ -16,8 +16,8 @@ class RewardModel:
     """The first logit for the prompt and its completion.
 
     Each text is scored alone. A classifier finds its last token by its own pad id, which may be missing, be its EOS or
-    differ from the tokenizer's, and some read padding whatever the mask says. It runs on the accelerator, unless that is
-    Neuron, which would compile it for each length.
+    differ from the tokenizer's, and some read padding whatever the mask says. It runs on the accelerator, unless that
+    is Neuron, which would compile it for each length.
     """
 
     def __init__(self, model: Any, tokenizer: Any, config: Options) -> None:

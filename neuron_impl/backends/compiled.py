@@ -27,6 +27,7 @@ from ..torch_private import (
 from .base import NotStaticError, Program, T, repeated
 from .capture import replayed
 from .eager import EagerBackend
+from .inductor import check_cpp_compiler, safe_vectors
 from .traced import Signature, Tracing
 
 MAX_SHARED_GRAPHS = 64  # A run has about a dozen.
@@ -40,12 +41,9 @@ class CompileBackend(Tracing, EagerBackend):
         EagerBackend.__init__(self, use_cpu)
         # Inductor, the default, has no code for that device.
         self.compiler = compiler = "neuron" if (compiler, self.hardware) == ("inductor", "NEURON") else compiler
-        check_compiler(compiler)
+        check_compiler(compiler, on_cpu=self.hardware == "CPU")
         self.compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
         if (compiler, self.hardware) == ("inductor", "CPU"):
-            from .inductor import check_cpp_compiler, safe_vectors
-
-            check_cpp_compiler()
             self.compiling = safe_vectors
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
@@ -58,10 +56,12 @@ class CompileBackend(Tracing, EagerBackend):
         traced(function)
 
 
-def check_compiler(name: str) -> None:
+def check_compiler(name: str, on_cpu: bool) -> None:
     if not is_known_compiler(name):
         known = ", ".join(["aot_eager", *torch.compiler.list_backends()])
         raise ValueError(f"compiler={name!r} is not known to torch.compile. It has {known}.")
+    if name == "inductor" and on_cpu:
+        check_cpp_compiler()
 
 
 class CompiledProgram:

@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..torch_private import TorchDispatchMode, is_conversion, view_base, write_count
 
 SMALLEST_BYTES = 1024  # A copy of less costs more than it frees.
+HAVE_PINNED_MEMORY = ("cuda", "xpu")
 
 
 class HostCopy:
@@ -21,15 +22,16 @@ class HostCopy:
     def __init__(self, tensor: Tensor) -> None:
         self.device = tensor.device
         on_device = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        # Into pinned memory, where the device has that, and on the stream that computes, which orders each copy
-        # before the memory is used again
-        self.bytes = on_device.to("cpu", non_blocking=True, copy=True)
+        self.is_pinned = self.device.type in HAVE_PINNED_MEMORY
+        self.bytes = torch.empty(len(on_device), dtype=torch.uint8, pin_memory=self.is_pinned)
+        # On the stream that computes, which orders each copy before the memory is used again. Also from a CPU.
+        self.bytes.copy_(on_device, non_blocking=self.is_pinned)
         self.returned: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def storage(self) -> torch.UntypedStorage:
         storage = self.returned()
         if storage is None:
-            storage = self.bytes.to(self.device, non_blocking=True, copy=True).untyped_storage()
+            storage = self.bytes.to(self.device, non_blocking=self.is_pinned, copy=True).untyped_storage()
             self.returned = weakref.ref(storage)
         return storage
 

@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..torch_private import convert_tensors, unshare_forward_hooks
 from .collectives import Collectives
-from .layout import Casts, Placement
+from .layout import Casts, Placement, move
 from .tp_plan import BY_HEAD, tensor_plan
 
 STYLES: dict[str, Callable[[], Any]] = {
@@ -37,12 +37,14 @@ class DTensorPlacement(Placement):
         self.mesh = init_device_mesh(self.backend.device.type, shape, mesh_dim_names=("data", "tensor"))
         self.collectives = Collectives(self.backend, self.mesh["data"].get_group())
         self.by_head = self.apply_tensor_parallel(model)
+        # Last, so that a rank reads and converts only its shard of each weight
         if topology.fsdp:
             self.apply_fsdp(model)
-        # Last, so that a rank reads and converts only its shard of each weight
-        dtypes = {weight: casts[name] for name, weight in model.named_parameters() if name in casts}
-        convert_tensors(model, lambda tensor: tensor.to(self.backend.device, dtypes.get(tensor, tensor.dtype)))
-        if not topology.fsdp:  # A shard that is still a view would keep the full tensor alive.
+            dtypes = {weight: casts[name] for name, weight in model.named_parameters() if name in casts}
+            convert_tensors(model, lambda tensor: tensor.to(dtypes.get(tensor, tensor.dtype)))
+        else:
+            super().distribute(model, casts)
+            # A shard that is still a view would keep the full tensor alive.
             convert_tensors(model, lambda tensor: tensor.clone() if isinstance(tensor, DTensor) else tensor)
         self.fsdp_modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
 
@@ -58,14 +60,20 @@ class DTensorPlacement(Placement):
 
     def apply_fsdp(self, model: Any) -> None:
         for layer in [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)][::-1]:
+            self.move_to_device(layer)
             fully_shard(layer, mesh=self.mesh["data"])
         # The policy's head is a view of the model that shares its hooks, and must not run FSDP's hooks a second time.
         unshare_forward_hooks(model)
+        self.move_to_device(model)
         # The embeddings and the head are in one group, as they may be tied. Left gathered, it would go stale.
         fully_shard(model, mesh=self.mesh["data"], reshard_after_forward=True)
         model.call_gathered = lambda function: function()
         register_fsdp_forward_method(model, "call_gathered")
         model.generate = partial(self.generate, model.generate)
+
+    def move_to_device(self, module: torch.nn.Module) -> None:
+        """FSDP2 would do it by assigning `.data`, which PyTorch refuses between the CPU and a device such as neuron."""
+        move(module, lambda _, tensor: self.backend.upload(tensor))
 
     def generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """PEFT's goes round FSDP's root, and a rank that stopped early would leave the others waiting."""

@@ -152,7 +152,7 @@ def kept_value(weight: Tensor) -> Tensor:
 
 
 def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor], always: bool = False) -> None:
-    """As `model.to(...)`, which between the CPU and XLA would untie the embeddings from the head."""
+    """As `model.to(...)`, which between the CPU and XLA or neuron would untie the embeddings from the head."""
     done: dict[Tensor, Any] = {}
     for path, module in model.named_modules():
         stores = parameters_of(module), buffers_of(module)

@@ -25,6 +25,7 @@ from grpo_runtime.devices import device_type, join_processes, open_device
 from grpo_runtime.launch import check_heads, gather_objects, wants_fsdp
 from grpo_runtime.watchdog import Watchdog
 
+from ..model import to_device
 from .config import RunConfig
 from .param_names import NameOf
 
@@ -57,18 +58,18 @@ class Ranks:
     def distribute(self, model: PreTrainedModel, name_of: NameOf) -> None:
         if self.is_single_process:
             if model.device.type == "cpu":
-                model.to(self.device)
+                to_device(model, self.device)
             return
         for weight in model.parameters():  # Each rank may have drawn another adapter.
             dist.broadcast(first := weight.detach().to(self.device), 0)
             weight.detach().copy_(first)
         if self.config.tensor_parallel_size > 1:
             self.apply_tensor_parallel(model, name_of)
+        for layer in [each for each in model.modules() if self.fsdp and isinstance(each, GradientCheckpointingLayer)]:
+            fully_shard(layer.to(self.device), mesh=self.mesh["data"])
+        to_device(model, self.device)
         if self.fsdp:
-            for layer in [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]:
-                fully_shard(layer, mesh=self.mesh["data"])
             fully_shard(model, mesh=self.mesh["data"], reshard_after_forward=True)  # With both tied embeddings
-        model.to(self.device)
 
     def apply_tensor_parallel(self, model: PreTrainedModel, name_of: NameOf) -> None:
         """By the model's plan. Of a LoRA layer, the matrix on the split side is split too (arXiv:2311.03285)."""

@@ -67,7 +67,7 @@ def test_one_run_tells_a_plain_script_all_that_it_must_declare():
     script, adapter = Path(shutil.copy(Path(__file__).parents[1] / "plain_script.py", ".")), Path("mine.py")
     main(["--new-adapter", "mine.py"])
     source = adapter.read_text().replace('"temperature",\n', '"temperature", "num_iterations",\n', 1)
-    adapter.write_text(re.sub(r"        stand_in\(.*", lambda _: CALL, source, flags=re.DOTALL))
+    adapter.write_text(re.sub(r"        plain_grpo\(.*", lambda _: CALL, source, flags=re.DOTALL))
 
     first, results = check("mine.py:Adapter", "-k", SOME)
     entries = proposed_entries(results)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ...api.results import CannotRun
+from ...api.settings import Settings
 from ...api.versions import DISTRIBUTIONS, TITLES
 
 PEERS = ("verl", "swift", "openrlhf", "unsloth", "tunix")
-# No GPU is opened, nothing is fetched, and no usage is reported.
-ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "USE_TORCH_XLA": "0", "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+ONLY_ON_A_CPU = ("verl", "openrlhf", "tunix")  # Their shims replace the trainer's own handling of devices.
+# Nothing is fetched, and no usage is reported.
+ENVIRONMENT = {"USE_TORCH_XLA": "0", "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 ENVIRONMENT |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
 
 
@@ -25,6 +27,10 @@ def subject_class(peer: str) -> Any:
             f"{TITLES[peer]} is not installed here. Install grpo-conformance in the environment that has "
             f"{DISTRIBUTIONS[peer]}, or run `nox -s 'conformance-peers({peer})'` in a clone."
         )
+    if Settings.current().device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif peer in ONLY_ON_A_CPU:
+        raise CannotRun(f"The suite can drive {TITLES[peer]} only on a CPU. Leave out --device.")
     os.environ.update(ENVIRONMENT)
     return import_module(f".{peer}.trainer", __package__).Subject
 

@@ -13,6 +13,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from ...api.settings import Settings
+
+# For a list of what is replaced
+NO_GPU = {"the GPU": "the CPU"} if Settings.current().device == "cpu" else {}
+
 
 class Blank(ModuleType):
     """Any name can be imported from it, as a class that only keeps its keyword arguments."""

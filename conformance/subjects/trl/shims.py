@@ -16,28 +16,36 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from ...api.job import Job
+from ...api.settings import Settings
 from ...fixtures.vllm.receiver import Receiver
 from ...fixtures.vllm.traffic import COMPLETIONS
 from ...private.hooks import before
 
-REPLACED = {
-    "NCCL": "gloo between ranks, and a strict receiver between the trainer and vLLM",
-    "accelerate's refusal of FSDP2 on a CPU": "its path for a GPU",
-}
 # As `accelerate launch` sets them
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
 FSDP2 |= {"FSDP_RESHARD_AFTER_FORWARD": "true", "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT"}
 
 
-def use_fsdp2(stack: ExitStack, devices: int) -> None:
+def replaced() -> dict[str, str]:
+    if Settings.current().device != "cpu":
+        return {"NCCL between the trainer and vLLM": "a strict receiver"}
+    return {
+        "NCCL": "gloo between ranks, and a strict receiver between the trainer and vLLM",
+        "accelerate's refusal of FSDP2 on a CPU": "its path for a GPU",
+    }
+
+
+def use_fsdp2(stack: ExitStack, job: Job) -> None:
     def as_on_gpus(*_: Any, fsdp_plugin: Any = None, **__: Any) -> None:
         if fsdp_plugin:
             PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
 
     def on_the_cpu(fully_shard: Any, module: Any, **options: Any) -> Any:
-        return fully_shard(module, **options | {"mesh": init_device_mesh("cpu", (devices,))})
+        return fully_shard(module, **options | {"mesh": init_device_mesh("cpu", (job.devices,))})
 
     stack.enter_context(patch.dict(os.environ, FSDP2))
+    if job.device != "cpu":
+        return
     before(stack, AcceleratorState, "__init__", as_on_gpus)
     sharding = partial(on_the_cpu, torch.distributed.fsdp.fully_shard)
     stack.enter_context(patch.object(torch.distributed.fsdp, "fully_shard", sharding))

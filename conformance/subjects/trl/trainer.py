@@ -40,7 +40,7 @@ EVERY_RELEASE = ("resume", "streaming", "saving", "sharding", "vllm")
 
 
 class TrlSubject:
-    family, replaced, guards_server = "trl", shims.REPLACED, False
+    family, replaced, guards_server = "trl", shims.replaced(), False
     use_cpu, reporter_class = True, TrlReporter
 
     def __init__(self, trainer_class: Any = None) -> None:
@@ -102,10 +102,10 @@ class TrlSubject:
         config_class = self.config_class(job.algorithm)
         options = translated(job, config_class) | QUIET
         with ExitStack() as stack:
-            if job.devices > 1:
+            if job.devices > 1 and job.device == "cpu":
                 options["ddp_backend"] = "gloo"
             if options.pop("fsdp", None):
-                shims.use_fsdp2(stack, job.devices)
+                shims.use_fsdp2(stack, job)
             if options.get("use_vllm"):
                 options["vllm_mode"] = "server"
                 shims.sync_without_nccl(stack, job)
@@ -116,7 +116,7 @@ class TrlSubject:
             trainer = self.trainer_classes[job.algorithm](
                 model=job.model_path if job.by_name else self.load_model(job),
                 reward_funcs=list(job.reward_funcs),  # It replaces a folder with its model.
-                args=config_class(output_dir=job.output_dir, use_cpu=self.use_cpu, **options),
+                args=config_class(output_dir=job.output_dir, use_cpu=self.use_cpu and job.device == "cpu", **options),
                 train_dataset=Dataset.from_list(job.rows) if isinstance(job.rows, list) else job.rows,
                 processing_class=None if job.by_name else job.load_tokenizer(),
                 **optional_arguments(job),

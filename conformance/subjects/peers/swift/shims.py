@@ -9,11 +9,11 @@ from transformers import LogitsProcessorList
 
 from ....api.script import up_to_stop
 from ....private.hooks import Hook, after, around
-from ..stand_ins import hide
+from ..stand_ins import NO_GPU, hide
 
 REPLACED = {
     "vLLM": "its own engine on transformers, which is its default",
-    "the GPU": "the CPU",
+    **NO_GPU,
     "that engine's loss of a sampled pad token": "the tokens as drawn, unless they are recorded ones",
     "its templates for each family of models": "three that the suite wrote in its format",
 }
@@ -26,7 +26,7 @@ def force_tokens(stack: ExitStack, model: Any, sampler: Any) -> None:
 
     def generate(method: Hook, /, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
         prompts = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
-        recorded_BT = torch.tensor(sampler(prompts))
+        recorded_BT = input_ids.new_tensor(sampler(prompts))
 
         def force(ids_BL: Tensor, scores_BV: Tensor) -> Tensor:
             next_B1 = recorded_BT[:, ids_BL.shape[1] - input_ids.shape[1], None]

@@ -124,8 +124,8 @@ def inputs_of(job: Job) -> dict[str, Any]:
         "ref_adapters": adapters if job.options.get("beta") else [],
         "reward_funcs": [in_its_form(job, each) for each in job.reward_funcs],
         "attn_impl": None if job.default_attention else "eager",
-        **{"use_cpu": True, "torch_dtype": "float32", "dataloader_num_workers": 0},
-        "ddp_backend": "gloo" if job.devices > 1 else None,
+        **{"use_cpu": job.device == "cpu", "torch_dtype": "float32", "dataloader_num_workers": 0},
+        "ddp_backend": "gloo" if job.devices > 1 and job.device == "cpu" else None,
         "check_model": False,  # It would ask ModelScope.
         **{"output_dir": job.output_dir, "add_version": False},
         "resume_from_checkpoint": get_last_checkpoint(job.output_dir) if job.resume else None,
