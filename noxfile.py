@@ -5,6 +5,7 @@ There are three tiers: `nox -s quick` for the inner loop, `.ci/run` for each com
 
 import os
 import platform
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -17,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from conformance.api.results import CannotRun
 from conformance.trainium import machine
+from proofs.gpu import has_gpu
 from proofs.vllm_builds import install_vllm
 from proofs.vllm_server import Server
 
@@ -48,6 +50,14 @@ GMPO_LOSS = (
     *("objective/two-rollouts-in-a-step", "truncated", "masks/tool-tokens", "masks/overflow"),
 )
 GMPO = ("examples/gmpo.py:GMPO", "--known", "trl")
+# The checks of `conformance-gpu`, by the names of their reports
+ON_A_GPU = {
+    "eager": ["eager"],
+    "bf16": ["eager", "--bf16", "-k", "objective/lora-kl or logprobs/"],
+    "compile": ["compile", "-k", "objective/one-step or sampling/temperature"],
+    "reference": ["reference", "-k", " or ".join(CORE_SCENARIOS)],
+    "trl": ["trl", "--known=trl", "-k", "objective/ or logprobs/"],
+}
 
 
 def find_libpython(session: nox.Session) -> None:
@@ -113,6 +123,18 @@ def check(session: nox.Session, subject: str, *options: str, name: str, statuses
     run(session, "grpo-check", *arguments, env=environment, success_codes=statuses)
 
 
+def run_all(session: nox.Session, commands: list[list[str]]) -> None:
+    """Whichever fails, as the hardware may be there only once."""
+    failed = []
+    for command in commands:
+        try:
+            run(session, *command, external=True)
+        except nox.command.CommandFailed:
+            failed.append(shlex.join(command))
+    if failed:
+        session.error(f"These failed: {'; '.join(failed)}")
+
+
 def run_linters(session: nox.Session) -> None:
     run(session, "ruff", "check", ".")
     run(session, "ruff", "format", "--check", ".")
@@ -153,6 +175,7 @@ def evidence(session: nox.Session) -> None:
         session.notify(f"conformance-trl({release})", [])
     for peer in PEERS:
         session.notify(f"conformance-peers({peer})", [])
+    session.notify("conformance-stand-in", ["--full"])
     for name in ("conformance-gmpo", "conformance-verl", "explore", "vllm-crash", "mutation", "fault-matrix"):
         session.notify(name, [])
 
@@ -181,20 +204,65 @@ def explore(session: nox.Session) -> None:
 
 @nox.session(name="conformance-trainium", venv_backend="none")
 def conformance_trainium(session: nox.Session) -> None:
-    """Run the whole catalogue on Neuron cores, with the machine's SDK or else the last that trains on XLA."""
+    """Run the whole catalogue on Neuron cores, with the machine's SDK: TorchNeuron, or the XLA stack."""
     try:
-        machine.find_devices()
-        installation = machine.find_installation()
+        installation = machine.find_installation(wants_native=machine.find_devices().suit_torch_neuron)
     except CannotRun as error:
         session.error(str(error).removesuffix("."))
-    folder = session.cache_dir.resolve() / "trainium"
+    folder = session.cache_dir.resolve() / ("torch-neuron" if installation.is_native else "trainium")
     for command in machine.setup_commands(installation, folder):
         session.run(*command, external=True)
     # The compiler is a program beside the SDK's Python.
     path = os.pathsep.join([str(folder / "bin"), str(Path(installation.python).parent), os.environ["PATH"]])
-    command = [str(folder / "bin" / "grpo-check"), "trainium", "--full", *reports("trainium"), *session.posargs]
     libraries = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), installation.libraries_folder]))
-    session.run(*command, env={"PATH": path, "LD_LIBRARY_PATH": libraries}, external=True)
+    session.env.update(PATH=path, LD_LIBRARY_PATH=libraries)
+    checks = {"trainium": ["trainium"]}
+    if installation.is_native:
+        checks["trainium-eager"] = ["eager", "--device=neuron"]
+    run_all(
+        session, [["grpo-check", *each, "--full", *reports(name), *session.posargs] for name, each in checks.items()]
+    )
+
+
+@nox.session(name="conformance-stand-in", venv_backend="none")
+def conformance_stand_in(session: nox.Session) -> None:
+    """Test the stand-in for TorchNeuron's device, and check the static-shape trainer on it, eager and compiled.
+
+    With `eager` or `compile` as the first argument, only that is checked. The tests go with `eager`.
+    """
+    use_shared_environment(session, "neuron")
+    subjects = [session.posargs.pop(0)] if session.posargs[:1] in (["eager"], ["compile"]) else ["eager", "compile"]
+    if "eager" in subjects:
+        run(session, "pytest", "tests/stand_in", *["--evidence"] * ("--full" in session.posargs))
+    for subject in subjects:
+        check(session, subject, "--device=stand-in", name=f"stand-in-{subject}")
+
+
+@nox.session(name="conformance-gpu", venv_backend="none")
+def conformance_gpu(session: nox.Session) -> None:
+    """Check the trainers on a GPU with the kernels that they use there, and time a step beside TRL's."""
+    if not has_gpu():
+        session.error(
+            "There is no GPU here: nvidia-smi lists none, or CUDA_VISIBLE_DEVICES hides them. "
+            "`nox -s conformance-stand-in` checks the placement of tensors without one"
+        )
+    use_shared_environment(session, "neuron")
+    checks = [
+        ["grpo-check", *each, "--device=cuda", *reports(f"gpu-{name}"), *session.posargs]
+        for name, each in ON_A_GPU.items()
+    ]
+    benchmark = [
+        "python",
+        "-m",
+        "benchmarks.speed",
+        "--sides",
+        "trl",
+        "eager",
+        "--bf16",
+        "--json=reports/gpu-bench.json",
+    ]
+    benchmark += ["--works", "long-prompts", "uneven", "long-completions"]
+    run_all(session, checks if session.posargs else [*checks, benchmark])
 
 
 @nox.session
@@ -214,7 +282,7 @@ def wheel(session: nox.Session) -> None:
 @nox.session(venv_backend="none")
 def bench(session: nox.Session) -> None:
     """Time TRL, the reference and each back end on the same work, and vLLM's sampling."""
-    use_shared_environment(session, "neuron" if shutil.which("nvidia-smi") else "xla")
+    use_shared_environment(session, "neuron" if has_gpu() else "xla")
     wants_vllm = "vllm" in session.posargs or "--sides" not in session.posargs
     vllm = ["--vllm", vllm_python(session)] if wants_vllm else []
     run(session, "python", "-m", "benchmarks.speed", *vllm, *session.posargs)
@@ -246,9 +314,14 @@ def conformance_vllm(session: nox.Session) -> None:
     model = Path(session.create_tmp(), "served").resolve()
     shutil.rmtree(model, ignore_errors=True)
     run(session, "python", "-m", "conformance.sync", str(model))
-    with Server(vllm_python(session), str(model), Path("reports/vllm.log")) as server:
+    python = vllm_python(session)
+    with Server(python, str(model), Path("reports/vllm.log"), takes_adapters=not has_gpu()) as server:
         server.wait_until_up()
         check_against(server.url)
+    if has_gpu():  # There LoRA needs 16 bits, so adapters are held to the trainers' own checks and to an audit.
+        with Server(python, str(model), Path("reports/vllm-bf16.log"), ("--dtype=bfloat16",)) as server:
+            server.wait_until_up()
+            run(session, "python", "-m", "proofs.vllm_audit", server.url, "--lora")
 
 
 @nox.session(name="vllm-crash", venv_backend="none")

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
 from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
+from proofs.gpu import has_gpu
 from proofs.vllm_server import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="of an environment that has vLLM")
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--dtype", default="float32", help="of the server")
+    parser.add_argument("--dtype", default="bfloat16" if has_gpu() else "float32", help="of the server")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--steps", type=int, default=6)
     options = parser.parse_args()

@@ -45,7 +45,7 @@ def build_trainer(argv: Sequence[str] | None = None) -> Any:
         per_device_train_batch_size=8,
         learning_rate=1e-4,
         reward_weights=[1.0, 0.5],
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=not torch.accelerator.is_available(),
         **options,
     )
     lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")

@@ -58,6 +58,8 @@ def dry_run(model: str, peft_config: Any, options: dict[str, Any], devices: int 
     lines = [*run.heading(), "On each device at all times:", *rows(found.resident)]
     for phase, sizes in found.phases.items():
         lines += [f"And during {phase}:", *rows(sizes)]
+    if not run.config.max_cache_bytes:
+        lines.append("The KV cache is counted at 2 GiB at most. On a GPU or TorchNeuron it grows into free memory.")
     return "\n".join([*lines, f"{'Peak, about':26}{in_units(found.peak)}, and what the libraries and the runtime take"])
 
 

@@ -1,11 +1,12 @@
 """Installing vLLM, which pins its own torch and so gets an environment of its own. nox imports this."""
 
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+
+from .gpu import has_gpu
 
 VERSION = "0.32.0"
 OWN_CPU_INDEX = f"https://wheels.vllm.ai/{VERSION}/cpu"
@@ -15,7 +16,7 @@ UNFIT = ("torchvision", "torchaudio", "torchcodec")
 
 
 def own_build() -> list[str]:
-    if shutil.which("nvidia-smi"):
+    if has_gpu():
         return [f"vllm=={VERSION}", "--torch-backend=auto"]
     return [f"vllm=={VERSION}+cpu", f"--extra-index-url={OWN_CPU_INDEX}", "--torch-backend=cpu"]
 

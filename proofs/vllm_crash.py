@@ -69,7 +69,7 @@ def main() -> None:
         folder = Path(scratch)
         build_model(SERVED).save_pretrained(folder / "model")
         build_tokenizer().save_pretrained(folder / "model")
-        with Server(python, str(folder / "model"), Path("reports/vllm-crash.log")) as server:
+        with Server(python, str(folder / "model"), Path("reports/vllm-crash.log"), takes_adapters=False) as server:
             unbroken = trained(server, folder / "unbroken")
             for index, path in enumerate(CALLS_TO_STRIKE):
                 gap = (trained(server, folder / str(index), path) - unbroken).abs().max().item()

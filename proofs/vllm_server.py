@@ -10,12 +10,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-NEEDED = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
+from .gpu import has_gpu
+
+LAUNCHER = "vllm.entrypoints.launchers.api_server.entry"  # What `vllm serve` runs for one API server
+NEEDED, FOR_ADAPTERS = {"VLLM_SERVER_DEV_MODE": "1"}, {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 SMALL = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 # Even with --enforce-eager the sampler is compiled at the first request, which takes longer than the scenarios do.
 UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
-FLAGS = ("--enable-lora", "--logprobs-mode=processed_logprobs", "--enforce-eager")
+FLAGS = ("--logprobs-mode=processed_logprobs", "--enforce-eager")
+# It would take 92% of a GPU that a trainer may share, and its attention would round fp32 to TF32.
+GPU_FLAGS, GPU_VARIABLES = ("--gpu-memory-utilization=0.2",), {"TRITON_F32_DEFAULT": "ieee"}
 START_SECONDS = 600
 
 
@@ -33,6 +38,7 @@ class Server:
     threads: int = 1
     port: int = field(default_factory=free_port)
     for_speed: bool = False  # With vLLM's own defaults, and not the settings that a trainer and a quick start need
+    takes_adapters: bool = True  # On a GPU, only with a dtype of 16 bits
 
     @property
     def url(self) -> str:
@@ -49,9 +55,14 @@ class Server:
 
     def start(self) -> None:
         # `vllm serve` looks for a distribution named vllm, which a rebuild is not.
-        command = [self.python, "-m", "vllm.entrypoints.openai.api_server", "--model", self.model]
+        command = [self.python, "-m", LAUNCHER, "--model", self.model]
         command += ["--host=127.0.0.1", f"--port={self.port}"]
+        flags: tuple[str, ...]
         flags, defaults = ((), SMALL) if self.for_speed else (FLAGS, SMALL | UNCOMPILED)
+        if self.takes_adapters and not self.for_speed:
+            flags, defaults = (*flags, "--enable-lora"), defaults | FOR_ADAPTERS
+        if has_gpu():
+            flags, defaults = (*flags, *GPU_FLAGS), defaults | GPU_VARIABLES
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [*command, *flags, *self.flags],

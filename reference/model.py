@@ -25,7 +25,7 @@ def build_model(model: str | PreTrainedModel, peft_config: PeftConfig | None) ->
 
 
 def to_device(model: torch.nn.Module, device: torch.device | None) -> None:
-    """On a device that is not built into PyTorch, `to` makes new weights, and so unties the head from the embeddings."""
+    """On a device that is not built into PyTorch, `to` makes new weights, and unties the head from the embeddings."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     names = {weight: name for name, weight in model.named_parameters()}
     model.to(device)

@@ -97,7 +97,7 @@ class TooCoarse(NotChecked):
 
 
 class NotOnThisMachine(NotChecked):
-    """The scenario needs a number of accelerators that cannot be had here, whatever the subject is."""
+    """The scenario needs a number of accelerators, or a server, that cannot be had here, whatever the subject is."""
 
 
 class Mismatch(Exception):

@@ -107,7 +107,7 @@ def describe_update(failure: Finding, findings: list[Finding], comparison: Compa
         # One number has no pattern, but the gradient that comes of it may.
         if failure.stage == "loss":
             failure.cause = next((finding.cause for finding in findings if finding.fails and finding.cause), "")
-        elif failure.stage in ("gradient", "update") and comparison.precision == "bf16":  # Only pooled does it show.
+        elif failure.stage in ("gradient", "update") and comparison.precision != "fp32":  # Only pooled does it show.
             failure.cause = next((finding.cause for finding in reversed(updates) if finding.cause), failure.cause)
     else:
         failure.message += " The update is not finite."

@@ -1,4 +1,4 @@
-"""The size of an update in bf16.
+"""The size of an update in bf16 or TF32.
 
 Rounding is noise in thousands of directions, and little of it lies along the update. So the update's factor, its
 projection on the exact one, is known far better than any of its values.
@@ -15,7 +15,8 @@ from ..api.results import Finding
 from .patterns import constant_factor
 from .spread import Spread, root_mean_square
 
-FLOOR = 2.0**-8  # A right trainer may round a factor that all tokens share, such as one over their number.
+# A right trainer may round a factor that all tokens share, such as one over their number.
+FLOORS = {"bf16": 2.0**-8, "tf32": 2.0**-11}
 DEVIATIONS = 4  # Of the factors of the oracle's roundings
 # Those are few, and may agree by luck. So the bound is at least this much of one step's gap.
 LEAST_OF_MODEL, LEAST_OF_TENSOR = 0.35, 1.0
@@ -35,10 +36,11 @@ class Part:
     flips: float
     coherence: float
     rounded: list[float]  # The factor of each rounding
+    floor: float
 
     @property
     def weight(self) -> float:
-        return 1 / (self.gap**2 + self.flips**2 + FLOOR**2)
+        return 1 / (self.gap**2 + self.flips**2 + self.floor**2)
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Pool:
         deviation = root_mean_square([self.mean(each) - 1 for each in roundings])
         steps = len({part.index for part in self.parts})
         least = self.least * self.mean(part.gap * part.coherence for part in self.parts) / math.sqrt(steps)
-        bound = FLOOR + self.mean(part.flips for part in self.parts) + max(DEVIATIONS * deviation, least)
+        bound = self.parts[0].floor + self.mean(part.flips for part in self.parts) + max(DEVIATIONS * deviation, least)
         factor = self.factor(factors)
         return Finding("update", abs(factor - 1), bound, f"The {self.what} is {factor:.4g} times the right size.")
 
@@ -81,7 +83,7 @@ class Scale:
                     update = spread.update_of(index, name)
                     gap, flips = max(spread.gap(update) / size, spread.least_gap), spread.flips(update) / size
                     rounded = [factor_of(update(each), exact) for each in spread.roundings]
-                    parts.append(Part(index, name, exact, gap, flips, coherence, rounded))
+                    parts.append(Part(index, name, exact, gap, flips, coherence, rounded, FLOORS[spread.precision]))
         return cls([part for part in parts if part.weight > 0], options)
 
     def findings(self, update: Updates, steps: int) -> list[Finding]:

@@ -84,7 +84,7 @@ def spread_of(run: Run, declaration: Declaration, found: Observation) -> Spread:
 
     def rounded(draw: int) -> Observation:
         rounding = Rounding(draw, jitter=TF32_JITTER if precision == "tf32" else JITTER) if draw else None
-        with Tf32(truncates=bool(draw % 2)) if precision == "tf32" else nullcontext():
+        with Tf32() if precision == "tf32" else nullcontext():
             return by_oracle(run, declaration, found, rounding, fp64=False)
 
     exact = by_oracle(run, declaration, found)

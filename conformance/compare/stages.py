@@ -48,8 +48,8 @@ class Comparison:
 
     @cached_property
     def scale(self) -> Scale:
-        """In fp32 and TF32 each tensor's own bound is tighter."""
-        return Scale.of(self.spread, self.options) if self.precision == "bf16" else Scale([], self.options)
+        """In fp32 each tensor's own bound is tighter."""
+        return Scale.of(self.spread, self.options) if self.precision != "fp32" else Scale([], self.options)
 
     @property
     def precision(self) -> str:

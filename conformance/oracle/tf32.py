@@ -13,16 +13,12 @@ DROPPED_BITS = 13
 
 
 class Tf32(TorchDispatchMode):
-    """cuBLAS rounds to the nearest, and Triton cuts the bits off."""
-
-    def __init__(self, truncates: bool = False) -> None:
-        super().__init__()
-        self.half = 0 if truncates else 1 << DROPPED_BITS - 1
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket in PRODUCTS and args[-1].dtype == torch.float32:
-            args = (*args[:-2], *map(self.rounded, args[-2:]))
+            args = (*args[:-2], *map(rounded, args[-2:]))
         return func(*args, **(kwargs or {}))
 
-    def rounded(self, values: Tensor) -> Tensor:
-        return ((values.view(torch.int32) + self.half) & -(1 << DROPPED_BITS)).view(torch.float32)
+
+def rounded(values: Tensor) -> Tensor:
+    """To the nearest, as cuBLAS does."""
+    return ((values.view(torch.int32) + (1 << DROPPED_BITS - 1)) & -(1 << DROPPED_BITS)).view(torch.float32)

@@ -28,7 +28,8 @@ def register() -> None:
         for name in COLLECTIVES:
             LIBRARY.impl(name, by_gloo(operator_named(name, torch.ops.c10d)), "PrivateUse1")
     resize = UntypedStorage.resize_
-    UntypedStorage.resize_ = lambda self, size: (resize_storage if self.device == DEVICE else resize)(self, size)  # type: ignore[method-assign,assignment]
+    storage_class: Any = UntypedStorage
+    storage_class.resize_ = lambda self, size: (resize_storage if self.device == DEVICE else resize)(self, size)
 
 
 def by_gloo(operator: Any) -> Any:

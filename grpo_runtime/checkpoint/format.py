@@ -158,8 +158,8 @@ def random_state() -> dict[str, Any]:
         "numpy": [kind, np.asarray(keys).tolist(), *rest],
         "torch": torch.get_rng_state(),
     }
-    kind = opened_accelerator()
-    return state | ({kind: torch.get_device_module(kind).get_rng_state()} if kind else {})
+    device = opened_accelerator()
+    return state | ({device: torch.get_device_module(device).get_rng_state()} if device else {})
 
 
 @contextmanager

@@ -12,13 +12,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpo_runtime.pretrained import auto_class_for, freeze_unused_by_text, repository_options
 
+from ..kernels import STORED_SCORES_BLOCK
+from ..model.attention import LONGEST_ROW_KEPT
 from ..options import NeuronOptions
 from ..packing.buckets import round_up
 from ..packing.planner import RowPlanner
 from ..parallel.tp_plan import split_axes, tensor_plan
 from ..rollout.prompts import PromptEncoder
 from ..sampling.decode import cache_width
-from ..sampling.scheduler import prompt_runs, wave_shape
+from ..sampling.scheduler import DEFAULT_CACHE_BYTES, prompt_runs, wave_shape
 from ..topology import topology_of
 from ..trainer.probe import position_limit
 from ..types import ModelFacts
@@ -26,6 +28,7 @@ from ..types import ModelFacts
 FP32 = 4
 # What a layer saves for each token, counted on Llama with LoRA, and the copies of the logits in a backward pass
 HIDDEN_COPIES, INTERMEDIATE_COPIES, SCORE_COPIES, LOGIT_COPIES = 10, 5, 3, 5
+GRADIENT_COPIES = 3  # Of the intermediate size, in the layer whose backward pass is running
 
 
 @dataclass
@@ -86,7 +89,9 @@ def estimate(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool) 
     token_bytes = facts.bytes_per_token
     runs, run = prompt_runs(config.generation_batch_size, config.num_generations, topology.data_size)
     width = cache_width(round_up(prompt_length, config.prompt_buckets))
-    prompts, each = wave_shape(runs, run, width, length, config.max_cache_bytes // max(token_bytes, 1))
+    prompts, each = wave_shape(
+        runs, run, width, length, (config.max_cache_bytes or DEFAULT_CACHE_BYTES) // max(token_bytes, 1)
+    )
     sampling = {
         "gathered weights": unsharded if topology.fsdp else 0,
         "KV cache": prompts * (width + each * length) * token_bytes // tensor,
@@ -97,18 +102,20 @@ def estimate(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool) 
     PromptEncoder(None, config, facts).check_fits([0] * prompt_length, length, "The longest prompt")
     row = planner.shape_for([range(prompt_length)], [range(length)])
     intermediate = getattr(sizes, "intermediate_size", None) or 4 * hidden
-    layer = row.tokens * (
-        (HIDDEN_COPIES * hidden + INTERMEDIATE_COPIES * intermediate // tensor) * value
-        + SCORE_COPIES * heads // tensor * row.mean_keys * FP32
-    )
+    layer = row.tokens * (HIDDEN_COPIES * hidden + INTERMEDIATE_COPIES * intermediate // tensor) * value
+    if getattr(sizes, "attn_logit_softcapping", None) or any(name.endswith("sinks") for name in model.state_dict()):
+        queries = row.tokens if row.tokens <= LONGEST_ROW_KEPT else STORED_SCORES_BLOCK  # No fused kernel has those.
+        layer += SCORE_COPIES * heads // tensor * queries * row.mean_keys * FP32
     between = row.tokens * hidden * model.dtype.itemsize if config.activation_checkpointing else layer
+    running = layer + row.tokens * GRADIENT_COPIES * intermediate // tensor * value
     outside = unsharded - sum(layers)
     backward = {
         # The embeddings and the head, and a layer with the next. Each passes through a buffer of its size.
         "gathered weights": 2 * (outside + 2 * max(layers, default=0)) if topology.fsdp else 0,
-        "activations": layer + (0 if config.activation_offloading else len(layers) * between),
+        "activations": running + (0 if config.activation_offloading else len(layers) * between),
         "logits": min(row.targets, config.logit_chunk_tokens) * sizes.vocab_size * FP32 * LOGIT_COPIES,
         "a row's gradient": 2 * trained,
     }
-    step = {"new weights and state": 2 * trained + moments + (trained if topology.zero1 else 0)}
+    # The fused AdamW writes in place, and needs only a clipped copy of the gradient.
+    step = {"new values": (1 if moments else 2) * trained + (2 * trained if topology.zero1 else 0)}
     return Estimate(resident, {"sampling": sampling, "the backward pass": backward, "the optimizer's step": step})

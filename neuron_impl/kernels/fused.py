@@ -22,8 +22,8 @@ def attend(
         return states_BgSd[:, :, None].expand(-1, -1, shared, -1, -1).flatten(1, 2)
 
     # TorchNeuron copies strided inputs through the host.
-    states = (each.contiguous() for each in (query_BhQd, for_each_head(key_BgSd), for_each_head(value_BgSd)))
-    return scaled_dot_product_attention(*states, attn_mask=visible_BQS[:, None], scale=rule.scaling)  # type: ignore[misc]
+    query, key, value = (each.contiguous() for each in (query_BhQd, for_each_head(key_BgSd), for_each_head(value_BgSd)))
+    return scaled_dot_product_attention(query, key, value, visible_BQS[:, None], scale=rule.scaling)
 
 
 def cache_scores(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:

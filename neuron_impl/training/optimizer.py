@@ -66,15 +66,35 @@ class StaticOptimizer(torch.optim.Optimizer):
 
     def step_and_read(self, gradients: list[Tensor], values: Any) -> tuple[float, Any, list[Tensor]]:
         """Gives the norm of the gradient and `values` in one read of the device, and any zeros that `step` gives."""
-        if self.fused_adamw:
-            norm, values = self.backend.download((self.placement.norm(gradients), values))
-            if norm.isfinite():
-                self.fused_step(self.fused_adamw, gradients, norm)
-            return norm.item(), values, []
-        norm_1, zeros = self.step(gradients)
-        norm_1, values = self.backend.download((norm_1, values))
+        if self.fused_adamw:  # It is up to the host to skip the step, so the read comes first.
+            norm_1, values = self.backend.download((self.placement.norm(gradients)[None], values))
+            _, zeros = self.step(gradients, norm_1)
+        else:
+            norm_1, zeros = self.step(gradients)
+            norm_1, values = self.backend.download((norm_1, values))
         self.steps_taken -= not norm_1.isfinite()
         return norm_1.item(), values, zeros
+
+    def step(self, gradients: list[Tensor], read_norm_1: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:  # type: ignore[override]
+        """Gives the gradient's norm, and any zeros to sum the next in. A gradient that is not finite moves nothing."""
+        if self.fused_adamw and read_norm_1 is not None:
+            result: tuple[Tensor, list[Tensor]] = read_norm_1, []
+            if read_norm_1.isfinite():
+                self.fused_step(self.fused_adamw, gradients, read_norm_1[0])
+        else:
+            result = self.static_step(gradients)
+        self.steps_taken += 1
+        return result
+
+    def static_step(self, gradients: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        config, count = self.config, self.steps_taken + 1
+        beta1, beta2 = config.adam_beta1, config.adam_beta2
+        numbers = [self.param_groups[0]["lr"], config.weight_decay, config.max_grad_norm or math.inf, beta1, beta2]
+        numbers += [1 - beta1, 1 - beta2, 1 - beta1**count, math.sqrt(1 - beta2**count), config.adam_epsilon]
+        vector = self.backend.upload(torch.tensor(numbers, dtype=torch.float32))
+        self.moments, values, norm_1, zeros = self.program(self.moments, gradients, vector)
+        self.store(values)
+        return norm_1, zeros
 
     @torch.no_grad()
     def fused_step(self, adamw: Callable[..., None], gradients: list[Tensor], norm: Tensor) -> None:
@@ -85,31 +105,13 @@ class StaticOptimizer(torch.optim.Optimizer):
         gradients = [self.local_slice(gradient).contiguous() for gradient in gradients]
         if (scale := (config.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
             gradients = scaled_copies(gradients, self.backend.upload(scale))
-        numbers = {"lr": self.param_groups[0]["lr"], "beta1": config.adam_beta1, "beta2": config.adam_beta2}
+        numbers = {"beta1": config.adam_beta1, "beta2": config.adam_beta2, "eps": config.adam_epsilon}
         for decays in set(self.decays):
             chosen = [each == decays for each in self.decays]
             tensors = (list(compress(kind, chosen)) for kind in (weights, gradients, *self.moments))
-            adamw(
-                *tensors,
-                self.steps_taken,
-                weight_decay=config.weight_decay * decays,
-                eps=config.adam_epsilon,
-                **numbers,
-            )
+            numbers |= {"lr": self.param_groups[0]["lr"], "weight_decay": config.weight_decay * decays}
+            adamw(*tensors, self.steps_taken, **numbers)
         self.store(weights)
-        self.steps_taken += 1
-
-    def step(self, gradients: list[Tensor]) -> tuple[Tensor, list[Tensor]]:  # type: ignore[override]
-        """Gives the norm of the gradient, and zeros to sum the next in. A gradient that is not finite moves nothing."""
-        config, count = self.config, self.steps_taken + 1
-        beta1, beta2 = config.adam_beta1, config.adam_beta2
-        numbers = [self.param_groups[0]["lr"], config.weight_decay, config.max_grad_norm or math.inf, beta1, beta2]
-        numbers += [1 - beta1, 1 - beta2, 1 - beta1**count, math.sqrt(1 - beta2**count), config.adam_epsilon]
-        vector = self.backend.upload(torch.tensor(numbers, dtype=torch.float32))
-        self.moments, values, norm_1, zeros = self.program(self.moments, gradients, vector)
-        self.store(values)
-        self.steps_taken = count
-        return norm_1, zeros
 
     def state_dict(self) -> dict[str, Any]:
         """On the host, in the layout of `torch.optim.AdamW`."""

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from helpers import neuron_trainer
 
+from conformance.api.capabilities import Capabilities
 from conformance.api.results import CannotRun
 from conformance.api.settings import Settings, environment
 from conformance.checks.dispatch import judge
@@ -21,6 +22,8 @@ from conformance.launch import processes
 from conformance.subjects.neuron import TrainiumSubject
 from conformance.trainium import cores, machine
 from grpo_cli.check import main
+from grpo_cli.hardware import on_this_machine
+from grpo_runtime import devices
 from neuron_impl import backends
 from neuron_impl.topology import Topology
 from scenarios import CATALOGUE
@@ -100,6 +103,49 @@ def test_the_machines_sdk_is_linked_and_else_the_last_that_trains_is_installed(t
     assert machine.installation_of(link[0]).versions == {"torch-neuronx": "2.9.0.2.11.1"}
 
 
+NATIVE = replace(
+    GOOD,
+    python_version="3.12",
+    versions={"torch-neuronx": "2.14.3.0.4527", "neuronx-cc": "2.28.7631.0"},
+    is_native=True,
+)
+
+
+@pytest.mark.parametrize(
+    ("instance", "driver", "expected"),
+    [("trn2.3xlarge", "2.31.7.0", True), ("trn2.48xlarge", "2.27.4.0", False), ("trn1.2xlarge", "2.31.7.0", False)],
+)
+def test_a_bare_machine_gets_the_stack_that_its_chips_and_driver_take(instance, driver, expected, trn1, monkeypatch):
+    monkeypatch.setattr(machine, "installation_of", lambda python: replace(GOOD, python_version="3.12", versions={}))
+    installation = machine.find_installation(machine.Devices(instance, [0], driver).suit_torch_neuron)
+    words = {word for command in machine.setup_commands(installation, trn1 / "env") for word in command}
+    assert ({"torch==2.14.0", "torch-neuronx==2.14.*", ".[neuron]"} < words, ".[xla]" in words) == (
+        expected,
+        not expected,
+    )
+
+
+def test_torch_neuron_is_known_by_its_version_and_is_left_as_it_is(trn1, monkeypatch):
+    for name, version in NATIVE.versions.items():
+        (info := trn1 / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}")
+    monkeypatch.setenv("PYTHONPATH", str(trn1))
+    found = replace(machine.installation_of(sys.executable), python_version="3.14", glibc="2.39")
+    assert (found.is_native, machine.problem_with(found)) == (True, None)
+    assert "torch-neuronx==2.14.3.0.4527" in machine.setup_commands(found, trn1 / "env")[-1]
+
+
+def test_on_torch_neuron_the_subject_trainium_is_the_compiled_trainer_on_leased_cores(trn1, monkeypatch):
+    monkeypatch.setattr(machine, "installation_of", lambda python: NATIVE)
+    settings, _ = on_this_machine(Settings("trainium"))
+    assert settings == Settings("compile", compiler="neuron", neuron_cores=4, device="neuron", accelerators=4)
+    with environment(settings.as_environment()):
+        assert Capabilities.of(object()).holds_cores
+    monkeypatch.setattr(machine, "installation_of", lambda python: GOOD)
+    with pytest.raises(CannotRun, match="this is the XLA stack"):
+        on_this_machine(Settings("eager", device="neuron"))
+
+
 def test_no_two_runs_hold_a_core(tmp_path):
     def wait_for_two():
         with cores.leased(2, 4, tmp_path) as pair:
@@ -163,7 +209,7 @@ def after_the_import(tmp_path, monkeypatch):
 
     def arrange(has_device, has_libraries, asked=None):
         (tmp_path / ("neuron0" if has_device else "null")).touch()
-        monkeypatch.setattr(backends, "DEVICE_FOLDER", tmp_path)
+        monkeypatch.setattr(devices, "DEVICE_FOLDER", tmp_path)
         monkeypatch.setattr(backends, "find_spec", lambda name: has_libraries or name == "torch_xla")
         monkeypatch.setattr(backends, "device_at_launch", lambda: asked)
         monkeypatch.setenv("PJRT_DEVICE", asked or ("NEURON" if has_libraries else "CPU"))

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from conformance.checks.offloading import temporary_bytes
 from conformance.fixtures.models import build_model
 from conformance.launch.processes import run_in_processes
+from conformance.trainium.counters import compile_count
 from neuron_impl import ops
 from neuron_impl.backends import NotStaticError, open_backend
 from scenarios.kinds import Model
@@ -203,3 +204,27 @@ def test_the_usual_endings_of_a_script_work(tmp_path):
         weights_of(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), weights_of(expected)
     )
     assert not torch.equal(weights_of(expected), weights_of(build_model(Model())))
+
+
+def test_lazy_tensors_give_the_update_of_a_replay_and_settle_on_their_graphs():
+    def trained(replay):
+        counts, counter = [], TrainerCallback()
+        counter.on_step_end = lambda *_, **__: counts.append(compile_count())
+        options = {"backend": "xla", "xla_replay": replay, "max_steps": 4, "beta": 0.1, "verify_model": False}
+        trainer = neuron_trainer(options | {"adam_epsilon": 1e-3}, callbacks=[counter])
+        assert trainer.backend.replays == replay
+        trainer.train()
+        assert counts[-1] == counts[1]
+        return weights_of(trainer.model)
+
+    torch.testing.assert_close(trained(replay=False), trained(replay=True))
+
+
+def test_auto_turns_to_eager_mode_for_a_model_that_xla_cannot_run(capsys):
+    model = build_model(Model())
+    norm = model.model.norm
+    norm.forward = lambda hidden, forward=norm.forward: forward(hidden) * (hidden.sum().item() != 0)
+    with pytest.warns(UserWarning, match="takes 'eager', and not 'xla'"):
+        trainer = neuron_trainer({"backend": "auto"}, model=model)
+    assert trainer.backend.name == "eager"
+    assert "Training with backend='eager' on the CPU, in fp32." in capsys.readouterr().err

@@ -18,7 +18,7 @@ from scenarios.generated.runs import run_of
 # They take a server, so named scenarios have them.
 OF_A_SERVER = "use_vllm vllm_overlap vllm_request_timeout vllm_server_timeout vllm_sync"
 ON_NO_AXIS = {
-    "It says where the run is made, which is the subject's choice.": "backend compiler use_cpu spmd_devices",
+    "It says where the run is made, which is the subject's choice.": "backend compiler use_cpu spmd_devices xla_replay",
     "It says where the server is.": "vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_sync_dir",
     "It acts only when something has failed.": "ddp_timeout max_skipped_steps reward_failure reward_timeout "
     "vllm_max_gap try_largest_first verify_model",
