@@ -78,8 +78,8 @@ def peaks(sizes: dict[str, int], length: int, device_bytes: int, **options: Any)
     placement = Placement(ranks, backend)
     with fake, memory:
         move(model, lambda _, tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
-        policy, _ = place_policy(model, {}, facts, True, placement, config)
-        updater, run = build_updater(policy, facts, config, False), build_run(TrainerState(), placement, [], config)
+        policy, _ = place_policy(model, {}, facts, torch.bfloat16, placement, config)
+        updater, run = build_updater(policy, facts, config, False), build_run(TrainerState(), policy, [], config)
     completion = Trajectory([0] * PROMPT, [0] * length, [True] * length)
     row = updater.packer.pack([completion] * GROUP).rows[0]  # On the host, which needs the values
 

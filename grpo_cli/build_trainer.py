@@ -44,15 +44,7 @@ def new_trainer(run: RunOptions, rewards: list[Any], config: Any, rows: dict[str
 
     from neuron_impl import NeuronGRPOTrainer
 
-    trainer: Any = NeuronGRPOTrainer(
-        run.model, rewards, config, rows["train"], rows.get("eval"), peft_config=run.lora_config()
-    )
-    layout = "packed" if trainer.facts.packed else "plain"
-    devices = f", {trainer.topology}" if trainer.topology.data_size * trainer.topology.tensor_size > 1 else ""
-    trainer.accelerator.print(
-        f"Back end: {trainer.backend.name} on {trainer.backend.hardware}, {layout}{devices}", flush=True
-    )
-    return trainer
+    return NeuronGRPOTrainer(run.model, rewards, config, rows["train"], rows.get("eval"), peft_config=run.lora_config())
 
 
 def build_config(run: RunOptions, options: dict[str, Any], evaluates: bool) -> Any:

@@ -1,5 +1,6 @@
 """What grpo-check finds out about the machine before it starts a worker."""
 
+import os
 import re
 import subprocess
 import sys
@@ -44,9 +45,13 @@ def on_accelerators(settings: Settings) -> tuple[Settings, str]:
     done = subprocess.run([sys.executable, "-P", "-c", ASK, settings.device], capture_output=True, errors="replace")
     if done.returncode:
         cause = "".join(done.stderr.strip().splitlines()[-1:])
-        raise CannotRun(f"--device {settings.device} cannot be used here: {cause} --device {STAND_IN} needs none.")
+        others = f"The usual ones are cuda, neuron, and {STAND_IN}, which needs no hardware."
+        raise CannotRun(f"--device {settings.device} cannot be used here: {cause} {others}")
     count, _, name = done.stdout.splitlines()[-1].partition(" ")
-    return replace(settings, accelerators=int(count)), f" ({name})" if name else ""
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(count))))
+    return replace(
+        settings, accelerators=int(count), gpus=gpus * (settings.device == "cuda")
+    ), f" ({name})" if name else ""
 
 
 def on_neuron_cores(settings: Settings) -> tuple[Settings, str]:

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from functools import cache
 from importlib.util import find_spec
@@ -10,8 +11,10 @@ from typing import Any
 
 from grpo_runtime.terminal import printable
 
+EXCERPT = 150
 SELF_EXPLAINING = {
     "RewardError",
+    "ToolError",
     "FloatingPointError",
     "RankError",
     "EngineError",
@@ -88,5 +91,26 @@ def save(trainer: Any, after_error: bool) -> None:
             trainer.save_checkpoint()
         trainer.save_model()
         if trainer.ranks.is_rank_zero:
-            step, folder = trainer.state.global_step, trainer.args.output_dir
-            print(printable(f"Saved the weights after step {step}, and the log, in {folder}"))
+            print(printable("\n".join(summary(trainer))))
+
+
+def summary(trainer: Any) -> Iterator[str]:
+    from grpo_runtime.monitor.run_log import PLOT
+    from grpo_runtime.monitor.summary import before_and_after
+
+    for change in before_and_after(trainer.state.log_history):
+        yield f"{change.title}: {change.before:.3g} -> {change.after:.3g}"
+    if sample := trainer.checkpoints.run_log.latest_sample:
+        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
+        yield f"A prompt:       {excerpt(prompt)}"
+        yield f"Its completion: {excerpt(sample['completion'])}"
+        yield f"Its rewards:    {', '.join(f'{name} {value}' for name, value in sample['rewards'].items())}"
+    folder, what = Path(trainer.args.output_dir), "adapter" if hasattr(trainer.model, "peft_config") else "model"
+    yield f"Saved the {what} after step {trainer.state.global_step}, and the log, in {folder}"
+    if (folder / PLOT).exists():
+        yield f"The plot is {folder / PLOT}"
+
+
+def excerpt(text: str) -> str:
+    """An answer is usually at the end."""
+    return repr(text) if len(text) <= 2 * EXCERPT else f"{text[:EXCERPT]!r} ... {text[-EXCERPT:]!r}"

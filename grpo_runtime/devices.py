@@ -2,14 +2,18 @@
 
 import atexit
 import os
+from collections.abc import Sequence
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 DEVICE_FOLDER = Path("/dev")
 NEURON = "neuron"
+COMPILE_ONLY = "TORCH_NEURONX_COMPILE_ONLY"
 
 
 def device_type(use_cpu: bool) -> str:
@@ -39,6 +43,11 @@ def has_visible_gpu() -> bool:
 
 def check_no_idle_accelerator() -> None:
     """For a run that is about to fall back to the CPU."""
+    if compiles_only():
+        raise ValueError(
+            f"{COMPILE_ONLY} is set, but PyTorch has no device `neuron` to compile for. Install TorchNeuron, and on a "
+            "host without Trainium set NEURON_RT_FAKE_INSTANCE_TYPE."
+        )
     if has_neuron_device():
         raise ValueError(
             "This machine has a Neuron device, but PyTorch has no device `neuron`, so training would run on the CPU. "
@@ -66,6 +75,12 @@ def opened_accelerator() -> str | None:
     return kind if kind != "cpu" and getattr(torch.get_device_module(kind), "is_initialized", bool)() else None
 
 
+@cache
+def has_bf16(device: torch.device) -> bool:
+    """A GPU before Ampere only emulates it."""
+    return device.type != "cuda" or bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def free_bytes(device: torch.device) -> int | None:
     """With what PyTorch's allocator holds unused. None if the device does not tell, as the CPU does not."""
     module = torch.get_device_module(device)
@@ -74,6 +89,18 @@ def free_bytes(device: torch.device) -> int | None:
     if hasattr(module, "get_device_properties") and (total := module.get_device_properties(device).total_memory):
         return total - module.memory_allocated(device)
     return None
+
+
+def reads_on_the_host(operator: Any, args: Sequence[Any]) -> bool:
+    """Whether an ATen operator must wait for a value from the device, for its result or for the shape of that."""
+    if operator is torch.ops.aten.index.Tensor:  # Its tag is for masks.
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(operator.tags)
+
+
+def compiles_only() -> bool:
+    """TorchNeuron's mode, in which no graph runs."""
+    return os.environ.get(COMPILE_ONLY, "0") not in ("", "0")
 
 
 def device_name(device: torch.device) -> str:

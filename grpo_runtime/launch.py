@@ -31,7 +31,9 @@ def wants_fsdp(config: Options) -> bool:
 def launched_in_bf16() -> bool:
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if precision not in ("no", "bf16"):
-        raise ValueError(f"--mixed_precision {precision} is not supported. Use bf16.")
+        raise ValueError(
+            f"--mixed_precision {precision} is not supported. Use bf16, or the static-shape trainer's fp16=True."
+        )
     return precision == "bf16"
 
 

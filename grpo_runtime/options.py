@@ -134,6 +134,11 @@ class Options(Protocol):
     vllm_sync: Literal["auto", "adapter", "merged"]
     vllm_sync_dir: Folder | None
     vllm_max_gap: Positive | None
+    # For a server that the run starts
+    vllm_python: Folder | None
+    vllm_gpu_memory_utilization: Annotated[float, finite("above 0 and at most 1", gt=0, le=1)]
+    vllm_tensor_parallel_size: PositiveCount
+    vllm_max_model_length: PositiveCount | None
 
     @property
     def micro_batch_size(self) -> int:
@@ -164,6 +169,10 @@ class GRPOOptions(Options, Protocol):
     entropy_coef_max: Finite
     entropy_coef_delta: NotNegative
     entropy_target: NotNegative
+
+    max_tool_calling_iterations: Count | None
+    tool_timeout: Positive | None
+    parallel_tools: bool
 
     vllm_importance_sampling_correction: bool
     vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
@@ -215,9 +224,11 @@ def check_combinations(config: Options) -> None:
 
 
 def check_one_source(config: Options, sampler: object, rollout_func: object) -> None:
-    sources = {"sampler": sampler, "rollout_func": rollout_func, "use_vllm": config.use_vllm}
-    if len(given := [name for name, source in sources.items() if source]) > 1:
-        raise ValueError(f"Both {given[0]} and {given[1]} were given, and each makes the rollouts. Pass one of them.")
+    if sampler and (rollout_func or config.use_vllm):
+        other = "rollout_func" if rollout_func else "use_vllm"
+        raise ValueError(f"Both sampler and {other} were given, and each makes the rollouts. Pass one of them.")
+    if rollout_func and getattr(config, "vllm_overlap", False):
+        raise ValueError("vllm_overlap cannot sample ahead for a rollout_func. Unset it.")
     if rollout_func and config.max_prompt_length:
         raise ValueError("max_prompt_length cannot apply to a rollout_func, which tokenises its own prompts.")
 

@@ -46,12 +46,19 @@ def rules_of(options: type) -> Rules:
 
 
 def check_values(config: object, rules: Rules) -> None:
-    """Raise one error that lists every option of `config` that breaks its rule."""
-    problems = [
+    refuse(broken_rules(config, rules))
+
+
+def broken_rules(config: object, rules: Rules) -> list[str]:
+    return [
         f"{name}={getattr(config, name)!r} is not supported: set it to {expected(rule)}."
         for name, rule in rules.items()
         if hasattr(config, name) and not accepts(rule, getattr(config, name))
     ]
+
+
+def refuse(problems: list[str]) -> None:
+    """In one error, so that a user can mend them all at once."""
     if problems:
         raise ValueError("\n".join(problems))
 

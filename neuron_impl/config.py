@@ -2,21 +2,28 @@
 
 import os
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal, cast
 
 import torch
 from trl import GRPOConfig, RLOOConfig
 
 from grpo_runtime.options import check_combinations, check_groups
-from grpo_runtime.validation import check_values
+from grpo_runtime.validation import broken_rules, from_json, refuse
 from grpo_runtime.vllm.options import check_vllm_options
 
 from .algorithm.losses import LOSS_TYPES
-from .options import OPTION_RULES, NeuronOptions
+from .options import GENERATION_RULES, OPTION_RULES, NeuronOptions
 from .topology import topology_of
-from .trl_options import check_supported
+from .trl_options import refusals
 
 TrlConfig: Any = object  # Whichever of them follows in a subclass's bases
+
+# With these, TRL would ask the device about its types, set up accelerate's FSDP or Dynamo, and want top_k for vLLM.
+HIDDEN_FROM_TRL = {
+    **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "use_vllm", "torch_compile"), False),
+    **dict.fromkeys(("tf32", "fsdp", "fsdp_config", "torch_compile_backend", "torch_compile_mode"), None),
+}
 
 
 def option(default: Any, description: str) -> Any:
@@ -68,6 +75,14 @@ class StaticOptions(TrlConfig):
     xla_replay: bool = option(
         True, "Replay each XLA graph. If false, use plain lazy tensors, which trace at every call."
     )
+    capture_graphs: bool = option(True, "On a GPU, replay each step of decoding as a CUDA graph.")
+    vllm_python: str | None = option(
+        None, "The Python that has vLLM, for a server that the run starts. By default this."
+    )
+    tool_timeout: float | None = option(
+        600.0, "The seconds for one call of a tool, after which the run saves and stops."
+    )
+    parallel_tools: bool = option(True, "Run each episode's tools in a thread. If false, in turn in the main thread.")
 
     def __post_init__(self) -> None:
         self.fsdp: Any = as_flag(self.fsdp)
@@ -79,12 +94,10 @@ class StaticOptions(TrlConfig):
             )
         elif self.generation_batch_size == micro_batch * (self.steps_per_generation or 0):
             self.generation_batch_size: int | None = None  # A copied config has both, and TRL refuses that.
-        # TRL would ask the device about bf16, set up accelerate's FSDP, and want top_k for its use of vLLM.
-        self.use_vllm: bool
-        given, self.bf16, self.fsdp, self.use_vllm = (self.bf16, self.fsdp, self.use_vllm), False, None, False
-        self.distributed_state = None
+        given = {name: getattr(self, name) for name in HIDDEN_FROM_TRL}
+        self.__dict__.update(HIDDEN_FROM_TRL, distributed_state=None)
         super().__post_init__()
-        self.bf16, self.fsdp, self.use_vllm = given
+        self.__dict__.update(given)
 
     @property
     def micro_batch_size(self) -> int:
@@ -92,15 +105,24 @@ class StaticOptions(TrlConfig):
         return self.per_device_train_batch_size * self.world_size
 
     def validate(self) -> None:
+        refuse(self.broken_rules() + refusals(self))
         self.check_values()
-        check_supported(self)
+        if self.fp16 and self.bf16:
+            raise ValueError("Both fp16 and bf16 are set. Keep one.")
         if self.backend == "auto" and self.compiler not in ("inductor", "neuron"):
             raise ValueError(f"compiler={self.compiler!r} needs backend='compile', which 'auto' picks only on Neuron.")
         if self.row_buckets and self.max_row_tokens and max(self.row_buckets) > self.max_row_tokens:
             raise ValueError(f"row_buckets={self.row_buckets} goes over max_row_tokens={self.max_row_tokens}.")
 
+    def broken_rules(self) -> list[str]:
+        generation = from_json("generation_kwargs", self.generation_kwargs)
+        keys = SimpleNamespace(**generation if isinstance(generation, dict) else {})
+        return broken_rules(self, OPTION_RULES | {"loss_type": Literal[*LOSS_TYPES]}) + broken_rules(
+            keys, GENERATION_RULES
+        )
+
     def check_values(self) -> None:
-        check_values(self, OPTION_RULES | {"loss_type": Literal[*LOSS_TYPES]})
+        refuse(self.broken_rules())
         check_combinations(as_options(self))
         check_vllm_options(as_options(self))
 

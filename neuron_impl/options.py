@@ -10,11 +10,26 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import AfterValidator, Field
 
 from grpo_runtime.options import GRPOOptions, RLOOOptions
-from grpo_runtime.validation import Finite, Folder, NotNegative, PositiveCount, at_least, rules_of
+from grpo_runtime.validation import Count, Finite, Folder, NotNegative, Positive, PositiveCount, at_least, rules_of
 
 Size = Annotated[int, at_least(2)]
 Buckets = Annotated[list[Size], Field(min_length=1)]
 JsonDict = Annotated[str, Field(pattern=r"^\{", description="one written as JSON"), AfterValidator(json.loads)]
+
+STOP_STRING_KEYS = ("stop_strings", "stop")  # As transformers and vLLM name them
+GENERATION_KEYS = (*STOP_STRING_KEYS, "stop_token_ids")
+Text = Annotated[str, Field(min_length=1, description="text that is not empty")]
+GENERATION_RULES = {**dict.fromkeys(STOP_STRING_KEYS, Text | list[Text] | None), "stop_token_ids": list[Count] | None}
+Optimizer = Literal[
+    "adamw_torch",
+    "adamw_torch_fused",
+    "adamw_torch_xla",
+    "sgd",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+]
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,13 @@ class CheckedOptions(GRPOOptions, RLOOOptions, Protocol):
     # Batches
     generation_batch_size: Size
     steps_per_generation: PositiveCount
+
+    # Sampling and precision
+    repetition_penalty: Positive
+    generation_kwargs: dict[str, Any] | None
+    fp16: bool
+    tf32: bool | None
+    full_determinism: bool
 
     # Static shapes
     prompt_buckets: Buckets | None
@@ -39,6 +61,7 @@ class CheckedOptions(GRPOOptions, RLOOOptions, Protocol):
     backend: Literal["auto", "xla", "compile", "eager"]
     compiler: Annotated[str, Field(description="the name of a back end of torch.compile")]
     xla_replay: bool
+    capture_graphs: bool
     activation_checkpointing: bool | None
     gradient_checkpointing: bool | None
     zero1: bool
@@ -53,6 +76,20 @@ class CheckedOptions(GRPOOptions, RLOOOptions, Protocol):
     eval_steps: NotNegative | None
     eval_pass_threshold: Finite
     logging_steps: NotNegative
+    log_level: Literal["detail", "debug", "info", "warning", "error", "critical", "passive"]
+    log_level_replica: Literal["detail", "debug", "info", "warning", "error", "critical", "passive"]
+    log_unique_prompts: bool
+    load_best_model_at_end: bool
+    metric_for_best_model: str | None
+    greater_is_better: bool | None
+
+    # The Hub
+    push_to_hub: bool
+    hub_model_id: str | None
+    hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"]
+    hub_private_repo: bool | None
+    hub_always_push: bool
+    hub_revision: str | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +101,8 @@ class ForwardedOptions(Protocol):
     trust_remote_code: bool
     router_aux_loss_coef: float | None
     vllm_importance_sampling_cap: float | None
+    vllm_model_impl: str
+    hub_token: str | None  # A rule would print it.
 
     logging_strategy: str
     logging_first_step: bool
@@ -93,6 +132,8 @@ class NeuronOptions(CheckedOptions, ForwardedOptions, Protocol):
 
     def get_warmup_steps(self, num_training_steps: int) -> int: ...
 
+    def get_process_log_level(self) -> int: ...
+
     def validate(self) -> None: ...
 
     def check_values(self) -> None: ...
@@ -102,6 +143,9 @@ class NeuronOptions(CheckedOptions, ForwardedOptions, Protocol):
 OPTION_RULES = {
     **rules_of(CheckedOptions),
     "output_dir": Folder | None,
+    "optim": Optimizer,
+    "save_strategy": Literal["no", "steps", "epoch", "best"],
+    "generation_kwargs": dict[Any, Any] | JsonDict | None,
     "generation_batch_size": Size | None,
     "steps_per_generation": PositiveCount | None,
     "chat_template_kwargs": dict[Any, Any] | JsonDict | None,
@@ -109,3 +153,8 @@ OPTION_RULES = {
         Literal["group", "batch", "none"] | bool, Field(description="one of 'group', 'batch', 'none'")
     ],
 }
+
+
+def stop_strings_of(config: NeuronOptions) -> list[str]:
+    given = [(config.generation_kwargs or {}).get(key) or [] for key in STOP_STRING_KEYS]
+    return [string for each in given for string in ([each] if isinstance(each, str) else each)]

@@ -75,3 +75,6 @@ class ModelFacts:
     bytes_per_token: int  # While sampling: of the KV cache if packed, and else of the logits
     position_limit: int | None
     vocabulary: int
+    trained_positions: int | None = None  # Its max_position_embeddings
+    state_bytes: int = 0  # Of one completion, in the layers that are recurrent or convolutional
+    own_cache_bytes: int = 0  # For each token, if it is not packed and eager mode can decode from the model's own cache

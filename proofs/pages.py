@@ -8,7 +8,7 @@ from trl import GRPOConfig, RLOOConfig
 
 from conformance.reporting.coverage import coverage_of, items_of
 from neuron_impl.config import StaticOptions
-from neuron_impl.trl_options import HONOURED, REFUSED, WITHOUT_EFFECT
+from neuron_impl.trl_options import HONOURED, NOTICED, REFUSED, WITHOUT_EFFECT
 from scenarios import CATALOGUE
 from scenarios.generated.axes import AXES
 from scenarios.generated.catalogue import default_scenarios
@@ -52,7 +52,7 @@ def axes_page() -> str:
 def options_page() -> str:
     theirs = sorted({option.name for config in (GRPOConfig, RLOOConfig) for option in fields(config)})
     honoured = [name for name in theirs if name in HONOURED]
-    if unplaced := set(theirs) - {*honoured, *WITHOUT_EFFECT, *REFUSED}:
+    if unplaced := set(theirs) - {*honoured, *WITHOUT_EFFECT, *NOTICED, *REFUSED}:
         raise ValueError(f"neuron_impl/trl_options.py does not say what becomes of {', '.join(sorted(unplaced))}.")
 
     def by_reason(reasons: dict[str, str]) -> list[str]:
@@ -71,7 +71,16 @@ def options_page() -> str:
     lines += ["These have TRL's meanings, apart from [the departures](../guide/train.md#departures-from-trl)."]
     lines += ["A value that is not supported, such as another `optim`, is refused with a list of those that are.", ""]
     lines += [listed(honoured), "", "## Accepted, and without effect", "", *by_reason(WITHOUT_EFFECT)]
-    lines += ["", "## Refused", "", "Each must keep its default.", "", *by_reason(REFUSED), ""]
+    lines += ["", "## Accepted with a notice", "", "These change no result either.", "", *by_reason(NOTICED)]
+    lines += [
+        "",
+        "## Refused",
+        "",
+        "These would change the result. Each must keep its default.",
+        "",
+        *by_reason(REFUSED),
+        "",
+    ]
     return "\n".join(lines)
 
 

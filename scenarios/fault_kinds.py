@@ -163,7 +163,7 @@ FAULT_KINDS = {
         basic("compiler rules", "rules*"),
         basic("results under Neuron's settings", "parity zero1-resume tensor-parallel sampling"),
         FaultKind("precompiling", "ahead-of-time*"),
-        FaultKind("compiler errors", "rules*", stage="compiler", remedy="install neuronx-cc"),
+        FaultKind("compiler errors", "rules*", stage="compiler", remedy="check `xla` with neuronx-cc installed"),
     ],
 }
 

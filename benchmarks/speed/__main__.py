@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.api.versions import installed_versions
+from proofs.gpu import has_gpu
 
 from .processes import Round, SideProcess
 from .summary import chart, check_same_work, figures, spread, table
@@ -81,7 +82,7 @@ def check_names(options: argparse.Namespace) -> None:
 
     try:
         AutoConfig.from_pretrained(options.model)
-        check_compiler(options.compiler, on_cpu=False)
+        check_compiler(options.compiler, on_cpu="compile" in (options.sides or SIDES) and not has_gpu())
     except (OSError, ValueError) as error:
         raise SystemExit(f"--model or --compiler is wrong: {error}") from None
 

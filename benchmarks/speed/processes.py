@@ -60,6 +60,7 @@ def serve(
     pipe: Connection, name: str, work: Work, model: str, rollouts: int, options: Options, static_options: Options
 ) -> None:
     os.environ |= {"USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # TRL takes one.
     warnings.simplefilter("ignore")
     import torch
 

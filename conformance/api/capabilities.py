@@ -48,7 +48,7 @@ class Capabilities:
         return self.device == "xla:CPU"
 
     @property
-    def on_neuron(self) -> bool:
+    def on_neuron_cores(self) -> bool:
         """On real Neuron cores, with either stack."""
         return self.device == "xla:NEURON" or Settings.current().device == "neuron"
 

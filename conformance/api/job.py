@@ -122,8 +122,6 @@ class Job:
             raise TypeError("Each of the samples given to job.report must be a conformance.TrainedSample.")
         if self.inspecting:
             step = Step(copies(weights), numbers, copies(gradients) if gradients else None, samples or None)
-            step.devices = frozenset(weight.device.type for weight in weights.values() if weight is not None)
-            step.allows_tf32 = "cuda" in step.devices and allows_tf32()
             held = Moments.of(moments)
             step.first_moments = held.first_by_name(weights)
             if self.devices > 1:
@@ -134,6 +132,8 @@ class Job:
                 step.shard_fractions["optimizer state"] = bytes_on_one_device(held) / (2 * 4 * trained)
         else:
             step = Step({}, numbers, None, None)
+        step.devices = frozenset(weight.device.type for weight in weights.values() if weight is not None)
+        step.allows_tf32 = "cuda" in step.devices and allows_tf32()
         self.steps.append(step)
 
     def report_start(self, model: Any) -> None:

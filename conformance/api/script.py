@@ -22,6 +22,8 @@ class Script:
             raise Unsupported("The prompts are lists of messages. If the trainer takes those, set takes_chats=True.")
         self.job, self.rows, self.tokenizer = job, job.rows, job.load_tokenizer()
         self.model = job.load_model().to(job.device)
+        if job.device != "cpu":  # On a device that is not built into PyTorch, `to` unties the head from the embeddings.
+            self.model.tie_weights()
         if not has_chats:
             added = self.tokenizer.decode(self.tokenizer("")["input_ids"])
             self.tokenizer.chat_template = added + AS_IT_IS

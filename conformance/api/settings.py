@@ -38,6 +38,7 @@ class Settings:
     proves_soundness: bool = False  # Run each scenario's controls, even where the project's tests have run them.
     device: str = "cpu"  # Of --device: an accelerator's type, such as "cuda" or "neuron", or STAND_IN
     accelerators: int = 0  # How many the machine has, if they are real
+    gpus: str = ""  # As CUDA_VISIBLE_DEVICES lists them. A run on one device is shown only the first.
     lazy: bool = False  # On XLA, the static-shape trainer uses plain lazy tensors and replays no graph.
 
     @property

@@ -8,6 +8,7 @@ from scenarios.kinds import Run
 from ..api.capabilities import Capabilities
 from ..api.settings import Settings
 from ..fixtures.runs import make_job, train
+from ..launch.distributed import require_device
 from ..private.torch import dynamo_graph_breaks, dynamo_graph_count
 from ..private.xla import wait_for_device
 from ..stand_in import COUNTS
@@ -56,6 +57,7 @@ def count(subject_name: str, run: Run) -> Counts:
     job.after_step = lambda: totals.append(counters())
     job.after_setup = lambda: totals[0].update({"reads": counters()["reads"]})
     train(subject, job)
+    require_device(job.steps)
     totals[-1] = counters()  # Work that was put off until after the last report belongs to the last step.
     # In eager mode, each activation that is offloaded is a read.
     sees_reads = capabilities.on_stand_in and (capabilities.is_compiled or not run.options.get("activation_offloading"))

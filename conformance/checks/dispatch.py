@@ -14,7 +14,7 @@ from ..api.results import Crash, Finding, Mismatch, NotChecked, NotOnThisMachine
 from ..api.settings import Settings
 from ..api.versions import TITLES
 from ..launch.distributed import Launcher
-from ..subjects import NOT_APPLICABLE
+from ..subjects import may_leave_out
 from ..subjects.functions import FunctionsSubject
 from ..subjects.loaded import LoadedSubject
 from .evidence import Witness, weigh
@@ -42,7 +42,7 @@ CHECKS: dict[type, Callable[[Any, Launcher], Finding]] = {
 def judge(scenario: Scenario, subject: Subject, subject_name: str = "") -> Result:
     """`subject_name` is what another process can load the subject by."""
     started, launcher = time.perf_counter(), None
-    may_decline = any(fnmatch(scenario.id, pattern) for pattern in NOT_APPLICABLE.get(subject_name, ["*"]))
+    may_decline = any(fnmatch(scenario.id, pattern) for pattern in may_leave_out(subject_name))
     try:
         launcher = Witness(LoadedSubject.of(part_under_test(scenario, subject), subject_name).for_run(scenario.run))
         require_support(scenario, launcher.subject)

@@ -1,7 +1,7 @@
 """Weighing a pass: whether the subject's run reached the case that its scenario is about."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
@@ -19,7 +19,7 @@ from ..compare.controls import WIDEST_BOUNDS
 from ..compare.stages import update_error
 from ..fixtures.observation import Observation
 from ..fixtures.runs import make_job
-from ..launch.distributed import Launcher
+from ..launch.distributed import Launcher, observe_rank
 from ..oracle.run import by_oracle
 from ..private.torch import WRAPPER_ATTRIBUTES
 from .offloading import Copies
@@ -36,12 +36,29 @@ class Missing(NamedTuple):
 
 
 @dataclass
+class Sightings:
+    """What can be seen only inside the subject's process. The oracle neither offloads nor wraps."""
+
+    wanted: set[str] = field(default_factory=set)
+    copies: Copies = field(default_factory=Copies)
+    submodules: set[str] = field(default_factory=set)  # The names that modules were attached under
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if "offloaded" in self.wanted:
+                stack.enter_context(self.copies.watching())
+            if "wrapped" in self.wanted:
+                stack.enter_context(register_module_module_registration_hook(lambda _, n, __: self.submodules.add(n)))
+            yield
+
+
+@dataclass
 class Witness(Launcher):
     """A launcher that keeps what it saw of the subject."""
 
     observations: list[Observation] = field(default_factory=list)
-    copies: Copies = field(default_factory=Copies)
-    submodules: set[str] = field(default_factory=set)  # The names that modules were attached under
+    sightings: Sightings = field(default_factory=Sightings)
     details: dict[str, Any] = field(default_factory=dict)  # Of the pass that is weighed
 
     def observe(self, run: Run) -> Observation:
@@ -61,16 +78,23 @@ class Witness(Launcher):
         lacks = {"advantages": "advantage", "log-probs": "log_probs"}
         return [stage for stage, name in lacks.items() if any(getattr(each, name) is None for each in samples)]
 
-    @contextmanager
-    def watching(self, scenario: Scenario) -> Iterator[None]:
-        """The oracle neither offloads nor wraps, so what is seen is the subject's."""
-        wanted = evidence_for(scenario.id, OF_THE_POINT)
-        with ExitStack() as stack:
-            if "offloaded" in wanted and not self.subject.capabilities.is_compiled:
-                stack.enter_context(self.copies.watching())
-            if "wrapped" in wanted:
-                stack.enter_context(register_module_module_registration_hook(lambda _, n, __: self.submodules.add(n)))
-            yield
+    def watching(self, scenario: Scenario) -> AbstractContextManager[None]:
+        self.sightings.wanted = set(evidence_for(scenario.id, OF_THE_POINT))
+        if self.subject.capabilities.is_compiled:
+            self.sightings.wanted.discard("offloaded")
+        return self.sightings.watching()
+
+    def observations_of_ranks(self, run: Run, output_dir: str) -> list[Observation]:
+        pairs = self.on_ranks(observe_watching, run, output_dir, self.sightings)
+        self.sightings = pairs[0][1]
+        return [found for found, _ in pairs]
+
+
+def observe_watching(
+    subject_name: str, run: Run, output_dir: str, sightings: Sightings
+) -> tuple[Observation, Sightings]:
+    with sightings.watching():
+        return observe_rank(subject_name, run, output_dir), sightings
 
 
 def weigh(result: Result, scenario: Scenario, witness: Witness) -> Result:
@@ -128,13 +152,13 @@ def offloaded(scenario: Scenario, witness: Witness) -> Missing | None:
     if witness.subject.capabilities.is_compiled:
         reason = "What a compiled graph offloads cannot be seen. Only offload/bytes shows that it does."
         return Missing("offloading", reason, "check the trainer in eager mode", is_unseen=True)
-    if witness.copies.count:
+    if witness.sightings.copies.count:
         return None
     return Missing("offloading", "No saved tensor came back as a copy.", "apply activation_offloading")
 
 
 def memory_measured(scenario: Scenario, witness: Witness) -> Missing | None:
-    if not witness.subject.capabilities.on_neuron:
+    if not witness.subject.capabilities.on_neuron_cores:
         return None
     return Missing("memory", "A Neuron core does not tell what memory a graph works in.", "run on XLA's CPU device")
 
@@ -142,7 +166,7 @@ def memory_measured(scenario: Scenario, witness: Witness) -> Missing | None:
 def wrapped(scenario: Scenario, witness: Witness) -> Missing | None:
     if witness.needs_processes(scenario.run):
         return Missing("wrappers", "The model was built in another process.", "run on XLA's CPU device", True)
-    if len(witness.submodules.intersection(WRAPPER_ATTRIBUTES)) >= len(scenario.run.model.wrappers):
+    if len(witness.sightings.submodules.intersection(WRAPPER_ATTRIBUTES)) >= len(scenario.run.model.wrappers):
         return None
     return Missing("wrappers", "The model's layers were never wrapped.", "train the model of job.load_model()")
 

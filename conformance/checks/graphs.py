@@ -20,7 +20,8 @@ def check_graphs(scenario: Graphs, launcher: Launcher) -> Finding:
     with served_if_needed(scenario.run) as (run, _):
         counts = counts_of_busiest_rank(launcher, run)
     failure = first_excess(scenario, counts)
-    finding = failure or Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")
+    compiles = Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")
+    finding = failure or (compiles if counts["compiles_counted"] else Finding("fallbacks", 0, 0, ""))
     finding.message, finding.details = f"{finding.message} {describe(counts)}".strip(), dict(counts)
     finding.not_checked = not_counted(counts)
     if scenario.contrast and not failure and capabilities.on_xla_cpu:

@@ -34,7 +34,7 @@ def check_parity(scenario: Parity, launcher: Launcher) -> Finding:
         if isinstance(scenario, Sharded):
             yield from shard_sizes(scenario, found)
         # Only XLA's CPU device tells how much memory a graph works in.
-        if isinstance(scenario, Offload) and not capabilities.on_neuron:
+        if isinstance(scenario, Offload) and not capabilities.on_neuron_cores:
             yield compiled_memory(scenario, run, launcher) if capabilities.is_compiled else saved.finding(scenario)
 
     return check_observation(

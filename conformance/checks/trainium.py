@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
+from grpo_runtime.devices import COMPILE_ONLY
 from scenarios.kinds import AheadOfTime, Compilable, Run
 
 from ..api.capabilities import Capabilities
@@ -24,7 +25,6 @@ from ..subjects.declarations import declaration_of
 from ..trainium.compiler import has_compiler
 from ..trainium.hlo import Graph
 from ..trainium.sizes import described, size_of
-from ..trainium.torch_neuron import COMPILE_ONLY
 from ..trainium.watching import Watch, dumps_in, enable, watch_xla
 from .counting import count
 

@@ -19,7 +19,7 @@ from ..fixtures.vllm.fake_server import FakeVllm, processed_log_probs
 from ..fixtures.vllm.faults import FaultInjector
 from ..fixtures.vllm.proxy import served
 from ..fixtures.vllm.traffic import Traffic
-from ..launch.distributed import Launcher
+from ..launch.distributed import Launcher, require_device
 from ..subjects import load_subject
 from ..subjects.declarations import declaration_of
 from .parity import check_observation
@@ -141,11 +141,13 @@ def attempt(subject: Subject | str, run: Run, output_dir: str) -> tuple[int, Cra
     subject = load_subject(subject) if isinstance(subject, str) else subject
     job = replace(make_job(run)[0], output_dir=output_dir)
     job.options = declaration_of(subject).given(job.options)
+    error = None
     try:
         train(subject, job)
     except Crash as crash:
-        return len(job.steps), crash
-    return len(job.steps), None
+        error = crash
+    require_device(job.steps)
+    return len(job.steps), error
 
 
 def check_refusal(scenario: Refusal, launcher: Launcher) -> Finding:

@@ -17,6 +17,10 @@ WRONG_STEP = (
     "The gradient is right, but the weights did not move as AdamW's formula says for the reported moments. "
     "Look at the learning rate and its schedule, the bias correction, beta2, epsilon and the weight decay."
 )
+UNTIED = (
+    "The head is no longer tied to the embeddings. `model.to` does that on a device that is not built into PyTorch, "
+    "such as xla or neuron: call `model.tie_weights()` after it."
+)
 
 
 def diagnose(
@@ -31,7 +35,9 @@ def diagnose(
     if comparison.precision != "fp32":  # bf16 is too coarse to tell causes apart.
         return
     causes = [failure.cause]
-    if not is_known and (proposal := Search(failure, scenario, declaration, comparison, found).proposal()):
+    if found.steps and any(name.endswith("lm_head.weight") for name in found.steps[0].weights.keys() - found.start):
+        causes = [UNTIED]
+    elif not is_known and (proposal := Search(failure, scenario, declaration, comparison, found).proposal()):
         failure.details |= {"convention": proposal.entries, "effects": proposal.effects}
         causes.append(f"If that is on purpose, declare it: this passes with conformance = {proposal.entries!r}.")
     elif failure.stage == "update" and is_only_the_step_wrong(found, comparison.exact):

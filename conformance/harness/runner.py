@@ -133,6 +133,8 @@ def run(settings: Settings, expression: str | None, full: bool, workers: int, co
         collector.scratch, collector.time_limit = Path(scratch), settings.time_limit
         # The models are tiny, so more threads in a worker would only fight the other workers.
         variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", **FOR_A_DEVICE.get(settings.device, {})}
+        if settings.gpus:  # Shown several, transformers would use DataParallel, which TRL refuses.
+            variables["CUDA_VISIBLE_DEVICES"] = settings.gpus.partition(",")[0]
         # Even one worker is a separate process, so that a subject which hangs or crashes cannot end the check.
         in_workers = [
             "-n",

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from scenarios.kinds import Run
 
 from ..api.capabilities import Capabilities
-from ..api.job import Job
+from ..api.job import Job, Step
 from ..api.results import Mismatch, NotChecked, ScenarioError
 from ..api.settings import Environment, Settings
 from ..fixtures.folders import new_folder
@@ -52,14 +52,17 @@ class Launcher:
             found = self.observe_ranks(run)
         else:
             found = observe(adapter, run, partial(leave_out_options, self.subject))
-        require_device(found)
+        require_device(found.steps)
         return with_reading(found, declaration, run)
 
     def observe_ranks(self, run: Run) -> Observation:
-        ranks = self.on_ranks(observe_rank, run, str(new_folder()))
+        ranks = self.observations_of_ranks(run, str(new_folder()))
         self.compile_seconds += ranks[0].compile_seconds
         check_same_weights(ranks)
         return joined_ranks(ranks, run.options.get("tensor_parallel_size", 1))
+
+    def observations_of_ranks(self, run: Run, output_dir: str) -> list[Observation]:
+        return self.on_ranks(observe_rank, run, output_dir)
 
     def on_ranks(
         self, function: Callable[..., T], run: Run, *arguments: Any, extra: Environment | None = None
@@ -71,10 +74,10 @@ class Launcher:
         return run_in_processes(function, (self.subject.name, run, *arguments), environments)
 
 
-def require_device(found: Observation) -> None:
+def require_device(steps: list[Step]) -> None:
     """Or a subject that has stayed on the CPU would be reported as right on an accelerator."""
-    wanted, used = Settings.current().device_type, {kind for step in found.steps for kind in step.devices}
-    if wanted != "cpu" and wanted not in used:
+    wanted, used = Settings.current().device_type, {kind for step in steps for kind in step.devices}
+    if wanted != "cpu" and used and wanted not in used:
         message = f"The weights that the subject reported were on {' and '.join(used)}, and not on {wanted}."
         raise NotChecked(message, "train on job.device, and report the weights as they are there")
 
@@ -88,6 +91,7 @@ def environments_for(run: Run, capabilities: Capabilities) -> list[Environment]:
         return [{"CPU_NUM_DEVICES": str(run.devices)}]
     shared = base | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
     shared |= {"WORLD_SIZE": str(run.devices), "LOCAL_WORLD_SIZE": str(run.devices)}
+    shared |= {"CUDA_VISIBLE_DEVICES": gpus} if (gpus := Settings.current().gpus) else {}
     shared["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(run.devices)]
 

@@ -34,8 +34,9 @@ class NeuronView(TrainerView):
         self.trainer.add_callback(EventsCallback(events))
 
     @property
-    def half_precision(self) -> Literal["bf16"] | None:
-        return "bf16" if self.trainer.updater.learner.policy.bf16 else None
+    def half_precision(self) -> Literal["bf16", "fp16"] | None:
+        half = self.trainer.updater.learner.policy.half_type
+        return None if half is None else "bf16" if half == torch.bfloat16 else "fp16"
 
     def bytes_of(self, weight: Tensor) -> int:
         return self.trainer.placement.full_shape(weight).numel() * weight.itemsize
@@ -55,6 +56,8 @@ class NeuronView(TrainerView):
         return found
 
     def optimizer_kind(self) -> str:
+        if inner := getattr(self.optimizer, "inner", None):
+            return f"{type(inner).__module__}.{type(inner).__name__}"
         return "adamw" if self.optimizer.moments else "sgd"
 
     def watch(self, stack: ExitStack, notes: Notes) -> None:
@@ -63,19 +66,24 @@ class NeuronView(TrainerView):
 
         def begin_draw(examples: list[Any], *_: Any) -> None:
             rows = [row for row in examples for _ in range(generator.group_size)] if self.is_rank_zero else []
-            notes.begin_draw(rows, len(trajectories_of(batches)) // size, is_episodes=bool(generator.rollout_func))
+            notes.begin_draw(rows, len(trajectories_of(batches)) // size, is_episodes=generator.makes_episodes)
 
         def note_sampled(completions: Any, prompt_ids: Any, _: Any) -> None:
-            if trainer.ranks.is_tp_leader:
+            if trainer.ranks.is_tp_leader and not generator.makes_episodes:
                 notes.add_sampled(prompt_ids, completions)
 
         def note_served(completions: Any, _: Any, encoded: Any, number: int, *__: Any) -> None:
             note_sampled(completions, trainer.ranks.dp_shard(generator.request(encoded, number)[0]), None)
 
         def note_episodes(result: Any, *_: Any) -> None:
-            for each in result[0] if generator.rollout_func and trainer.ranks.is_tp_leader else ():
+            for each in result.trajectories if generator.makes_episodes and trainer.ranks.is_tp_leader else ():
                 notes.draw.sampled.append(
-                    Sampled(prompt_ids=each.prompt_ids, ids=each.completion_ids, env_mask=each.counted)
+                    Sampled(
+                        prompt_ids=each.prompt_ids,
+                        ids=each.completion_ids,
+                        env_mask=each.counted,
+                        log_probs=each.sampler_log_probs,
+                    )
                 )
 
         def finish() -> None:

@@ -45,12 +45,18 @@ class ReferenceView(TrainerView):
         losses, logged = list[None](), len(trainer.state.log_history)
 
         def begin_draw(rows: list[Any]) -> None:
-            notes.begin_draw(rows if self.is_rank_zero else [], len(losses), is_episodes=bool(trainer.rollout_func))
+            is_episodes = bool(trainer.rollout_func or getattr(trainer, "environments", None))
+            notes.begin_draw(rows if self.is_rank_zero else [], len(losses), is_episodes)
 
         def note_episodes(trajectories: list[Any], *_: Any) -> None:
             for each in trajectories:
                 notes.draw.sampled.append(
-                    Sampled(prompt_ids=each.prompt_ids, ids=each.completion_ids, env_mask=each.mask)
+                    Sampled(
+                        prompt_ids=each.prompt_ids,
+                        ids=each.completion_ids,
+                        env_mask=each.mask,
+                        log_probs=each.sampler_log_probs or None,
+                    )
                 )
 
         def note_scored(prompt_ids: Any, completion_ids: Any, *_: Any, **__: Any) -> None:

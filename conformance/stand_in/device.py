@@ -73,4 +73,8 @@ def register() -> None:
     vars(package).update(get_fallback_ops=lambda: list(COUNTS.fallbacks))
     sys.modules[package.__name__] = package
     register_device("neuron", module)
+    # These ask C++ for what a device that is written in Python cannot give it.
+    idle = dict.fromkeys(("synchronize", "empty_cache", "reset_peak_memory_stats"), lambda *_: None)
+    unused = dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), lambda *_: 0)
+    vars(torch.accelerator).update(idle | unused)
     register_compiler("neuron", compiled)

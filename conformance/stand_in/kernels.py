@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.library import Library, fallthrough_kernel
 
+from grpo_runtime.devices import compiles_only, reads_on_the_host
+
 from ..private.python_backend import (
     base_name,
     operator_named,
@@ -17,7 +19,6 @@ from ..private.python_backend import (
     written_arguments,
 )
 from ..trainium.operators import falls_back
-from ..trainium.torch_neuron import compiles_only
 from .counts import COUNTS
 from .memory import DEVICE, on_device, on_host, point_at
 
@@ -26,7 +27,6 @@ LIBRARIES = [Library("aten", "IMPL"), Library("_", "IMPL")]  # A kernel lasts as
 ALSO_NEEDED = ("convolution", "convolution_backward", "_grouped_mm")
 TAKE_HOST_INDICES = ("aten::index", "aten::_index_put_impl_")
 ALLOCATE = ("aten::empty", "aten::empty_strided")
-READ = ("aten::_local_scalar_dense", "aten::equal", "aten::nonzero", "aten::masked_select")
 IN_LOWER_PRECISION = (
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "convolution"),
     "scaled_dot_product_attention",
@@ -79,6 +79,8 @@ def on_the_cpu(operator: Any) -> Callable[..., Any]:
                 point_at(original, value)
             return original
 
+        if any(isinstance(args[n], Tensor) and args[n].device != DEVICE for n, _ in written if n < len(args)):
+            raise RuntimeError(f"{name} cannot write to a tensor on cpu from one on neuron.")
         if falls_back(name, args):
             COUNTS.fallbacks[name] += 1
         host_args, host_kwargs = mapped(lowered, args), {key: mapped(lowered, each) for key, each in kwargs.items()}
@@ -88,7 +90,7 @@ def on_the_cpu(operator: Any) -> Callable[..., Any]:
             host_args = (host_args[0].float(), *host_args[1:])
         with without_autocast():
             result = operator(*host_args, **host_kwargs)
-        if name in READ:
+        if reads_on_the_host(operator, args):
             COUNTS.note_read()
         elif name not in ALLOCATE:
             COUNTS.operations += 1

@@ -36,9 +36,13 @@ NOT_APPLICABLE = {
     "compile": ["trainium/*"],
     "xla": [],
     # There the compiler itself sees every graph. It tells no working memory.
-    "trainium": [
-        *("trainium/rules*", "trainium/ahead-of-time*", "offload/bytes"),
-    ],
+    "trainium": ["trainium/rules*", "trainium/ahead-of-time*", "offload/bytes"],
+}
+# And these, by subject and by --device, where that is TorchNeuron's or its stand-in
+NOT_APPLICABLE_ON_NEURON = {
+    ("eager", STAND_IN): ["trainium/ahead-of-time*"],
+    ("compile", STAND_IN): [],
+    **{(name, "neuron"): ["trainium/ahead-of-time*", "offload/bytes"] for name in ("eager", "compile")},
 }
 
 
@@ -77,9 +81,14 @@ def load_subject(name: str) -> Subject:
         raise CannotRun(f"The subject {name!r} could not be loaded: {Crash.of(error)}") from error
 
 
+def may_leave_out(name: str) -> list[str]:
+    """Patterns of the ids of scenarios."""
+    return NOT_APPLICABLE_ON_NEURON.get((name, Settings.current().device), NOT_APPLICABLE.get(name, ["*"]))
+
+
 def prepare_accelerator(name: str, device: str) -> None:
     if name in (*ON_XLA, "trainium"):
-        raise CannotRun(f"--device is not for {name}, which runs on torch-xla. Give eager, compile, reference or trl.")
+        raise CannotRun(f"--device is not for {name}, which chooses its own. Give eager, compile, reference or trl.")
     os.environ["USE_TORCH_XLA"] = "0"
     if device == STAND_IN:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -67,8 +67,7 @@ class NeuronSubject:
             backend != "eager",
         )
         self.applies_tuning = {option.name for option in fields(neuron_impl.NeuronGRPOConfig)}
-        refused = ("router_loss", "activated_lora", *["experts", "linear_attention"] * (backend != "eager"))
-        inputs = [name for name in inputs_for(classes[0]) if name not in refused]
+        inputs = [name for name in inputs_for(classes[0]) if name != "activated_lora"]
         declared = {"supports": [*self.trainer_classes, *EXTRAS, *inputs]}
         self.conformance = merged(declared | {"defaults": None if trainer_class else DEFAULTS}, classes[0])
 

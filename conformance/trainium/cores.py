@@ -9,8 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from grpo_runtime.devices import COMPILE_ONLY
+
 from ..api.settings import Environment
-from .torch_neuron import COMPILE_ONLY
 
 CASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 

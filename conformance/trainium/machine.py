@@ -57,9 +57,7 @@ def refusal(cause: str) -> CannotRun:
 
 def find_devices() -> Devices:
     if not any(DEVICE_FOLDER.glob("neuron[0-9]*")):
-        raise refusal(
-            "There is no Neuron device (/dev/neuron0). Use a trn1 or trn2 instance that has aws-neuronx-dkms."
-        )
+        raise refusal("There is no Neuron device (/dev/neuron0). Use a Trainium instance that has aws-neuronx-dkms.")
     try:
         listed = neuron_ls()
         count = sum(device["nc_count"] for device in listed)

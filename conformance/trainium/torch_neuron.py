@@ -1,13 +1,6 @@
 """What the suite asks of TorchNeuron, or of its stand-in."""
 
-import os
 from importlib import import_module
-
-COMPILE_ONLY = "TORCH_NEURONX_COMPILE_ONLY"
-
-
-def compiles_only() -> bool:
-    return os.environ.get(COMPILE_ONLY) == "1"
 
 
 def fallback_operators() -> list[str]:

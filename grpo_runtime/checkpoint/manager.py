@@ -54,8 +54,9 @@ class CheckpointManager:
             self.is_saving = False
         self.written, self.saved_at = [*(each for each in self.written if each != folder), folder], time.monotonic()
         is_healthy = not self.has_failed and not self.skips.in_a_row  # Or the older ones may be the only good ones
-        while is_healthy and self.config.save_total_limit and len(self.written) > self.config.save_total_limit:
-            oldest = self.written.pop(0)
+        spare = [each for each in self.written[:-1] if each != self.best()]
+        while is_healthy and spare and len(self.written) > (self.config.save_total_limit or len(self.written)):
+            self.written.remove(oldest := spare.pop(0))
             if self.is_rank_zero:
                 shutil.rmtree(oldest, ignore_errors=True)
         return folder
@@ -66,6 +67,11 @@ class CheckpointManager:
 
     def folder(self) -> Path:
         return Path(self.config.output_dir, f"checkpoint-{self.state.global_step}")
+
+    def best(self) -> Path | None:
+        """That of the best evaluation, which is kept whatever `save_total_limit` says."""
+        step = getattr(self.state, "best_global_step", None)
+        return Path(self.config.output_dir, f"checkpoint-{step}") if step else None
 
     def is_due(self) -> bool:
         """By rank 0's clock."""

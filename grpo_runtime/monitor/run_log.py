@@ -13,7 +13,16 @@ from typing import Any
 from ..options import Options
 
 LOG, COMPLETIONS, PLOT = "log.jsonl", "completions.jsonl", "training.png"
-PLOTTED = {"reward": "Reward", "completions/mean_length": "Completion length", "kl": "KL", "entropy": "Entropy"}
+PLOTTED = {
+    "reward": "Reward",
+    "completions/mean_length": "Completion length",
+    "completions/clipped_ratio": "Truncated completions",
+    "frac_reward_zero_std": "Groups of equal rewards",
+    "entropy": "Entropy",
+    "kl": "KL",
+}
+FRACTIONS = ("completions/clipped_ratio", "frac_reward_zero_std")
+PANELS_IN_A_ROW = 3
 
 
 @dataclass
@@ -23,6 +32,7 @@ class RunLog:
     is_rank_zero: bool
     is_open: bool = False
     was_open: bool = False
+    latest_sample: dict[str, Any] | None = None
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -52,6 +62,7 @@ class RunLog:
 
     def add(self, entry: dict[str, float], scored: list[dict[str, Any]]) -> None:
         """`scored` holds the completions since the last entry. Without `log_completions`, one group is kept."""
+        self.latest_sample = scored[0] if scored else self.latest_sample
         if self.is_rank_zero and self.config.log_completions:
             for each in scored[: self.config.num_completions_to_print]:
                 # As reprs, so that a model's control characters do not reach the terminal
@@ -85,15 +96,20 @@ def lines_of(entries: list[dict[str, Any]]) -> str:
 def plot(history: list[dict[str, float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 6), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(2, 2, sharex=True).flat, PLOTTED.items(), strict=True):
-        for key, label, style in ((name, "Training", ".-"), (f"eval_{name}", "Evaluation", "o--")):
-            if points := [(entry["step"], entry[key]) for entry in history if key in entry]:
-                axes.plot(*zip(*points, strict=True), style, label=label, markersize=3)
-        axes.set(title=title, xlabel="Step")
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        if len(axes.lines) > 1:
-            axes.legend()
-        elif not axes.lines:
-            axes.text(0.5, 0.5, "Not logged", ha="center", transform=axes.transAxes)
+    names = [name for name in PLOTTED if any(name in entry or f"eval_{name}" in entry for entry in history)]
+    rows = [names[start : start + PANELS_IN_A_ROW] for start in range(0, len(names), PANELS_IN_A_ROW)]
+    if not rows:
+        return
+    figure = Figure(figsize=(11, 3 * len(rows)), layout="constrained")
+    for part, row in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
+        for axes, name in zip(part.subplots(1, len(row), squeeze=False).flat, row, strict=True):
+            axes.set(title=PLOTTED[name], xlabel="Step")
+            for key, label, style in ((name, "Training", ".-"), (f"eval_{name}", "Evaluation", "o--")):
+                if points := [(entry["step"], entry[key]) for entry in history if key in entry]:
+                    axes.plot(*zip(*points, strict=True), style, label=label, markersize=3)
+            axes.locator_params(axis="x", integer=True)
+            if name in FRACTIONS:
+                axes.set_ylim(-0.05, 1.05)
+            if len(axes.lines) > 1:
+                axes.legend()
     figure.savefig(path, dpi=110)

@@ -49,13 +49,16 @@ class Loop:
 
     loop: asyncio.AbstractEventLoop | None = None
 
+    def start(self) -> asyncio.AbstractEventLoop:
+        if not self.loop:
+            self.loop = asyncio.new_event_loop()
+            Thread(target=self.loop.run_forever, daemon=True).start()
+        return self.loop
+
     def finish(self, calls: list[Call]) -> None:
         if pending := [call for call in calls if inspect.isawaitable(call.result)]:
-            if not self.loop:
-                self.loop = asyncio.new_event_loop()
-                Thread(target=self.loop.run_forever, daemon=True).start()
             with isolated(), ExitStack() as stack:
-                futures = [asyncio.run_coroutine_threadsafe(call.finish(), self.loop) for call in pending]
+                futures = [asyncio.run_coroutine_threadsafe(call.finish(), self.start()) for call in pending]
                 for future in futures:
                     stack.callback(future.cancel)  # After a signal, it must not run on while the run is saved.
                 for future in futures:

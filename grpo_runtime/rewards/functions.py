@@ -34,10 +34,13 @@ class RewardError(RuntimeError):
 
 
 class RewardFunctions:
-    def __init__(self, funcs: Any, config: Options, tokenizers: Any = None) -> None:
-        """Each of `funcs` is a function, or a reward model or its name. `tokenizers` are those of the models."""
+    def __init__(self, funcs: Any, config: Options, tokenizers: Any = None, added: Sequence[RewardFunc] = ()) -> None:
+        """Each of `funcs` is a function, or a reward model or its name. `tokenizers` are those of the models.
+
+        Those that environments have `added` come last, with a weight of 1.
+        """
         funcs, weights = listed(funcs), config.reward_weights
-        if not funcs:
+        if not funcs and not added:
             raise ValueError("reward_funcs is empty. Pass a function such as `def reward(completions, **kwargs)`.")
         for name, given in {"reward_weights": weights, "reward_processing_classes": tokenizers}.items():
             if given is not None and len(listed(given)) != len(funcs):
@@ -45,8 +48,8 @@ class RewardFunctions:
                     f"{name} has {len(listed(given))} entries for {len(funcs)} reward functions. Give one each."
                 )
         pairs = zip(funcs, listed(tokenizers) or [None] * len(funcs), strict=True)
-        self.funcs = [as_function(func, tokenizer, config) for func, tokenizer in pairs]
-        self.weights_F = torch.tensor(weights or [1.0] * len(self.funcs), dtype=torch.float64)
+        self.funcs = [as_function(func, tokenizer, config) for func, tokenizer in pairs] + list(added)
+        self.weights_F = torch.tensor([*(weights or [1.0] * len(funcs)), *[1.0] * len(added)], dtype=torch.float64)
         names = [name_of(func) for func in self.funcs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self.config, self.loop = config, Loop()

@@ -6,6 +6,8 @@ import time
 from typing import Any
 
 import requests
+import requests_unixsocket
+from requests_unixsocket import DEFAULT_SCHEME as UNIX_SCHEME
 
 from .options import COMMAND
 
@@ -37,7 +39,13 @@ class RetryableError(EngineError):
 class Client:
     def __init__(self, url: str, start_seconds: float, request_seconds: float) -> None:
         self.url, self.start_seconds, self.request_seconds = url, start_seconds, request_seconds
-        self.name = f"The vLLM server at {url}"
+        self.is_own = url.startswith(UNIX_SCHEME)
+        self.name = "The run's own vLLM server" if self.is_own else f"The vLLM server at {url}"
+
+    def request(self, method: str, path: str, **options: Any) -> requests.Response:
+        with requests_unixsocket.Session() as session:
+            session.trust_env = not self.is_own  # No proxy reaches a socket.
+            return session.request(method, self.url + path, allow_redirects=False, **options)
 
     def call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
         """A POST if there is a body. Gives the reply's JSON, or else its text."""
@@ -48,13 +56,12 @@ class Client:
             return request
 
         try:
-            reply = requests.request(
+            reply = self.request(
                 "GET" if body is None else "POST",
-                self.url + path,
+                path,
                 json=body,
                 auth=authorized,
                 timeout=(min(CONNECT_SECONDS, seconds), seconds),
-                allow_redirects=False,
             )
         except requests.ReadTimeout:
             raise RetryableError(
@@ -97,7 +104,7 @@ class Client:
 
     def is_up(self) -> bool:
         try:
-            return requests.get(f"{self.url}/health", timeout=CONNECT_SECONDS, allow_redirects=False).status_code < 500
+            return self.request("GET", "/health", timeout=CONNECT_SECONDS).status_code < 500
         except requests.exceptions.SSLError:
             return True  # The next call says what is wrong.
         except requests.RequestException:

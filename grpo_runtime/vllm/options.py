@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from ..options import GRPOOptions, Options, is_grpo
 
 COMMAND = (
-    "VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=True "
-    "vllm serve MODEL --host 127.0.0.1 --enable-lora --logprobs-mode processed_logprobs"
+    "CUDA_VISIBLE_DEVICES=1 VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=True "
+    "vllm serve MODEL --host 127.0.0.1 --enable-lora --logprobs-mode processed_logprobs --api-server-count 1"
 )
 MOST_MODIFIED, LEAST_EFFECTIVE, LEAST_MEAN_RATIO = 0.5, 0.2, 0.2
 
@@ -24,11 +24,6 @@ def check_vllm_options(config: Options) -> None:
             if getattr(config, name, None):
                 raise ValueError(f"{name} has no effect without use_vllm=True. Set both, or neither.")
         return
-    if config.vllm_mode == "colocate" and config.vllm_server_base_url is None:
-        raise ValueError(
-            "use_vllm=True needs a server, as vllm_mode='colocate' is not supported. Start one, and set "
-            f"vllm_server_base_url='http://127.0.0.1:8000':\n    {COMMAND}"
-        )
     server_url(config)
     check_correction(config)
     if getattr(config, "vllm_overlap", False) and not is_corrected(config):

@@ -1,7 +1,7 @@
 """What is asked of `/v1/completions`, and what its replies must hold."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
@@ -24,6 +24,23 @@ class Completion(list[int]):
     def __init__(self, tokens: Iterable[int], log_probs: Iterable[float]) -> None:
         super().__init__(tokens)
         self.log_probs = list(log_probs)
+
+
+def log_probs_of(result: Mapping[str, Any], masks: Sequence[Sequence[int]]) -> list[list[float]]:
+    """From a `rollout_func`. Those of a tool's tokens may be anything. Each list is empty if it has given none."""
+    given = result.get("logprobs")
+    if given is None or not any(each is not None and len(each) for each in given):
+        return [[] for _ in masks]
+    try:
+        pairs = [zip(values, mask, strict=True) for values, mask in zip(given, masks, strict=True)]
+        log_probs = [[float(value) if counts else 0.0 for value, counts in each] for each in pairs]
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "rollout_func's logprobs must have one number for each completion token, or be None."
+        ) from error
+    if not all(math.isfinite(value) for values in log_probs for value in values):
+        raise ValueError("rollout_func's logprobs must be finite wherever its env_mask is 1.")
+    return log_probs
 
 
 def sampling_requests(
@@ -71,7 +88,8 @@ def completion_of(choice: Any, request: Request, vocabulary: int) -> Completion:
     stops = [token in request["stop_token_ids"] for token in tokens]
     if any(stops[:-1]) or len(tokens) > request["max_tokens"]:
         raise ValueError("a completion runs past its end")
-    if not stops[-1] and len(tokens) < request["max_tokens"]:
+    has_stopped = stops[-1] or choice.get("stop_reason") in request.get("stop", ())
+    if not has_stopped and len(tokens) < request["max_tokens"]:
         if choice["finish_reason"] in ("length", "stop"):
             raise EngineError(
                 f"The vLLM server ended a completion after {len(tokens)} of {request['max_tokens']} tokens, with no "

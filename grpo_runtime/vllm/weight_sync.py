@@ -17,10 +17,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..devices import device_type
 from ..options import Options
 from .client import Client, EngineError, Refused
 from .options import server_url
-from .protocol import Completion, sampling_requests
+from .own_server import OwnServer, server_flags, wants_own_server
+from .protocol import Completion, Request, sampling_requests
 from .rank_zero import RankZero
 from .server_state import PREFIX, Engine, Version
 from .weight_files import Adapter, remove_versions, write_adapter, write_weights
@@ -83,7 +85,14 @@ class VllmSampler:
         # The same after a crash, so that the next run removes what was left. Names are still never used twice.
         self.prefix = f"{PREFIX}{zlib.crc32(ascii((socket.gethostname(), output_dir)).encode()):08x}-"
         vocabulary = policy.causal_lm.config.get_text_config().vocab_size
-        client = Client(server_url(config), config.vllm_server_timeout, config.vllm_request_timeout)
+        self.own_server = None
+        if wants_own_server(config):
+            flags = server_flags(
+                config, policy.causal_lm, policy.is_fp32, self.sends_adapter, device_type(False) == "cuda"
+            )
+            self.own_server = OwnServer(config, flags)
+        url = self.own_server.url if self.own_server else server_url(config)
+        client = Client(url, config.vllm_server_timeout, config.vllm_request_timeout)
         self.engine = Engine(client, self.prefix, vocabulary)
         self.probe = probe_tokens(tokenizer, vocabulary)[: policy.longest_probe]
         self.limit: float | None = None  # Known once the channel is proved
@@ -93,10 +102,20 @@ class VllmSampler:
 
     def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[Completion]:
         """For a whole rollout, and not for one rank's shard of it."""
-        requests = sampling_requests(prompt_ids, seeds, self.config, self.stop_ids)
+        requests = self.requests(prompt_ids, seeds)
         return self.rank_zero.run(lambda: self.engine.sample(requests))
 
+    def requests(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[Request]:
+        return sampling_requests(prompt_ids, seeds, self.config, self.stop_ids)
+
+    def turn_requests(self, prompt_ids: list[list[int]], seeds: list[int], lengths: list[int]) -> list[Request]:
+        """One for each completion, so that its tokens do not depend on which others are ready with it."""
+        triples = zip(prompt_ids, seeds, lengths, strict=True)
+        return [self.requests([ids], [seed])[0] | {"max_tokens": length} for ids, seed, length in triples]
+
     def sync(self, step: int) -> None:
+        if own_server := self.own_server:
+            self.rank_zero.run(lambda: own_server.start(self.engine.client))
         if self.limit is None:
             self.prove_channel()
         started = time.perf_counter()
@@ -119,8 +138,12 @@ class VllmSampler:
 
     def leave(self) -> None:
         self.published = None
+        if self.own_server:
+            self.limit = None  # The next is another server.
         if self.rank_zero.is_rank_zero:
             self.engine.leave()
+            if self.own_server:  # So that it leaves the GPU to whatever the script does next
+                self.own_server.stop()
             remove_versions(self.root, self.prefix)
             if not self.config.vllm_sync_dir:
                 with suppress(OSError):

@@ -48,7 +48,9 @@ class TokenValues(NamedTuple):
     by_completion: dict[str, Tensor]  # The same at every token of a completion
 
 
-def loss_scalars(config: NeuronOptions, temperature: float, has_old: bool, entropy_coef: float) -> dict[str, float]:
+def loss_scalars(
+    config: NeuronOptions, temperature: float, has_old: bool, entropy_coef: float, loss_scale: float = 1
+) -> dict[str, float]:
     as_given = ("epsilon", "use_bias_correction_kl", *loss_of(config).options)
     return {name: getattr(config, name) for name in as_given} | {
         "temperature": temperature,
@@ -59,6 +61,7 @@ def loss_scalars(config: NeuronOptions, temperature: float, has_old: bool, entro
         "entropy_coef": entropy_coef,
         "has_old": has_old,  # False on-policy, where this pass gives the old log-probs
         **ratio_range(config),
+        **({"loss_scale": loss_scale} if config.fp16 else {}),
     }
 
 

@@ -43,9 +43,7 @@ class EagerBackend:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), tree)
 
     def download(self, tree: Any) -> Any:
-        if (
-            self.hardware == "NEURON" and extracts_graphs_only()
-        ):  # Its results are placeholders, which may hold anything.
+        if self.hardware == "NEURON" and extracts_graphs_only():  # Its results may hold anything.
             return tree_map_only(Tensor, lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype), tree)
         return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), tree)
 

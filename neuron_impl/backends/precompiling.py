@@ -2,11 +2,11 @@
 
 import os
 
-from ..torch_private import is_in_neuron_compile_only
+from grpo_runtime.devices import compiles_only
 
-# Of `neuron_parallel_compile` on the XLA stack, and of TorchNeuron
-VARIABLES = ("NEURON_EXTRACT_GRAPHS_ONLY", "TORCH_NEURONX_COMPILE_ONLY")
+from ..torch_private import is_in_neuron_compile_only
 
 
 def extracts_graphs_only() -> bool:
-    return any(os.environ.get(name, "0") not in ("", "0") for name in VARIABLES) or is_in_neuron_compile_only()
+    is_parallel_compile = os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0")  # On the XLA stack
+    return is_parallel_compile or compiles_only() or is_in_neuron_compile_only()

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import TrainerState
 
 from ..backends.shapes_only import ShapesOnlyBackend
@@ -36,9 +37,11 @@ def graphs_of(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool)
     topology, backend = topology_of(config), ShapesOnlyBackend()
     ranks = SimulatedRanks(replace(topology, processes=topology.processes * topology.spmd_devices, spmd_devices=1))
     facts, placement = assumed_facts(model, bf16), open_placement(ranks, backend, partial(unwrapped_name, model))
-    policy, reference_weights = place_policy(model.eval(), {}, facts, bf16, placement, config)
+    policy, reference_weights = place_policy(
+        model.eval(), {}, facts, torch.bfloat16 if bf16 else None, placement, config
+    )
     updater = build_updater(policy, facts, config, on_cpu=False)
-    run = build_run(TrainerState(max_steps=max(config.max_steps, 1)), placement, reference_weights, config)
+    run = build_run(TrainerState(max_steps=max(config.max_steps, 1)), policy, reference_weights, config)
     runs = prompt_runs(config.generation_batch_size, config.num_generations, ranks.dp_size)
     sampler = LocalSampler(Decoder(policy), ranks, facts, config, (), *runs)
     Warmup(updater, run, sampler, config.num_generations).compile_training([prompt_length])

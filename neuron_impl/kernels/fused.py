@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.optim.adamw import adamw as functional_adamw
 
+from grpo_runtime.devices import has_bf16
+
 from ..torch_private import FakeTensor
 from .attention import AttentionRule, in_fp32, without_autocast
 
@@ -33,7 +35,11 @@ def cache_scores(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
 def cache_scores_on_cuda(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
     """cuBLAS gives fp32 from 16 bits, so the cache is read once and not copied. A traced graph takes the plain form."""
     has_out_dtype = torch.__version__ >= "2.8" and torch.version.hip is None
-    if keys_xSd.itemsize > 2 or isinstance(queries_xQd, FakeTensor) or not has_out_dtype:
+    if (
+        keys_xSd.itemsize > 2
+        or isinstance(queries_xQd, FakeTensor)
+        or not (has_out_dtype and has_bf16(keys_xSd.device))
+    ):
         return cache_scores(queries_xQd, keys_xSd)
     with without_autocast(keys_xSd.device):
         scores = torch.bmm(queries_xQd.flatten(0, -3), keys_xSd.flatten(0, -3).mT, torch.float32)

@@ -55,6 +55,12 @@ def filtered_probs(
     return probs_BV
 
 
+def penalized(logits_BV: Tensor, seen_BV: Tensor, penalty: Tensor) -> Tensor:
+    """The repetition penalty of arXiv:1909.05858, as transformers and vLLM apply it: before the temperature."""
+    is_seen_BV = pad_to(seen_BV[:, : logits_BV.shape[1]], logits_BV.shape[1]) > 0
+    return torch.where(is_seen_BV, torch.where(logits_BV > 0, logits_BV / penalty, logits_BV * penalty), logits_BV)
+
+
 def kept_log_mass(logits_BV: Tensor, temperature: Tensor, filters: SamplingFilters, cut_offs: CutOffs) -> Tensor:
     """The log of the probability that the filters keep, in vLLM's order, which has min-p first."""
     log_probs_BV = (logits_BV - logits_BV.amax(-1, keepdim=True)) / temperature

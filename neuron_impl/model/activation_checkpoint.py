@@ -4,8 +4,8 @@ A compiler merges a recomputation with its original, and runs independent chunks
 even across an optimization barrier. So the order is forced through the data, which no compiler can ignore.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .wrapping import forwards_wrapped
 
 
 def zero_after(tensor: Tensor) -> Tensor:
@@ -78,19 +80,9 @@ class Recompute:
             results.append(self(function, OrderedAfter.apply(hidden, results[-1]) if results else hidden, *rest))
         return results
 
-    @contextmanager
-    def layers_of(self, model: torch.nn.Module) -> Iterator[None]:
+    def layers_of(self, model: torch.nn.Module) -> AbstractContextManager[None]:
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        patched_before = [vars(layer).get("forward") for layer in layers]
-        for layer in layers:
-            layer.forward = partial(self.layer, layer.forward)
-        try:
-            yield
-        finally:
-            for layer, before in zip(layers, patched_before, strict=True):
-                del layer.forward
-                if before:
-                    layer.forward = before
+        return forwards_wrapped(layers, self.layer)
 
     def layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if args:

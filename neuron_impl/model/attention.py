@@ -8,7 +8,7 @@ The axes are those of `kernels.attention`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ..kernels import kernels_for
 from ..kernels.attention import AttentionRule, without_autocast
 from ..types import PackedRow
+from .recurrent import Mixer, Sequences
 
 IMPLEMENTATION = "grpo_static"
 LONGEST_ROW_KEPT = 2048  # In a longer one, each block's attention is recomputed in the backward pass.
@@ -34,6 +35,8 @@ def attend(
 class Layout(Protocol):
     def attend(self, rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor: ...
 
+    def mix(self, mixer: Mixer, hidden_BLD: Tensor) -> Tensor: ...
+
 
 @dataclass
 class PackedLayout:
@@ -43,6 +46,14 @@ class PackedLayout:
     """
 
     row: PackedRow
+    is_one_sequence: bool = False
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        return Sequences.of(self.row)
+
+    def mix(self, mixer: Mixer, hidden_1ND: Tensor) -> Tensor:
+        return mixer(hidden_1ND, None, None)[0] if self.is_one_sequence else self.sequences.mix(mixer, hidden_1ND)
 
     def attend(self, rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
         (blocks, history), tokens = self.row.history_KH.shape, len(self.row.ids_N)

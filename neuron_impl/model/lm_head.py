@@ -14,8 +14,12 @@ class FinishedDecoding:
     def __init__(self, hidden: Tensor) -> None:
         self.last_hidden_state = hidden
 
-    def __getitem__(self, index: int) -> Tensor:
-        return (self.last_hidden_state,)[index]
+    def __getitem__(self, key: int | str) -> Tensor:
+        return getattr(self, key) if isinstance(key, str) else (self.last_hidden_state,)[key]
+
+    def keys(self) -> list[str]:
+        """A multimodal model unpacks it into an output of its own."""
+        return ["last_hidden_state"]
 
     def __getattr__(self, name: str) -> None:
         return None

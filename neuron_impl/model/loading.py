@@ -14,7 +14,6 @@ from peft import PeftModel, get_peft_model
 from peft.utils import ModulesToSaveWrapper
 from safetensors import safe_open
 from torch.overrides import TorchFunctionMode
-from transformers import PretrainedConfig
 
 from grpo_runtime.launch import check_not_distributed
 from grpo_runtime.pretrained import (
@@ -28,15 +27,18 @@ from grpo_runtime.pretrained import (
 )
 
 from ..options import NeuronOptions
-from ..parallel.layout import Casts, move
+from ..parallel.layout import Casts, is_quantized, move
 from ..param_names import innermost
+from .quantized import prepare_quantized
 from .transformers_private import model_file_if_any
 
 HALVES = (torch.bfloat16, torch.float16)
 STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: bool = False) -> tuple[Any, Casts]:
+def load_model(
+    model: Any, peft_config: Any, config: NeuronOptions, for_shards: bool = False, quantization: Any = None
+) -> tuple[Any, Casts]:
     """The model on the CPU, in eval mode, and the types that its weights have yet to take.
 
     Trainable weights are fp32 master weights: bf16 is only what they compute in, under autocast.
@@ -44,16 +46,16 @@ def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: 
     """
     dtype, is_named = None, isinstance(model, str | os.PathLike)
     if is_named:
-        model, dtype = from_pretrained(os.fspath(model), config, for_shards)
+        model, dtype = from_pretrained(os.fspath(model), config, for_shards, quantization)
     elif not isinstance(model, torch.nn.Module) or not hasattr(innermost(model), "get_input_embeddings"):
         raise ValueError(f"model must be a name, a folder or a transformers model, not {type(model).__name__}.")
     elif config.model_init_kwargs:
         raise ValueError("model_init_kwargs has no effect on a model that is already loaded. Pass one or the other.")
+    elif quantization is not None:
+        raise ValueError("quantization_config has no effect on a model that is already loaded. Pass its name.")
     check_not_distributed(model)
     model = innermost(model)
-    if getattr(model, "is_quantized", False):
-        raise ValueError("Quantized models are not supported. Load the model in fp32 or bf16.")
-    refuse_router_loss(model.config.get_text_config(), config.router_aux_loss_coef)
+    prepare_quantized(model, peft_config is not None or hasattr(model, "peft_config"), for_shards)
     move(model, lambda _, tensor: tensor.cpu())
 
     stored = set(model.parameters())
@@ -77,14 +79,18 @@ def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: 
             warnings.warn(f"lora_dropout={adapter.lora_dropout} is not applied: dropout is always off.", stacklevel=3)
 
     stored.update(*(each.parameters() for each in model.modules() if isinstance(each, ModulesToSaveWrapper)))
-    weights = {name: weight for name, weight in model.named_parameters() if weight.is_floating_point()}
+    weights = {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.is_floating_point() and not is_quantized(weight)
+    }
     casts = {name: dtype if dtype and weight in stored else weight.dtype for name, weight in weights.items()}
     trainable = [name for name, weight in weights.items() if weight.requires_grad]
     if not trainable:
         raise ValueError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     # A step of 1e-6 is below the spacing of 16-bit weights, and would be lost.
     trains_halves = any(casts[name] != torch.float32 for name in trainable)
-    if trains_halves or torch.float16 in casts.values():
+    if trains_halves or (torch.float16 in casts.values() and not config.fp16):
         if not trains_halves:
             warnings.warn(FP16_BASE, stacklevel=4)
         elif len(trainable) < len(weights) and hasattr(model, "peft_config"):
@@ -96,8 +102,13 @@ def load_model(model: Any, peft_config: Any, config: NeuronOptions, for_shards: 
     return model.eval(), casts
 
 
-def from_pretrained(name: str, config: NeuronOptions, as_stored: bool) -> tuple[Any, torch.dtype | None]:
+def from_pretrained(
+    name: str, config: NeuronOptions, as_stored: bool, quantization: Any
+) -> tuple[Any, torch.dtype | None]:
     options = {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
+    if quantization is not None and options.setdefault("quantization_config", quantization) is not quantization:
+        raise ValueError("quantization_config is both an argument and in model_init_kwargs. Keep one.")
+    options.pop("attn_implementation", None)  # The trainer has its own, so flash-attn need not be installed.
     for option in ("tp_plan", "tp_size", "distributed_config"):
         if options.get(option) is not None:
             raise ValueError(f"Remove {option} from model_init_kwargs, and set fsdp or tensor_parallel_size instead.")
@@ -155,16 +166,6 @@ class Unrounded(TorchFunctionMode):
         if self.active and func is torch.Tensor.to:
             args, kwargs = map(kept, args), {name: kept(value) for name, value in (kwargs or {}).items()}
         return func(*args, **(kwargs or {}))
-
-
-def refuse_router_loss(model_config: PretrainedConfig, coefficient: float | None) -> None:
-    if coefficient is None:
-        coefficient = getattr(model_config, "router_aux_loss_coef", 0)
-    if coefficient and hasattr(model_config, "output_router_logits"):
-        raise ValueError(
-            f"router_aux_loss_coef={coefficient} is not supported. "
-            "Set router_aux_loss_coef=0 in the config to train this mixture of experts without a balancing loss."
-        )
 
 
 def tokenizer_for(model: Any, tokenizer: Any, config: NeuronOptions) -> Any:

@@ -1,7 +1,7 @@
 """The model as a policy: from a row of tokens to the log-probs of its completions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,38 +14,57 @@ from ..kernels import kernels_for
 from ..parallel.layout import Placement
 from ..param_names import Wrappers
 from ..types import PackedRow
+from . import experts
 from .activation_checkpoint import Recompute, with_fused_backward
 from .attention import IMPLEMENTATION, Layout, PackedLayout, attention_in_fp32
 from .lm_head import Head
 from .offload import offloading
-from .transformers_private import attention_set_to, eager_attention_wrapped
+from .recurrent import as_mixer, mixers_of
+from .transformers_private import attention_set_to, eager_attention_wrapped, experts_set_to
+from .wrapping import forwards_wrapped
 
 
 class Policy(torch.nn.Module):
-    """Packed, or else plain: one sequence to a row, through the model's eager attention."""
+    """Packed, or else plain: one sequence to a row, through the model's eager attention.
+
+    `half` is the type that it computes in under autocast, if any.
+    """
 
     def __init__(
         self,
         model: Any,
         placement: Placement,
         packed: bool,
-        bf16: bool,
+        half: torch.dtype | None,
         logit_chunk_tokens: int,
     ) -> None:
         super().__init__()
         self.placement = placement
         self.wrappers = Wrappers(model)  # Left out of every pass: the policy checkpoints and compiles by itself.
-        self.model, self.backend, self.packed, self.bf16 = model, placement.backend, packed, bf16
+        self.model, self.backend, self.packed, self.half_type = model, placement.backend, packed, half
         self.logit_chunk_tokens = logit_chunk_tokens
         self.recompute = Recompute(self.precision)
+        self.has_static_experts = self.backend.name != "eager" and experts.has_experts(model)
+        self.mixers = mixers_of(model) if packed else []
+        # Packing for a mixer takes shapes from the data.
+        self.one_per_row = not packed or (bool(self.mixers) and self.backend.name != "eager")
+        self.layouts: list[Layout] = []  # The latest, which a layer that is recomputed needs again
+        self.router_logits: list[Tensor] | None = None
         if packed:
             with self.wrappers.left_out():
                 causal_lm = base_of(model)
                 self.decoder, self.head = causal_lm.get_decoder(), Head(causal_lm)
 
-    def precision(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """Around each forward pass, and each that is recomputed."""
+        device, half = self.backend.device.type, self.half_type
         # The cache of cast weights would make a recomputed layer save other tensors than its first run did.
-        return torch.autocast(self.backend.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
+        with (
+            torch.autocast(device, half or torch.bfloat16, enabled=bool(half), cache_enabled=False),
+            experts.TopKWithoutSort() if self.has_static_experts and device == "xla" else nullcontext(),
+        ):
+            yield
 
     @property
     def recomputes_for_offload(self) -> bool:
@@ -63,8 +82,12 @@ class Policy(torch.nn.Module):
             stack.enter_context(attention_set_to(IMPLEMENTATION if self.packed else "eager", self.model.config))
             if not self.packed:
                 stack.enter_context(eager_attention_wrapped(attention_in_fp32, self.model))
+            if self.has_static_experts:
+                stack.enter_context(experts_set_to(experts.IMPLEMENTATION, self.model.config))
+            stack.enter_context(forwards_wrapped(self.mixers, self.mix))
+            stack.callback(self.layouts.clear)
             if offload and not self.recomputes_for_offload:
-                stack.enter_context(offloading(self.model, self.bf16))
+                stack.enter_context(offloading(self.model, bool(self.half_type)))
             if checkpointing or (offload and self.recomputes_for_offload):
                 stack.enter_context(self.recompute.layers_of(self.model))
             yield
@@ -91,13 +114,19 @@ class Policy(torch.nn.Module):
         scores = partial(self.scores, row, measure, fused_backward)
         return self.placement.with_weights(scores) if self.packed else scores()
 
-    def scores(self, row: PackedRow, measure: Callable[[Tensor, Tensor], Tensor], fused_backward: bool) -> Tensor:
-        to_logits: Callable[[Tensor], Tensor]
+    def read(self, row: PackedRow) -> None:
+        """The forward pass alone, for what watches it."""
+        self.placement.with_weights(partial(self.states, row)) if self.packed else self.states(row)
+
+    def states(self, row: PackedRow) -> Tensor:
+        """The last hidden states, or the logits of a plain policy."""
         if self.packed:
-            states, to_logits = self.hidden(row.ids_N[None], row.positions_N[None], PackedLayout(row)), self.logits
-        else:
-            states, to_logits = self.plain_logits(row.ids_N[None]), Tensor.float
-        states_TD = states[0].index_select(0, row.logit_indices_T)
+            return self.hidden(row.ids_N[None], row.positions_N[None], PackedLayout(row, self.one_per_row))
+        return self.plain_logits(row.ids_N[None])
+
+    def scores(self, row: PackedRow, measure: Callable[[Tensor, Tensor], Tensor], fused_backward: bool) -> Tensor:
+        to_logits = self.logits if self.packed else Tensor.float
+        states_TD = self.states(row)[0].index_select(0, row.logit_indices_T)
 
         def score(states_TD: Tensor, targets_T: Tensor) -> Tensor:
             return measure(to_logits(self.placement.shard_batch(states_TD)), targets_T)
@@ -111,8 +140,12 @@ class Policy(torch.nn.Module):
     def hidden(self, ids_BL: Tensor, positions_BL: Tensor, layout: Layout) -> Tensor:
         # Without a mask, transformers reads the positions on the host to look for packed sequences.
         inputs = {"input_ids": ids_BL, "position_ids": positions_BL, "attention_mask": torch.ones_like(ids_BL)}
+        self.layouts[:] = [layout]
         with self.precision():
-            return self.decoder(**inputs, use_cache=False, static_layout=layout)[0]
+            return self.run(self.decoder, **inputs, static_layout=layout)[0]
+
+    def mix(self, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self.layouts[0].mix(as_mixer(forward), hidden_states)
 
     def logits(self, hidden_TD: Tensor) -> Tensor:
         with self.precision():
@@ -121,4 +154,21 @@ class Policy(torch.nn.Module):
     def plain_logits(self, ids_BL: Tensor) -> Tensor:
         """Padding is on the right, where a causal model cannot see it."""
         with self.precision():
-            return self.model(input_ids=ids_BL, attention_mask=torch.ones_like(ids_BL), use_cache=False).logits
+            return self.run(self.model, input_ids=ids_BL, attention_mask=torch.ones_like(ids_BL)).logits
+
+    def run(self, module: torch.nn.Module, **inputs: Any) -> Any:
+        if self.router_logits is None:
+            return module(**inputs, use_cache=False)
+        output = module(**inputs, use_cache=False, output_router_logits=True)
+        self.router_logits += output.router_logits
+        return output
+
+    @contextmanager
+    def watching_routers(self, is_wanted: bool = True) -> Iterator[list[Tensor]]:
+        """Gives a list, which a forward pass fills with the logits of each layer's router."""
+        logits = list[Tensor]()
+        self.router_logits = logits if is_wanted else None
+        try:
+            yield logits
+        finally:
+            self.router_logits = None

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 from transformers import PretrainedConfig
 from transformers.utils import cached_file
@@ -22,6 +23,14 @@ def attention_set_to(implementation: str, model_config: PretrainedConfig) -> Ite
         yield
     finally:
         model_config._attn_implementation = before
+
+
+def experts_set_to(implementation: str, model_config: PretrainedConfig) -> AbstractContextManager[None]:
+    return attribute_set_to(model_config.get_text_config(), "_experts_implementation_internal", implementation)
+
+
+def gated(experts: Any, gate_and_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_and_up)
 
 
 @contextmanager

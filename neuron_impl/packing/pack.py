@@ -100,7 +100,10 @@ def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape
     return rows
 
 
-def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> PackedRow:
+def build_row(
+    plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, reads_last: bool = False
+) -> PackedRow:
+    """With `reads_last`, a completion's last token is an input too, which predicts nothing. The plan must have room."""
     tokens: list[tuple[int, int, int, int]] = []  # id, position, segment, parent
     logit_indices: list[int] = []
     for run in plan.runs:
@@ -108,8 +111,8 @@ def build_row(plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[To
         parent = 2 * run[0]
         tokens += [(token, position, parent, parent) for position, token in enumerate(shared)]
         for index in run:
-            inputs = [last, *completions[index][:-1]]
-            logit_indices += range(len(tokens), len(tokens) + len(inputs))
+            inputs = [last, *completions[index]][: None if reads_last else -1]
+            logit_indices += range(len(tokens), len(tokens) + len(completions[index]))
             tokens += [(token, position, 2 * index + 1, parent) for position, token in enumerate(inputs, len(shared))]
     tokens += [(0, 0, PADDING, PADDING)] * (shape.tokens - len(tokens))
     ids_N, positions_N, segments_N, parents_N = (torch.tensor(column) for column in zip(*tokens, strict=True))

@@ -44,7 +44,9 @@ class Placement:
     def broadcast_from_rank_zero(self, model: Any) -> None:
         """Rank 0's weights hold, if a script has drawn some without a seed."""
         if self.ranks.world_size > 1:
-            tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+            tensors = [
+                tensor.detach() for tensor in (*model.parameters(), *model.buffers()) if not is_quantized(tensor)
+            ]
             sums = [crc32(tensor.flatten().contiguous().view(torch.uint8).numpy().data) for tensor in tensors]
             for tensor, *found in zip(tensors, *self.ranks.all_gather(sums), strict=True):
                 if len(set(found)) > 1:
@@ -53,6 +55,11 @@ class Placement:
 
     def distribute(self, model: Any, casts: Casts) -> None:
         move(model, lambda name, tensor: self.backend.upload(tensor.to(casts.get(name, tensor.dtype))))
+        for module in model.modules():
+            if any(
+                is_quantized(each) and each.device != self.backend.device for each in module.parameters(recurse=False)
+            ):
+                module.to(self.backend.device)
 
     def shards(self) -> list[Tensor]:
         return self.weights
@@ -151,6 +158,11 @@ def kept_value(weight: Tensor) -> Tensor:
     return weight.detach().clone() if is_shared else weight.data
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    """Such a weight holds its scales as attributes, so only bitsandbytes can move it."""
+    return type(tensor).__module__.startswith("bitsandbytes.")
+
+
 def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor], always: bool = False) -> None:
     """As `model.to(...)`, which between the CPU and XLA or neuron would untie the embeddings from the head."""
     done: dict[Tensor, Any] = {}
@@ -158,7 +170,7 @@ def move(model: torch.nn.Module, moved: Callable[[str, Tensor], Tensor], always:
         stores = parameters_of(module), buffers_of(module)
         for store in stores:
             for name, tensor in store.items():
-                if tensor is None:
+                if tensor is None or is_quantized(tensor):
                     continue
                 if tensor not in done:
                     copy = moved(f"{path}.{name}".lstrip("."), tensor.detach())

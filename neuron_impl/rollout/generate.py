@@ -1,33 +1,38 @@
 """Generating a rollout: a group of completions for each prompt of a generation batch, with their rewards."""
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from torch import Tensor
 from transformers import TrainerState
 
+from grpo_runtime.episodes.metrics import tool_counts, with_tool_frequencies
 from grpo_runtime.rewards.completions import CompletionDecoder
 from grpo_runtime.rewards.functions import RewardFunctions, concat_rewards
 from grpo_runtime.rewards.isolation import isolated
 from grpo_runtime.vllm.protocol import Completion
+from grpo_runtime.vllm.rounds import in_rounds
 
 from ..algorithm.advantages import Rewards, advantages_of
 from ..algorithm.metrics import length_metrics, reward_metrics
 from ..options import NeuronOptions
 from ..parallel.layout import Placement
 from ..sampling.scheduler import completion_seed
+from ..sampling.turns import EpisodeSampler
 from ..types import Example, Sampler, Trajectory
+from .episodes import Episodes
 from .parsing import from_rollout_func, from_sampler, with_extra_columns
 from .prompts import PromptEncoder
+from .turn_sampler import TurnSampler
 from .vllm import OverlappingSampler
 
 RANK_SEED_KEY = 1 << 32  # In place of a completion's number, so that a rank's seed is no completion's
 
-RolloutFunc = Callable[[list[Any]], Any]
+RolloutFunc = Callable[[list[Any], TurnSampler], Any]
 ShardScores = tuple[Tensor, dict[str, float]]  # rewards_BF, and what the reward functions logged
 
 
@@ -54,6 +59,15 @@ class Rollout:
         self.rewards.values_PGF[group] = other.rewards.values_PGF[source]
 
 
+class Shard(NamedTuple):
+    """What one rank has sampled."""
+
+    trajectories: list[Trajectory]
+    rows: list[Example]  # The columns that the reward functions get with each
+    episodes: Episodes | None = None
+    truncated: int = 0  # Of the prompts that the rank has encoded by itself
+
+
 @dataclass
 class RolloutGenerator:
     config: NeuronOptions
@@ -66,14 +80,20 @@ class RolloutGenerator:
     # Either of these takes the place of the sampler.
     rollout_func: RolloutFunc | None = None
     server: OverlappingSampler | None = None
+    episode_sampler: EpisodeSampler | None = None  # It goes on from each episode's KV cache, where `sampler` cannot.
     # From the number of a batch and a prompt's place in it, to the two keys of that prompt's seeds
     seed_keys: Callable[[int, int], tuple[int, int]] | None = None
 
     def __post_init__(self) -> None:
         self.ranks, config = self.placement.ranks, self.config
         self.decode_completion = CompletionDecoder(
-            self.encoder.tokenizer, config.chat_template_kwargs, parses=config.algorithm == "grpo"
+            self.encoder.tokenizer, self.encoder.template.options, parses=config.algorithm == "grpo"
         )
+
+    @property
+    def makes_episodes(self) -> bool:
+        """If so, each rank finds its prompts, and samples, as it goes."""
+        return bool(self.rollout_func or self.encoder.environments)
 
     def __call__(
         self,
@@ -96,36 +116,52 @@ class RolloutGenerator:
         ranks = self.ranks
         if len(set(ranks.all_gather(crc32(ascii([each["prompt"] for each in examples]).encode())))) > 1:
             raise ValueError("The ranks have different prompts. Build the same dataset on each, and seed any shuffle.")
-        encoded, truncated = ([], 0) if self.rollout_func else self.encode(examples)
-        served = self.serve(self.server, encoded, number, progress.global_step, upcoming) if self.server else None
+        encoded, truncated = ([], 0) if self.makes_episodes else self.encode(examples)
+        if server := self.server:
+            server.sync(progress.global_step)
+            server.stop_ids = self.stop_ids  # An evaluation set may be of chats, and the training set not.
+        served = self.serve(server, encoded, number, progress.global_step, upcoming) if server and encoded else None
+        is_sampling = ranks.is_tp_leader or not server  # Without a server, the ranks of a group decode together.
 
-        def work() -> tuple[list[Trajectory], ShardScores | None]:
-            weights = nullcontext() if self.server else self.placement.gathered()
+        def work() -> tuple[Shard, ShardScores | None]:
             seed = completion_seed(self.config.seed, number, ranks.dp_rank, RANK_SEED_KEY)
-            with weights, ranks.seeded(seed), isolated():
-                shard, columns = self.sample_shard(examples, encoded, number, served)
-            return shard, self.score(shard, columns, progress) if shard and ranks.is_tp_leader else None
+            turns = TurnSampler(self.encoder, self.stop_ids, self.sampler, seed, server)
+            with ExitStack() as stack:
+                if self.rollout_func or not server:
+                    stack.enter_context(self.placement.gathered())
+                if server and self.makes_episodes:
+                    turns.ask = stack.enter_context(in_rounds(server.engine, server.rank_zero, ranks.rank))
+                with ranks.seeded(seed), isolated():
+                    shard = self.sample_shard(examples if is_sampling else [], encoded, number, served, turns)
+            scores = self.score(shard, progress) if shard.trajectories and ranks.is_tp_leader else None
+            return Shard(shard.trajectories, [], None, shard.truncated), scores  # The rest may not be picklable.
 
         results = ranks.on_each_rank(work)
-        if any(shard != results[rank - rank % ranks.tp_size][0] for rank, (shard, _) in enumerate(results)):
+        leaders = [results[rank - rank % ranks.tp_size][0] for rank in range(len(results))]
+        if not server and leaders != [shard for shard, _ in results]:
             raise ValueError(
                 "The ranks of a tensor-parallel group sampled different tokens. Seed the sampler alike on each."
             )
+        shards = [shard for shard, scores in results if scores]
         rewards_BF, logged = concat_rewards([scores for _, scores in results if scores])
-        logged |= self.server.metrics if self.server else {}
+        logged |= server.metrics if server else {}
+        if self.encoder.has_tools:
+            logged = with_tool_frequencies(logged)
         if self.config.max_prompt_length:
+            truncated += round(sum(shard.truncated for shard in shards) / self.group_size)
             logged |= {"prompts/truncated": truncated, "prompts/truncated_ratio": truncated / len(examples)}
-        return [each for shard, scores in results if scores for each in shard], rewards_BF, logged
+        return [each for shard in shards for each in shard.trajectories], rewards_BF, logged
 
     def encode(self, examples: list[Example]) -> tuple[list[list[int]], int]:
-        return self.encoder([example["prompt"] for example in examples], "a rollout")
+        return self.encoder(examples, "a rollout")
 
     def request(self, encoded: list[list[int]], number: int) -> tuple[list[list[int]], list[int]]:
         """The prompt and the seed of each completion."""
-        keys = [(prompt, sample) for prompt in range(len(encoded)) for sample in range(self.group_size)]
-        places = [self.seed_keys(number, n) if self.seed_keys else (number, n) for n in range(len(encoded))]
-        seeds = [completion_seed(self.config.seed, *places[prompt], sample) for prompt, sample in keys]
-        return [encoded[prompt] for prompt, _ in keys], seeds
+        return [ids for ids in encoded for _ in range(self.group_size)], self.seeds(len(encoded), number)
+
+    def seeds(self, prompts: int, number: int) -> list[int]:
+        places = [self.seed_keys(number, n) if self.seed_keys else (number, n) for n in range(prompts)]
+        return [completion_seed(self.config.seed, *place, n) for place in places for n in range(self.group_size)]
 
     def serve(
         self,
@@ -136,39 +172,70 @@ class RolloutGenerator:
         upcoming: Callable[[], list[Example] | None],
     ) -> list[Completion]:
         """This rank's shard of what vLLM samples for the whole rollout."""
-        server.sync(step)
-        server.stop_ids = self.stop_ids  # An evaluation set may be of chats, and the training set not.
         completions = server(*self.request(encoded, number))
         if examples := upcoming():
             server.prefetch(*self.request(self.encode(examples)[0], number + 1), step)
         return self.ranks.dp_shard(completions)
 
     def sample_shard(
-        self, examples: list[Example], encoded: list[list[int]], number: int, served: list[Completion] | None
-    ) -> tuple[list[Trajectory], list[Example]]:
-        """This rank's trajectories, and the columns that the reward functions get with each."""
-        columns = self.ranks.dp_shard([example for example in examples for _ in range(self.group_size)])
-        if not columns:
-            return [], []
+        self,
+        examples: list[Example],
+        encoded: list[list[int]],
+        number: int,
+        served: list[Completion] | None,
+        turns: TurnSampler,
+    ) -> Shard:
+        rows = self.ranks.dp_shard([example for example in examples for _ in range(self.group_size)])
+        if not rows:
+            return Shard([], [])
         if self.rollout_func:
-            result = self.rollout_func([deepcopy(example["prompt"]) for example in columns])
-            return from_rollout_func(result, len(columns), self.encoder), with_extra_columns(columns, result)
-        all_prompts, all_seeds = self.request(encoded, number)
-        prompts, seeds = self.ranks.dp_shard(all_prompts), self.ranks.dp_shard(all_seeds)
+            result = self.rollout_func([deepcopy(row["prompt"]) for row in rows], turns)
+            trajectories = from_rollout_func(result, len(rows), self.encoder, takes_log_probs=self.config.use_vllm)
+            return Shard(trajectories, with_extra_columns(rows, result))
+        seeds = self.ranks.dp_shard(self.seeds(len(examples), number))
+        if self.makes_episodes:
+            return self.run_episodes(rows, seeds, turns)
+        prompts = self.ranks.dp_shard(self.request(encoded, number)[0])
         tokens = served or self.sampler(list(map(list, prompts)), seeds)
-        return from_sampler(tokens, prompts, self.stop_ids, self.config.max_completion_length, self.encoder), columns
+        lengths = [self.config.max_completion_length] * len(rows)
+        return Shard(from_sampler(tokens, prompts, self.stop_ids, lengths, self.encoder), rows)
 
-    def score(self, shard: list[Trajectory], columns: list[Example], progress: TrainerState) -> ShardScores:
-        ids = [trajectory.completion_ids for trajectory in shard]
+    def run_episodes(self, rows: list[Example], seeds: list[int], turns: TurnSampler) -> Shard:
+        environments = self.encoder.environments
+        assert environments
+        tasks = environments.begin(rows)
+        rows = [task.row for task in tasks]
+        prompts, truncated = self.encoder(rows, "a rollout")
+        if not environments.has_tools:
+            return Shard(turns(prompts, seeds, [self.config.max_completion_length] * len(rows)), rows, None, truncated)
+        runner = environments.runner(self.rewards.loop)
+        episodes = Episodes(tasks, prompts, seeds, self.encoder, self.decode_completion, runner, self.stop_ids)
+        if self.episode_sampler:
+            self.episode_sampler(episodes)
+        else:
+            episodes.run(turns, turns.keep_up)
+        return Shard([each.trajectory for each in episodes.all], rows, episodes, truncated)
+
+    def score(self, shard: Shard, progress: TrainerState) -> ShardScores:
+        ids = [trajectory.completion_ids for trajectory in shard.trajectories]
         texts = self.encoder.decode(ids)
+        if episodes := shard.episodes:
+            rewards_BF, logged = self.rewards(shard.rows, texts, ids, progress, episodes.for_rewards())
+            calls, failures = zip(*((each.calls, each.failures) for each in episodes.all), strict=True)
+            return rewards_BF, logged | tool_counts(calls, failures)
         decoded = [
             self.decode_completion(row["prompt"], each.prompt_ids, each.completion_ids, text)
-            for row, each, text in zip(columns, shard, texts, strict=True)
+            for row, each, text in zip(shard.rows, shard.trajectories, texts, strict=True)
         ]
-        return self.rewards(columns, texts, ids, progress, decoded)
+        return self.rewards(shard.rows, texts, ids, progress, decoded)
+
+    def has_stopped(self, trajectory: Trajectory) -> bool:
+        tokens, counted = trajectory.completion_ids, trajectory.counted
+        last_turn = tokens[len(tokens) - [*counted[::-1], False].index(False) :]
+        return tokens[-1] in self.stop_ids or self.encoder.stop_strings.are_in(last_turn)
 
     def assemble(self, trajectories: list[Trajectory], rewards_BF: Tensor, logged: dict[str, float]) -> Rollout:
-        finished = [trajectory.completion_ids[-1] in self.stop_ids for trajectory in trajectories]
+        finished = list(map(self.has_stopped, trajectories))
         rewards = Rewards(rewards_BF.unflatten(0, (-1, self.group_size)), self.rewards.weights_F)
         lengths = [sum(trajectory.counted) for trajectory in trajectories]
         metrics = length_metrics(lengths, finished) | reward_metrics(self.rewards.names, rewards) | logged

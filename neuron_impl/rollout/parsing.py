@@ -3,11 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from grpo_runtime.vllm.protocol import log_probs_of
+
+from ..sampling.stops import end_of
 from ..types import Example, Trajectory
 from .prompts import PromptEncoder
 
 REQUIRED_KEYS = ("prompt_ids", "completion_ids")
-# `logprobs` is accepted and not used, as in TRL without vLLM.
 KNOWN_KEYS = (*REQUIRED_KEYS, "logprobs", "env_mask")
 
 
@@ -15,14 +17,13 @@ def from_sampler(
     result: Sequence[list[int]],
     prompts: list[list[int]],
     stop_ids: Collection[int],
-    max_length: int,
+    max_lengths: list[int],
     encoder: PromptEncoder,
 ) -> list[Trajectory]:
-    """Each completion ends with its first stop token."""
-    trajectories = []
-    for prompt, tokens in zip(prompts, token_lists(result, len(prompts), "The sampler's result"), strict=True):
-        stops = [position + 1 for position, token in enumerate(tokens) if token in stop_ids]
-        kept = tokens[: min([*stops, max_length])]
+    """Each completion ends with its first stop token, or with the token that completes a stop string."""
+    trajectories, sampled = [], token_lists(result, len(prompts), "The sampler's result")
+    for prompt, tokens, length in zip(prompts, sampled, max_lengths, strict=True):
+        kept = tokens[: end_of(tokens[:length], stop_ids, encoder.stop_strings) or length]
         encoder.check_vocabulary(kept, "A completion from the sampler")
         trajectories.append(Trajectory(prompt, kept, [True] * len(kept)))
     if any(hasattr(tokens, "log_probs") for tokens in result):
@@ -33,8 +34,8 @@ def from_sampler(
     return trajectories
 
 
-def from_rollout_func(result: Any, count: int, encoder: PromptEncoder) -> list[Trajectory]:
-    """Its tokens are taken as they are."""
+def from_rollout_func(result: Any, count: int, encoder: PromptEncoder, takes_log_probs: bool) -> list[Trajectory]:
+    """Its tokens are taken as they are. As in TRL, its log-probs are used only with vLLM."""
     if missing := [key for key in REQUIRED_KEYS if not isinstance(result, Mapping) or key not in result]:
         raise ValueError(f"rollout_func must return a dict that has {', '.join(missing)}.")
     prompts, completions = (token_lists(result[key], count, f"rollout_func's {key}") for key in REQUIRED_KEYS)
@@ -47,6 +48,9 @@ def from_rollout_func(result: Any, count: int, encoder: PromptEncoder) -> list[T
         encoder.check_fits(prompt, len(tokens), "A prompt from rollout_func")
         encoder.check_vocabulary(tokens, "A completion from rollout_func")
         trajectories.append(Trajectory(prompt, tokens, list(map(bool, mask))))
+    if takes_log_probs:
+        for trajectory, log_probs in zip(trajectories, log_probs_of(result, masks), strict=True):
+            trajectory.sampler_log_probs = log_probs or None
     return trajectories
 
 

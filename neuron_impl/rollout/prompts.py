@@ -10,11 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from grpo_runtime.chat import ChatTemplate, has_bos, template_arguments
+from grpo_runtime.chat import has_bos, template_arguments
+from grpo_runtime.episodes.environments import Environments
+from grpo_runtime.episodes.template import template_for
 
-from ..options import NeuronOptions
+from ..options import NeuronOptions, stop_strings_of
 from ..packing.buckets import round_up
-from ..types import ModelFacts
+from ..sampling.stops import StopStrings
+from ..types import Example, ModelFacts
 from .truncation import TooManyProtected, truncate_with_protected_tokens
 
 ROWS_AT_ONCE = 64
@@ -25,15 +28,18 @@ class PromptEncoder:
     tokenizer: PreTrainedTokenizerBase
     config: NeuronOptions
     facts: ModelFacts
+    environments: Environments | None = None
 
     def __post_init__(self) -> None:
-        self.template = ChatTemplate(self.tokenizer, self.config.chat_template_kwargs)
+        self.has_tools = bool(self.environments and self.environments.has_tools)
+        self.template = template_for(self.tokenizer, self.config.chat_template_kwargs, self.environments)
+        self.stop_strings = StopStrings(stop_strings_of(self.config), self.tokenizer)
         if self.config.protected_tokens:
             self.check_vocabulary(self.config.protected_tokens, "protected_tokens")
 
-    def __call__(self, prompts: list[Any], name: str, first_row: int = 0) -> tuple[list[list[int]], int]:
+    def __call__(self, rows: list[Example], name: str, first_row: int = 0) -> tuple[list[list[int]], int]:
         """The ids that are both sampled from and scored, and how many of the prompts were cut."""
-        encoded = [self.encoded(prompt, f"Row {index} of {name}") for index, prompt in enumerate(prompts, first_row)]
+        encoded = [self.encoded(row, f"Row {index} of {name}") for index, row in enumerate(rows, first_row)]
         limit = self.config.max_prompt_length
         cut = sum(len(ids) > limit for ids in encoded) if limit else 0
         if cut and limit:
@@ -51,13 +57,14 @@ class PromptEncoder:
             self.check_fits(ids, self.config.max_completion_length, f"Row {index} of {name}")
         return encoded, cut
 
-    def encoded(self, prompt: Any, what: str) -> list[int]:
-        tokenizer = self.tokenizer
+    def encoded(self, row: Example, what: str) -> list[int]:
+        tokenizer, prompt = self.tokenizer, row["prompt"]
+        tools = self.environments.schemas_for(row) if self.environments else None
         if isinstance(prompt, str):
             return tokenizer(prompt, add_special_tokens=not has_bos(prompt, tokenizer.bos_token))["input_ids"]
         if not tokenizer.chat_template:
             raise ValueError(f"{what} is a chat, but the tokenizer has no chat template.")
-        arguments = template_arguments(prompt, self.config.chat_template_kwargs)
+        arguments = template_arguments(prompt, self.template.options) | ({"tools": tools} if tools else {})
         try:
             ids = tokenizer.apply_chat_template(prompt, return_dict=False, **arguments)
         except (TemplateError, ValueError) as error:
@@ -74,9 +81,9 @@ class PromptEncoder:
         Gives the length of the shortest prompt in each bucket that has any, from the smallest bucket up.
         """
         rows, start, lengths = iter(dataset), 0, set[int]()
-        while prompts := [row["prompt"] for row in islice(rows, ROWS_AT_ONCE)]:
-            lengths.update(map(len, self(prompts, name, start)[0]))
-            start += len(prompts)
+        while batch := list(islice(rows, ROWS_AT_ONCE)):
+            lengths.update(map(len, self(batch, name, start)[0]))
+            start += len(batch)
         return sorted({round_up(n, self.config.prompt_buckets): n for n in sorted(lengths, reverse=True)}.values())
 
     def check_fits(self, ids: list[int], completion_length: int, what: str) -> None:

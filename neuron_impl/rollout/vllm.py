@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_runtime.vllm.client import EngineError
-from grpo_runtime.vllm.protocol import Completion, sampling_requests
+from grpo_runtime.vllm.protocol import Completion, Request
 from grpo_runtime.vllm.weight_sync import VllmSampler
 
-from ..options import NeuronOptions
+from ..options import NeuronOptions, stop_strings_of
 
 
 @dataclass
@@ -29,17 +29,23 @@ class OverlappingSampler(VllmSampler):
     def __call__(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[Completion]:
         """What was sampled ahead is used only for the very same request, options included."""
         prefetched = self.finish_prefetch()
-        if not prefetched or prefetched.requests != sampling_requests(prompt_ids, seeds, self.config, self.stop_ids):
+        if not prefetched or prefetched.requests != self.requests(prompt_ids, seeds):
             return super().__call__(prompt_ids, seeds)
         self.prefetched, self.metrics["sampling/policy_version"] = None, prefetched.version
         return prefetched.completions or []
+
+    def requests(self, prompt_ids: list[list[int]], seeds: list[int]) -> list[Request]:
+        options: Request = {"repetition_penalty": self.config.repetition_penalty}
+        if strings := stop_strings_of(self.config):
+            options |= {"stop": strings, "skip_special_tokens": False}
+        return [request | options for request in super().requests(prompt_ids, seeds)]
 
     def sync(self, step: int) -> None:
         self.finish_prefetch()  # No rollout may see two versions.
         super().sync(step)
 
     def prefetch(self, prompt_ids: list[list[int]], seeds: list[int], step: int) -> None:
-        requests = sampling_requests(prompt_ids, seeds, self.config, self.stop_ids)
+        requests = self.requests(prompt_ids, seeds)
         self.prefetched = PrefetchedRollout(requests, step, self.rank_zero.begin(lambda: self.engine.sample(requests)))
 
     def finish_prefetch(self) -> PrefetchedRollout | None:

@@ -3,10 +3,10 @@
 A wave is as many completions as are decoded together, with one KV cache.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,17 +15,22 @@ from ..backends import Program
 from ..backends.base import repeated
 from ..kernels import kernels_for
 from ..kernels.small_matmul import for_few_rows
-from ..kernels.token_sampling import RULED_OUT, filtered_probs, sample_tokens, square_side
+from ..kernels.token_sampling import RULED_OUT, filtered_probs, penalized, sample_tokens, square_side
 from ..model.policy import Policy
+from ..model.recurrent import State
 from ..ops import pad_to
 from ..packing.buckets import power_of_two
 from ..packing.pack import Tokens
 from ..torch_private import tree_map
-from ..types import SamplingFilters
+from ..types import ModelFacts, SamplingFilters
 from .kv_cache import DecodeLayout, KVCache, PrefillLayout
+from .own_cache import OwnCache
 
 SMALLEST_PROMPT_CACHE = 128
 PREFILL_TOKENS = 16384
+
+T = TypeVar("T")
+Prefilled = tuple[list[KVCache], list[KVCache], list[State]]  # The prompts' caches, and the completions' own
 
 
 class Wave(NamedTuple):
@@ -34,12 +39,15 @@ class Wave(NamedTuple):
     cached_P: Tensor  # All of a prompt but its last token, which is the first input of each completion
     uniforms_BC2: Tensor
     temperature_1: Tensor
+    penalty: tuple[Tensor, ...] = ()  # On repeats, if there is one
 
 
 class DecodeState(NamedTuple):
     step_1: Tensor
     latest_B: Tensor
     tokens_BC: Tensor
+    seen: tuple[Tensor, ...] = ()  # With that penalty, a mask of the tokens that each sequence has
+    recurrent: Sequence[State] = ()
 
 
 def cache_width(prompt_width: int) -> int:
@@ -47,16 +55,42 @@ def cache_width(prompt_width: int) -> int:
     return power_of_two(max(prompt_width, SMALLEST_PROMPT_CACHE))
 
 
-def advance(state: DecodeState, logits_BV: Tensor, wave: Wave, filters: SamplingFilters) -> DecodeState:
+def drawn(
+    logits_BV: Tensor, uniforms_B2: Tensor, wave: Wave, filters: SamplingFilters, seen: tuple[Tensor, ...]
+) -> Tensor:
     # Padded now and not in `sample_tokens`, or XLA keeps the head's transposed layout, and reads it three times.
     logits_BV = pad_to(logits_BV, square_side(logits_BV) ** 2, value=RULED_OUT)
+    for seen_BV, penalty_1 in zip(seen, wave.penalty, strict=True):
+        logits_BV = penalized(logits_BV, seen_BV, penalty_1)
     probs_BV = filtered_probs(logits_BV, wave.temperature_1, filters, kernels_for(logits_BV.device).cut_offs)
-    latest_B = sample_tokens(probs_BV, wave.uniforms_BC2.index_select(1, state.step_1)[:, 0])
-    return DecodeState(state.step_1 + 1, latest_B, state.tokens_BC.index_copy(1, state.step_1, latest_B[:, None]))
+    return sample_tokens(probs_BV, uniforms_B2)
+
+
+def seen_in(sequences: Sequence[Tokens], wave: Wave, vocabulary: int) -> tuple[Tensor, ...]:
+    """On the host."""
+    if not wave.penalty:
+        return ()
+    seen_BV = torch.zeros(len(sequences), vocabulary)
+    for seen_V, tokens in zip(seen_BV, sequences, strict=True):
+        seen_V[list(tokens)] = 1
+    return (seen_BV,)
+
+
+def with_seen(seen: tuple[Tensor, ...], tokens_B: Tensor) -> tuple[Tensor, ...]:
+    return tuple(
+        torch.where(torch.arange(each.shape[1], device=each.device) == tokens_B[:, None], 1, each) for each in seen
+    )
+
+
+def advance(state: DecodeState, logits_BV: Tensor, wave: Wave, filters: SamplingFilters) -> DecodeState:
+    latest_B = drawn(logits_BV, wave.uniforms_BC2.index_select(1, state.step_1)[:, 0], wave, filters, state.seen)
+    tokens_BC = state.tokens_BC.index_copy(1, state.step_1, latest_B[:, None])
+    return DecodeState(state.step_1 + 1, latest_B, tokens_BC, with_seen(state.seen, latest_B), state.recurrent)
 
 
 class Decoder:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, captures: bool = True) -> None:
+        self.captures = captures
         self.policy, self.placement, self.backend = policy, policy.placement, policy.backend
         self.prefill_program = self.backend.program(self.prefill)
         self.step_programs: dict[SamplingFilters, Program] = {}
@@ -69,38 +103,52 @@ class Decoder:
             )
         return self.step_programs[filters]
 
+    def begin(self, prompts: Sequence[Tokens], uniforms_BC2: Tensor, temperature: float, penalty: float) -> Wave:
+        self.backend.follow(self.policy)
+        cached_P = torch.tensor([len(prompt) - 1 for prompt in prompts])
+        penalties = (torch.tensor([float(penalty)]),) if penalty != 1 else ()
+        return self.backend.upload(Wave(cached_P, uniforms_BC2, torch.tensor([temperature]), penalties))
+
     def decode(
-        self, prompts: Sequence[Tokens], width: int, uniforms_BC2: Tensor, temperature: float, filters: SamplingFilters
+        self, prompts: Sequence[Tokens], width: int, wave: Wave, filters: SamplingFilters, facts: ModelFacts
     ) -> Iterator[Tensor]:
         """Gives the tokens so far, on the device, after each step."""
-        self.backend.follow(self.policy)
-        step = self.step_program(filters)
-        completions, length, _ = uniforms_BC2.shape
-        group_size = completions // len(prompts)
-        cached_P = torch.tensor([len(prompt) - 1 for prompt in prompts])
-        ids_PW = torch.stack([pad_to(torch.tensor(prompt), width) for prompt in prompts])
-        latest_B = torch.tensor([prompt[-1] for prompt in prompts]).repeat_interleave(group_size)
-        start = DecodeState(
-            torch.zeros(1, dtype=torch.long), latest_B, torch.zeros(completions, length, dtype=torch.long)
+        completions, length, _ = wave.uniforms_BC2.shape
+        step, by_completion = (
+            self.step_program(filters),
+            [p for p in prompts for _ in range(completions // len(prompts))],
         )
-        wave, state = self.backend.upload((Wave(cached_P, uniforms_BC2, torch.tensor([temperature])), start))
+        start = DecodeState(
+            torch.zeros(1, dtype=torch.long),
+            torch.tensor([prompt[-1] for prompt in by_completion]),
+            torch.zeros(completions, length, dtype=torch.long),
+            seen_in(by_completion, wave, facts.vocabulary),
+        )
+        state = self.backend.upload(start)
 
         steps: Iterator[Any]
         if self.policy.packed:
-            prompt_caches, completion_caches = self.prefill_program(self.backend.upload(ids_PW), wave)
-            # A step that has collectives, as under tensor parallelism, is never captured as a graph.
-            is_local = self.placement.topology.tensor_size == 1
-            repeat = partial(self.backend.repeated, model=self.policy) if is_local else repeated
-            steps = repeat(lambda carry: step(*carry, prompt_caches, wave), (completion_caches, state))
+            prompt_caches, completion_caches, recurrent = self.prefilled(prompts, width, wave)
+            carry = completion_caches, state._replace(recurrent=recurrent)
+            steps = self.repeated(lambda carry: step(*carry, prompt_caches, wave), carry)
+        elif facts.own_cache_bytes:
+            cache = OwnCache(self.policy, by_completion, max(map(len, prompts)))
+            steps = repeated(lambda carry: own_cache_step(carry[0], carry[1], wave, filters), (cache, state))
         else:
-            ids_BL = self.backend.upload(pad_to(ids_PW, width + length - 1).repeat_interleave(group_size, 0))
+            ids_BL = self.backend.upload(padded(by_completion, width + length - 1))
             steps = repeated(lambda carry: step(*carry, wave), (ids_BL, state))
         return (state.tokens_BC for _, state in islice(steps, length))
 
-    def prefill(self, ids_PW: Tensor, wave: Wave) -> tuple[list[KVCache], list[KVCache]]:
-        # Padding sits one past the last cached position, where no real token sees it.
-        positions_PW = torch.minimum(torch.arange(ids_PW.shape[1], device=ids_PW.device), wave.cached_P[:, None])
-        stored = self.prompt_states(ids_PW, positions_PW)
+    def repeated(self, step: Callable[[T], T], carry: T) -> Iterator[T]:
+        """A step that has collectives, as under tensor parallelism, is never captured as a graph."""
+        may_capture = self.captures and self.placement.topology.tensor_size == 1
+        return self.backend.repeated(step, carry, self.policy) if may_capture else repeated(step, carry)
+
+    def prefilled(self, prompts: Sequence[Tokens], width: int, wave: Wave) -> Prefilled:
+        return self.prefill_program(self.backend.upload(padded(prompts, width)), wave)
+
+    def prefill(self, ids_PW: Tensor, wave: Wave) -> Prefilled:
+        stored, states = self.prompt_states(ids_PW, wave.cached_P)
         completions, length, _ = wave.uniforms_BC2.shape
         width = cache_width(ids_PW.shape[1])
 
@@ -109,19 +157,25 @@ class Decoder:
                 like.new_zeros(completions, like.shape[1], length, like.shape[3])
             )
 
+        def for_each_completion(state: Tensor) -> Tensor:
+            return torch.stack([state] * (completions // len(state)), 1).flatten(0, 1)
+
         return (
             self.sharded([KVCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in stored]),
             self.sharded([KVCache(*map(empty, layer)) for layer in stored]),
+            tree_map(for_each_completion, states),
         )
 
-    def prompt_states(self, ids_PW: Tensor, positions_PW: Tensor) -> list[KVCache]:
+    def prompt_states(self, ids_PW: Tensor, cached_P: Tensor) -> tuple[list[KVCache], list[State]]:
         """A few prompts at a time, since a token's activations take several times the room of its keys and values."""
+        # Padding sits one past the last cached position, where no real token sees it.
+        positions_PW = torch.minimum(torch.arange(ids_PW.shape[1], device=ids_PW.device), cached_P[:, None])
         at_once, parts = max(PREFILL_TOKENS // ids_PW.shape[1], 1), []
-        for start in range(0, len(ids_PW), at_once):
-            layout = PrefillLayout(positions_PW[start : start + at_once])
+        for some in (slice(start, start + at_once) for start in range(0, len(ids_PW), at_once)):
+            layout = PrefillLayout(positions_PW[some], cached_P[some])
             with self.policy.running():
-                self.policy.hidden(ids_PW[start : start + at_once], layout.positions_PW, layout)
-            parts.append(layout.stored)
+                self.policy.hidden(ids_PW[some], layout.positions_PW, layout)
+            parts.append((layout.stored, layout.states))
         return tree_map(lambda *states: torch.cat(states), *parts) if len(parts) > 1 else parts[0]
 
     def sharded(self, caches: list[KVCache]) -> list[KVCache]:
@@ -135,9 +189,10 @@ class Decoder:
         prompt_caches: list[KVCache],
         wave: Wave,
     ) -> tuple[list[KVCache], DecodeState]:
-        layout = DecodeLayout(prompt_caches, completion_caches, wave.cached_P, state.step_1)
+        layout = DecodeLayout(prompt_caches, completion_caches, wave.cached_P, state.step_1, state.recurrent)
         with self.policy.running(), for_few_rows(self.backend.hardware, len(state.latest_B)):
             hidden_B1D = self.policy.hidden(state.latest_B[:, None], positions(state, wave), layout)
+            state = state._replace(recurrent=layout.states)
             return self.sharded(layout.stored), advance(state, self.policy.logits(hidden_B1D[:, 0]), wave, filters)
 
     def plain_step(
@@ -149,6 +204,18 @@ class Decoder:
         with self.policy.running():
             logits_BV = torch.where(current_BL[..., None], self.policy.plain_logits(ids_BL), 0).sum(1).float()
         return ids_BL, advance(state, logits_BV, wave, filters)
+
+
+def own_cache_step(
+    cache: OwnCache, state: DecodeState, wave: Wave, filters: SamplingFilters
+) -> tuple[OwnCache, DecodeState]:
+    state = advance(state, cache.next_logits(), wave, filters)
+    cache.append(state.latest_B)
+    return cache, state
+
+
+def padded(prompts: Sequence[Tokens], width: int) -> Tensor:
+    return torch.stack([pad_to(torch.tensor(prompt), width) for prompt in prompts])
 
 
 def positions(state: DecodeState, wave: Wave) -> Tensor:

@@ -3,6 +3,8 @@
 Axes: P prompts, G completions of each (B = P x G), W prompt positions, C completion positions, and those of attention.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from torch import Tensor
 from ..kernels import kernels_for
 from ..kernels.attention import AttentionRule, shared_matmul
 from ..model.attention import attend
+from ..model.recurrent import Mixer, State
 
 PREFILL_BLOCK = 512
 
@@ -25,10 +28,24 @@ class KVCache(NamedTuple):
 
 @dataclass
 class PrefillLayout:
-    """Right-padded prompts, a block of queries at a time. Keeps each layer's keys and values."""
+    """Right-padded prompts, a block of queries at a time. Keeps each layer's keys and values, or its state."""
 
     positions_PW: Tensor
+    cached_P: Tensor
     stored: list[KVCache] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+
+    def mix(self, mixer: Mixer, hidden_PWD: Tensor) -> Tensor:
+        """A state must end on a prompt's last token, so the padding is moved to the left and back."""
+        width = hidden_PWD.shape[1]
+        places_W, padding_P1 = torch.arange(width, device=hidden_PWD.device), width - self.cached_P[:, None]
+
+        def from_places(values_PWD: Tensor, places_PW: Tensor) -> Tensor:
+            return values_PWD.gather(1, places_PW.clamp(0, width - 1)[..., None].expand_as(values_PWD))
+
+        output_PWD, state = mixer(from_places(hidden_PWD, places_W - padding_P1), None, places_W >= padding_P1)
+        self.states.append(state)
+        return from_places(output_PWD, places_W + padding_P1)
 
     def attend(self, rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
         self.stored.append(KVCache(key_BgSd, value_BgSd))
@@ -44,43 +61,61 @@ class PrefillLayout:
 
 @dataclass
 class DecodeLayout:
-    """One new token for each completion. Keeps each layer's cache with that token written in."""
+    """Q new tokens for each completion. Keeps each layer's cache with those written in, or its new state."""
 
     prompt_caches: list[KVCache]
     completion_caches: list[KVCache]
     cached_P: Tensor  # How many tokens of each prompt are in its cache
-    step_1: Tensor
+    places: Tensor  # Of the new tokens in their completions: one for all, or B x Q
+    states_before: Sequence[State] = ()
+    is_active_B: Tensor | None = None  # The others keep their states.
     stored: list[KVCache] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+
+    def mix(self, mixer: Mixer, hidden_BQD: Tensor) -> Tensor:
+        output_BQD, state = mixer(hidden_BQD, before := self.states_before[len(self.states)], None)
+
+        def updated(old: Tensor, new: Tensor) -> Tensor:
+            if self.is_active_B is None:
+                return new.to(old.dtype)
+            return torch.where(self.is_active_B.view(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
+
+        self.states.append(tuple(map(updated, before, state)))
+        return output_BQD
+
+    def written(self, cache: Tensor, new_BgQd: Tensor) -> Tensor:
+        # A step donates its cache. XLA then writes in place by itself, and the others must be told.
+        write = Tensor.index_copy if cache.device.type == "xla" else Tensor.index_copy_
+        *leading, length, size = cache.shape
+        if self.places.ndim == 1:
+            return write(cache, len(leading), self.places, new_BgQd.reshape(*leading, -1, size))
+        starts_Bg1 = torch.arange(math.prod(leading), device=cache.device).view(len(new_BgQd), -1, 1) * length
+        rows = (starts_Bg1 + self.places[:, None]).flatten()
+        return write(cache.view(-1, size), 0, rows, new_BgQd.reshape(-1, size)).view(cache.shape)
 
     def attend(self, rule: AttentionRule, query_BhQd: Tensor, key_BgSd: Tensor, value_BgSd: Tensor) -> Tensor:
         prompt, completion = self.prompt_caches[len(self.stored)], self.completion_caches[len(self.stored)]
-        # A step donates its cache. XLA then writes in place by itself, and the others must be told.
-        write = Tensor.index_copy if key_BgSd.device.type == "xla" else Tensor.index_copy_
-        leading = completion.keys.shape[:-2]
+        completion = KVCache(self.written(completion.keys, key_BgSd), self.written(completion.values, value_BgSd))
+        self.stored.append(completion)
+        (prompts, key_heads, width, _), queries = prompt.keys.shape, query_BhQd.shape[2]
 
         def like_cache(rows: Tensor) -> Tensor:
-            return rows.reshape(*leading, -1, rows.shape[-1])
-
-        completion = KVCache(
-            write(completion.keys, len(leading), self.step_1, like_cache(key_BgSd)),
-            write(completion.values, len(leading), self.step_1, like_cache(value_BgSd)),
-        )
-        self.stored.append(completion)
-        prompts, key_heads, width, _ = prompt.keys.shape
+            return rows.reshape(*completion.keys.shape[:-2], -1, rows.shape[-1])
 
         def by_prompt(values_BghQx: Tensor) -> Tensor:
             """Make a group's completions the queries of their one prompt."""
-            return values_BghQx[:, :, :, 0].unflatten(0, (prompts, -1)).permute(0, 2, 3, 1, 4)
+            return values_BghQx.unflatten(0, (prompts, -1)).permute(0, 2, 3, 1, 4, 5).flatten(3, 4)
 
         def by_completion(values_PghGx: Tensor) -> Tensor:
-            return values_PghGx.permute(0, 3, 1, 2, 4).flatten(0, 1)[:, :, :, None]
+            return values_PghGx.unflatten(3, (-1, queries)).permute(0, 3, 1, 2, 4, 5).flatten(0, 1)
 
-        cached_P1 = self.cached_P[:, None]
-        prompt_positions_1W = torch.arange(width, device=cached_P1.device)[None]
-        completion_positions_PC = cached_P1 + torch.arange(completion.keys.shape[-2], device=cached_P1.device)
-        position_P1 = cached_P1 + self.step_1
-        in_prompt_PW = rule.is_visible(position_P1, prompt_positions_1W) & (prompt_positions_1W < cached_P1)
-        in_completion_PC = rule.is_visible(position_P1, completion_positions_PC)
+        # With one place for all, a prompt's masks have a single row.
+        cached_P11 = self.cached_P[:, None, None]
+        positions_PG1 = cached_P11 + self.places.view(prompts if self.places.ndim == 2 else 1, -1, 1)
+        prompt_positions_11W = torch.arange(width, device=cached_P11.device)[None, None]
+        completion_positions_P1C = cached_P11 + torch.arange(completion.keys.shape[-2], device=cached_P11.device)
+        in_prompt_PGW = rule.is_visible(positions_PG1, prompt_positions_11W) & (prompt_positions_11W < cached_P11)
+        in_completion_PGC = rule.is_visible(positions_PG1, completion_positions_P1C)
 
         query = query_BhQd.unflatten(1, (key_heads, -1))
         grouped_PghGd, rows_Bgh1 = by_prompt(query), query.shape[:-1]
@@ -88,8 +123,8 @@ class DecodeLayout:
         with_prompt = cache_scores(grouped_PghGd.flatten(2, 3), prompt.keys)
         with_completion = cache_scores(like_cache(query), completion.keys)
         scores = [
-            rule.scores(with_prompt.unflatten(2, grouped_PghGd.shape[2:4]), in_prompt_PW[:, None, None, None]),
-            rule.scores(by_prompt(with_completion.view(*rows_Bgh1, -1)), in_completion_PC[:, None, None, None]),
+            rule.scores(with_prompt.unflatten(2, grouped_PghGd.shape[2:4]), in_prompt_PGW[:, None, None]),
+            rule.scores(by_prompt(with_completion.view(*rows_Bgh1, -1)), in_completion_PGC[:, None, None]),
         ]
 
         def weigh(on_prompt: Tensor, on_completion: Tensor) -> Tensor:

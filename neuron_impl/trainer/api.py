@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import DefaultFlowCallback, PrinterCallback, TrainerCallback, TrainerControl, TrainerState, set_seed
+from transformers import DefaultFlowCallback, PrinterCallback, TrainerCallback, TrainerControl, TrainerState
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
 from grpo_runtime.checkpoint.folders import find_checkpoint
 from grpo_runtime.checkpoint.format import identity_of
+from grpo_runtime.episodes.environments import environments_of
 from grpo_runtime.rewards.functions import RewardFunc, RewardFunctions
+from grpo_runtime.vllm.protocol import Completion
 
 from ..backends import extracts_graphs_only
 from ..config import NeuronGRPOConfig, NeuronRLOOConfig, as_options
@@ -22,6 +26,7 @@ from ..model.saving import disable_saving, save_through_host, save_with_tokenize
 from ..parallel import open_placement
 from ..param_names import unwrapped_name, unwrapped_names
 from ..rollout.prompts import PromptEncoder
+from ..rollout.turn_sampler import TurnSampler
 from ..training.rollout_source import RolloutSource
 from ..training.step import Update
 from ..types import Sampler
@@ -29,10 +34,15 @@ from . import build
 from .arguments import check_config, check_config_class, refuse_arguments, refuse_trl_hooks
 from .callbacks import Callbacks, CompileNotices, RewardProgress
 from .checkpoint import load_run, save_run
+from .completions_table import log_table
 from .evaluation import EvalSets, eval_batch_shape
+from .fitting import fit, half_type_of
 from .generators import GeneratorFactory, stop_ids_for
+from .hub import HubUploads
 from .loop import TrainingLoop
+from .model_card import write_card
 from .precompile import STREAM_ROWS, Precompiler
+from .process_settings import apply_to_process
 from .runner import Runner
 from .trl_compat import AcceleratorStandIn, OptionAlias, output_file, print_metrics, write_metrics
 from .warmup import Warmup
@@ -42,6 +52,7 @@ class NeuronGRPOTrainer:
     """Takes the arguments of `trl.GRPOTrainer`, and a `sampler` to use in place of sampling on the device."""
 
     config_base: type[NeuronGRPOConfig | NeuronRLOOConfig] = NeuronGRPOConfig
+    turns: TurnSampler | None = None  # While a rollout_func runs
 
     def __init__(
         self,
@@ -63,19 +74,21 @@ class NeuronGRPOTrainer:
         sampler: Sampler | None = None,
     ) -> None:
         # Whatever can be refused without the model
-        refuse_arguments(
-            optimizers=optimizers,
-            quantization_config=quantization_config,
-            tools=tools,
-            environment_factory=environment_factory,
-        )
+        refuse_arguments(optimizers=optimizers)
         self.args = config = as_options(self.config_base() if args is None else args)
         check_config_class(config, self.config_base)
         check_config(config, eval_dataset, sampler, rollout_func)
         refuse_trl_hooks(type(self))
+        self.environments = environments = environments_of(tools, environment_factory, config, rollout_func)
+        if environments:
+            train_dataset = environments.training_set(
+                train_dataset, config.generation_batch_size // config.num_generations
+            )
+            eval_dataset = environments.with_prompts(eval_dataset)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.rollout_func, self.sampler = rollout_func, sampler
-        self.rewards = RewardFunctions(reward_funcs, config, reward_processing_classes)
+        added = environments.reward_funcs() if environments else []
+        self.rewards = RewardFunctions(reward_funcs, config, reward_processing_classes, added)
         order = build.build_order(train_dataset, config)
 
         self.topology = build.build_topology(config)
@@ -83,15 +96,13 @@ class NeuronGRPOTrainer:
         ranks, precompiling = self.ranks, extracts_graphs_only()
         with ranks.together("the trainer's constructor"):
             # The model and the prompts, on the host
-            set_seed(config.seed)
-            host = build.load_on_host(model, peft_config, processing_class, config, self.topology)
+            apply_to_process(config, self.backend.device)
+            host = build.load_on_host(model, peft_config, processing_class, quantization_config, config, self.topology)
             self.model, self.processing_class = host.model, host.tokenizer
             unwrapped_names(self.model, self.own_name)  # An error now, and not when the run is to be saved
-            bf16 = build.computes_in_bf16(config, self.backend)
-            facts, self.backend = build.probe_on_rank_zero(host, bf16, self.backend, ranks, config)
-            self.facts = facts
-            build.announce(self.backend, bf16, ranks, config)
-            encoder = PromptEncoder(host.tokenizer, config, facts)
+            half = half_type_of(config, self.backend)
+            self.facts, self.backend = facts, _ = fit(host, half, self.backend, ranks, config)
+            encoder = PromptEncoder(host.tokenizer, config, facts, environments)
             prompt_lengths = build.check_prompts(train_dataset, encoder, STREAM_ROWS if precompiling else 1)
             self.eval_sets = EvalSets(encoder)
             if eval_dataset is not None:
@@ -102,7 +113,7 @@ class NeuronGRPOTrainer:
             self.placement = placement = open_placement(ranks, self.backend, self.own_name)
             if isinstance(model, torch.nn.Module):  # One that the trainer has loaded is seeded, and need not be read.
                 placement.broadcast_from_rank_zero(self.model)
-            policy, reference_weights = build.place_policy(self.model, host.casts, facts, bf16, placement, config)
+            policy, reference_weights = build.place_policy(self.model, host.casts, facts, half, placement, config)
             if precompiling:
                 disable_saving(self.model)
             else:
@@ -114,8 +125,8 @@ class NeuronGRPOTrainer:
             self.server = None
             if config.use_vllm:
                 stop_ids = stop_ids_for(train_dataset, self.model, encoder)
-                self.server = build.build_server(updater, ranks, bf16, host.tokenizer, stop_ids)
-            delegate = (lambda prompts: rollout_func(prompts, self)) if rollout_func else None
+                self.server = build.build_server(updater, ranks, host.tokenizer, stop_ids)
+            delegate = self.call_rollout_func if rollout_func else None
             self.generator_for = GeneratorFactory(
                 config, policy, facts, encoder, self.rewards, sampler, delegate, self.server
             )
@@ -126,7 +137,7 @@ class NeuronGRPOTrainer:
             progress = build.planned_progress(epoch_steps, config)
             progress.is_world_process_zero = self.is_world_process_zero()
             progress.is_local_process_zero = self.is_local_process_zero()
-            self.run = run = build.build_run(progress, placement, reference_weights, config)
+            self.run = run = build.build_run(progress, policy, reference_weights, config)
             run.identity, run.server = identity, self.server
             self.optimizer = run.optimizer
             self.checkpoints = build.build_checkpoints(progress, self.write_checkpoint_files, ranks, config)
@@ -147,8 +158,10 @@ class NeuronGRPOTrainer:
         self.backend.on_compile = notices = CompileNotices(self.ranks.is_rank_zero and not config.disable_tqdm)
         reporters = get_reporting_integration_callbacks(config.report_to) if reports else []
         printer = PrinterCallback if config.disable_tqdm else RewardProgress(lambda: self.loop.latest_metrics())
+        self.hub = HubUploads(config, lambda folder: write_card(folder, self, self.hub_model_id))
+        uploads = [self.hub] if config.push_to_hub and reports and self.ranks.is_rank_zero else []
         return CallbackHandler(
-            [DefaultFlowCallback, notices, *reporters, *callbacks, printer],
+            [DefaultFlowCallback, notices, *reporters, *uploads, *callbacks, printer],
             *(self.model, self.processing_class, self.optimizer, self.lr_scheduler),
         )
 
@@ -166,6 +179,7 @@ class NeuronGRPOTrainer:
             refuse_arguments(ignore_keys=ignore_keys)
             metrics: dict[str, float] = {}
             given = self.eval_dataset if eval_dataset is None else eval_dataset
+            given = self.environments.with_prompts(given) if self.environments else given
             for prefix, eval_set in self.eval_sets(given, metric_key_prefix).items():
                 generator = self.generator_for(eval_set.dataset, *eval_batch_shape(self.args))
                 found = self.runner.evaluate(eval_set, generator)
@@ -180,6 +194,22 @@ class NeuronGRPOTrainer:
         scored, self.rewards.scored = self.rewards.scored, []
         self.checkpoints.run_log.add(self.state.log_history[-1], scored)
         self.events.notify("on_log", logs)
+        if self.args.log_completions and self.ranks.is_rank_zero:
+            log_table(scored, self.state.global_step, self.args)
+
+    def call_rollout_func(self, prompts: list[Any], turns: TurnSampler) -> Any:
+        assert self.rollout_func
+        self.turns = turns
+        try:
+            return self.rollout_func(prompts, self)
+        finally:
+            self.turns = None
+
+    def sample_turn(self, prompt_ids: list[list[int]], max_tokens: int | None = None) -> list[Completion]:
+        """For a `rollout_func`: a completion of each list of tokens. From vLLM, each also has its `log_probs`."""
+        if not self.turns:
+            raise RuntimeError("sample_turn can be called only from inside a rollout_func.")
+        return self.turns.for_rollout_func(prompt_ids, max_tokens)
 
     @property
     def state(self) -> TrainerState:
@@ -197,7 +227,14 @@ class NeuronGRPOTrainer:
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter alone, with the tokenizer. If it is sharded, call this on every rank."""
+        self.write_model(output_dir)
+        if (
+            self.args.push_to_hub
+            and Path(output_dir or self.args.output_dir).resolve() == Path(self.args.output_dir).resolve()
+        ):
+            self.on_rank_zero(lambda: self.hub.try_to(lambda: self.upload_model("Model save")))
 
+    def write_model(self, output_dir: str | os.PathLike[str] | None) -> None:
         def save() -> None:
             with self.checkpoints.claim.saving_model(Path(output_dir or self.args.output_dir)) as folder:
                 save_with_tokenizer(self.model, self.processing_class, folder, self.ranks)
@@ -244,6 +281,10 @@ class NeuronGRPOTrainer:
         self.run.schedule = schedule
 
     @property
+    def reward_funcs(self) -> list[RewardFunc]:
+        return self.rewards.funcs
+
+    @property
     def accelerator(self) -> AcceleratorStandIn:
         return AcceleratorStandIn(self.backend.device, self.ranks, self.args.local_process_index)
 
@@ -267,21 +308,51 @@ class NeuronGRPOTrainer:
             print_metrics(split, metrics)
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
-        if self.ranks.is_rank_zero:
-            self.runner.write(lambda: write_metrics(self.args.output_dir, split, metrics, combined))
+        self.on_rank_zero(lambda: write_metrics(self.args.output_dir, split, metrics, combined))
 
     def save_state(self) -> None:
-        if self.ranks.is_rank_zero:
-            self.runner.write(lambda: self.state.save_to_json(output_file(self.args.output_dir, "trainer_state.json")))
+        self.on_rank_zero(lambda: self.state.save_to_json(output_file(self.args.output_dir, "trainer_state.json")))
 
     def end(self) -> None:
         """TRL's scripts finish with this. Trackers close when `train` ends, and the process group at exit."""
 
-    def push_to_hub(self, *_: Any, **__: Any) -> None:
-        self.save_model()
-        raise NotImplementedError(
-            f"push_to_hub is not supported. The model is saved in {self.args.output_dir}: upload that."
-        )
+    def on_rank_zero(self, write: Callable[[], object]) -> None:
+        if self.ranks.is_rank_zero:
+            self.runner.write(write)
+
+    # The Hub
+
+    @property
+    def hub_model_id(self) -> str:
+        return self.hub.repo_id
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
+    ) -> None:
+        folder = Path(self.args.output_dir)
+        self.on_rank_zero(lambda: write_card(folder, self, self.hub_model_id, model_name, dataset_name, tags))
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        **card: Any,
+    ) -> Any:
+        """Save the model, and upload `output_dir` with a card. If it is sharded, call this on every rank."""
+        self.write_model(None)
+        results: list[Any] = [None]
+        upload = partial(self.upload_model, commit_message or "End of training", token, revision, **card)
+        self.on_rank_zero(lambda: results.append(upload() if blocking else self.hub.api.run_as_future(upload)))
+        return results[-1]
+
+    def upload_model(self, message: str, token: str | None = None, revision: str | None = None, **card: Any) -> Any:
+        self.hub.finish()
+        with suppress(Exception):  # For the card, which names the repository. The upload says what is wrong.
+            self.hub.create_repo(token)
+        self.create_model_card(**card)
+        return self.hub.upload(Path(self.args.output_dir), message, token=token, revision=revision)
 
 
 class NeuronRLOOTrainer(NeuronGRPOTrainer):

@@ -6,6 +6,8 @@ from grpo_runtime.options import check_one_source
 
 from ..config import NeuronGRPOConfig, NeuronRLOOConfig
 from ..options import NeuronOptions
+from ..trl_options import notice
+from .best_model import check_best_model_options
 
 TRL_HOOKS = (
     *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "create_optimizer"),
@@ -40,6 +42,9 @@ def check_config(config: NeuronOptions, eval_dataset: object, sampler: object, r
         raise ValueError(
             "The batch sizes or the number of devices have changed since the config was built. Build it again."
         )
+    if text := notice(config):
+        warnings.warn(text, stacklevel=3)
+    check_best_model_options(config)
     check_one_source(config, sampler, rollout_func)
     if eval_dataset is None and (config.eval_strategy != "no" or config.eval_on_start):
         raise ValueError("eval_strategy or eval_on_start is set, but there is no eval_dataset. Pass one.")

@@ -1,28 +1,26 @@
 """Building the parts of a trainer. Each function takes what it needs, and returns what it has made."""
 
 import math
-import sys
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerState, get_scheduler
 
 from grpo_runtime.checkpoint.manager import CheckpointManager
 from grpo_runtime.data import check_training_set, first_row, is_stream
-from grpo_runtime.launch import launched_in_bf16
+from grpo_runtime.vllm.own_server import has_server
 from grpo_runtime.vllm.rank_zero import RankZero
 
 from ..algorithm.entropy import EntropyControl
-from ..backends import Backend, NotStaticError, best_backend, eager_in_place_of, open_backend
+from ..backends import Backend, best_backend, open_backend
 from ..model.loading import load_model, tokenizer_for
 from ..model.policy import Policy
-from ..model.reduced import one_layer_of_weights
 from ..options import NeuronOptions
 from ..packing.planner import RowPlanner
 from ..parallel.layout import Casts, Placement
@@ -31,16 +29,18 @@ from ..rollout.data_order import DatasetOrder, StreamOrder
 from ..rollout.prompts import PromptEncoder
 from ..rollout.vllm import OverlappingSampler
 from ..topology import Topology, topology_of
+from ..training.bitsandbytes_optimizer import CLASSES as BITSANDBYTES
+from ..training.bitsandbytes_optimizer import BitsAndBytesOptimizer
 from ..training.device_batch import Packer
 from ..training.optimizer import StaticOptimizer
 from ..training.programs import Learner
+from ..training.router_loss import router_coefficient
 from ..training.served_policy import ServedPolicy
 from ..training.state import RunState
 from ..training.step import Updater
 from ..training.zero1 import Zero1Optimizer
 from ..types import ModelFacts
-from .device_probe import WrongOnDeviceError, check_static, verify_on_device
-from .probe import probe
+from .device_probe import check_static
 
 
 class HostModel(NamedTuple):
@@ -75,48 +75,11 @@ def open_devices(config: NeuronOptions, topology: Topology) -> tuple[Ranks, Back
     return ranks, open_backend(name, config.use_cpu, topology, config.compiler, replay=config.xla_replay)
 
 
-def announce(backend: Backend, bf16: bool, ranks: Ranks, config: NeuronOptions) -> None:
-    if config.backend == "auto" and ranks.is_rank_zero:
-        precision = "bf16" if bf16 else "fp32"
-        print(f"Training with backend={backend.name!r} on {backend.device_name}, in {precision}.", file=sys.stderr)
-
-
-def load_on_host(model: Any, peft_config: Any, tokenizer: Any, config: NeuronOptions, topology: Topology) -> HostModel:
-    model, casts = load_model(model, peft_config, config, for_shards=topology.splits_weights)
+def load_on_host(
+    model: Any, peft_config: Any, tokenizer: Any, quantization: Any, config: NeuronOptions, topology: Topology
+) -> HostModel:
+    model, casts = load_model(model, peft_config, config, topology.splits_weights, quantization)
     return HostModel(model, casts, tokenizer_for(model, tokenizer, config))
-
-
-def computes_in_bf16(config: NeuronOptions, backend: Backend) -> bool:
-    return (launched_in_bf16() or backend.hardware != "CPU") if config.bf16 is None else config.bf16
-
-
-def probe_on_rank_zero(
-    host: HostModel, bf16: bool, backend: Backend, ranks: Ranks, config: NeuronOptions
-) -> tuple[ModelFacts, Backend]:
-    """Also gives the back end to train with: `auto` turns to eager mode for a model that the fastest cannot run."""
-    eager = eager_in_place_of(backend, ranks.topology) if config.backend == "auto" else None
-
-    def probed() -> tuple[ModelFacts, str]:
-        value_bytes = 2 if bf16 else next(iter(host.casts.values())).itemsize
-        with one_layer_of_weights(host.model) if ranks.topology.splits_weights else nullcontext():
-            facts = probe(host.model, value_bytes)
-        if not config.verify_model:
-            return facts, ""
-        verify = partial(verify_on_device, host.model, facts, checkpointing=bool(config.activation_checkpointing))
-        try:
-            return verify(backend), ""
-        except (NotStaticError, WrongOnDeviceError) as error:
-            if not eager:
-                raise
-            return verify(eager), str(error).partition(" Set backend=")[0]
-
-    facts, refusal = ranks.on_rank_zero(probed)
-    if eager and refusal:
-        warnings.warn(f"backend='auto' takes 'eager', and not {backend.name!r}: {refusal}", stacklevel=3)
-        backend = eager
-    if not facts.packed:
-        warnings.warn(f"This model is trained unpacked and sampled without a KV cache ({facts.reason}).", stacklevel=3)
-    return facts, backend
 
 
 def check_prompts(dataset: Any, encoder: PromptEncoder, stream_rows: int) -> list[int]:
@@ -127,11 +90,11 @@ def check_prompts(dataset: Any, encoder: PromptEncoder, stream_rows: int) -> lis
 
 
 def place_policy(
-    model: Any, casts: Casts, facts: ModelFacts, bf16: bool, placement: Placement, config: NeuronOptions
+    model: Any, casts: Casts, facts: ModelFacts, half: torch.dtype | None, placement: Placement, config: NeuronOptions
 ) -> tuple[Policy, list[Tensor]]:
     """Move the model to its devices. Also gives the weights of the reference policy, if there is a KL term."""
     chunk_tokens = config.logit_chunk_tokens * placement.devices_per_row
-    policy = Policy(model, placement, facts.packed, bf16, chunk_tokens)
+    policy = Policy(model, placement, facts.packed, half, chunk_tokens)
     return policy, placement.place(model, casts, keep_copy=config.beta > 0)
 
 
@@ -148,14 +111,22 @@ def check_policy(policy: Policy, config: NeuronOptions) -> None:
 def build_updater(policy: Policy, facts: ModelFacts, config: NeuronOptions, on_cpu: bool) -> Updater:
     placement = policy.placement
     planner = RowPlanner.for_run(config, facts, placement.devices_per_row, on_cpu)
-    return Updater(config, Learner(policy, config), Packer(planner, placement.backend, placement.ranks))
+    coefficient = router_coefficient(policy.model, config)
+    planner.one_per_row, planner.max_completion_length = (
+        policy.one_per_row,
+        config.max_completion_length + bool(coefficient),
+    )
+    packer = Packer(planner, placement.backend, placement.ranks, config.micro_batch_size if coefficient else 0)
+    return Updater(config, Learner(policy, config), packer, coefficient)
 
 
 def build_server(
-    updater: Updater, ranks: Ranks, bf16: bool, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int]
-) -> OverlappingSampler:
-    policy = ServedPolicy(updater.learner, updater.packer, bf16)
-    rank_zero = RankZero(ranks.is_rank_zero, ranks.all_gather)
+    updater: Updater, ranks: Ranks, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int]
+) -> OverlappingSampler | None:
+    backend = updater.backend
+    if not has_server(updater.config, updater.learner.model, backend.hardware.lower()):
+        return None
+    policy, rank_zero = ServedPolicy(updater.learner, updater.packer), RankZero(ranks.is_rank_zero, ranks.all_gather)
     return OverlappingSampler(policy, rank_zero, updater.config, tokenizer, stop_ids)
 
 
@@ -174,10 +145,23 @@ def planned_progress(epoch_steps: int, config: NeuronOptions) -> TrainerState:
     return progress
 
 
+def build_optimizer(policy: Policy, config: NeuronOptions) -> StaticOptimizer:
+    placement, topology = policy.placement, policy.placement.topology
+    if any(config.optim == name for name in BITSANDBYTES):
+        name = f"optim={getattr(config.optim, 'value', config.optim)!r}"
+        if policy.backend.name != "eager" or topology.splits_weights or topology.zero1:
+            warnings.warn(f"{name} needs backend='eager' and no sharding. AdamW's state is kept in fp32.", stacklevel=4)
+        elif not find_spec("bitsandbytes"):
+            raise ModuleNotFoundError(f"{name} needs bitsandbytes. Install it, or set optim='adamw_torch'.")
+        else:
+            return BitsAndBytesOptimizer(placement, config, policy.model)
+    return (Zero1Optimizer if topology.zero1 else StaticOptimizer)(placement, config)
+
+
 def build_run(
-    progress: TrainerState, placement: Placement, reference_weights: list[Tensor], config: NeuronOptions
+    progress: TrainerState, policy: Policy, reference_weights: list[Tensor], config: NeuronOptions
 ) -> RunState:
-    optimizer = (Zero1Optimizer if placement.topology.zero1 else StaticOptimizer)(placement, config)
+    optimizer = build_optimizer(policy, config)
     steps = progress.max_steps
     schedule = get_scheduler(
         config.lr_scheduler_type, optimizer, config.get_warmup_steps(steps), steps, config.lr_scheduler_kwargs

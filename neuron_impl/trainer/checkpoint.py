@@ -25,11 +25,12 @@ from ..algorithm.entropy import EntropyControl
 from ..backends import Backend
 from ..options import NeuronOptions
 from ..training.device_batch import PackedBatch, Packer
+from ..training.loss_scale import LossScale
 from ..training.state import RunState
 from ..training.step import Updater
 from ..types import Trajectory
 
-PROGRESS = ("global_step", "epoch", "num_input_tokens_seen", "log_history")
+PROGRESS = ("global_step", "epoch", "num_input_tokens_seen", "log_history", "best_metric", "best_global_step")
 
 
 def save_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunctions) -> None:
@@ -55,6 +56,7 @@ def save_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunct
         "ahead": run.server and run.server.state_dict(),
         "rewards": ranks.all_gather_dp(rewards.state_dict()),
         "owes_evaluation": run.owes_evaluation,
+        "loss_scale": asdict(run.loss_scale),
     }
     ranks.on_rank_zero(lambda: write_state(folder, state, writer(config), config))
 
@@ -77,12 +79,19 @@ def load_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunct
     run.skips = SkippedSteps(**state["skips"])
     set_random_state(state["random"][ranks.rank % len(state["random"])])
     run.owes_evaluation = state.get("owes_evaluation", False)
+    run.loss_scale = LossScale(**state.get("loss_scale", {}))
     run.unlogged.take()
     run.unlogged.entries.update(state["unlogged"])
     run.rollouts_taken, run.batches_used = state["rollouts_taken"], state["parts_used"]
     run.batches = [loaded_batch(batch, updater.packer) for batch in state["rollout"]]
     if run.server:
         run.server.load_state_dict(state.get("ahead"))
+
+
+def load_weights(folder: Path, updater: Updater) -> None:
+    """Those alone. The rest of the run stays as it is."""
+    saved = read_state(folder, writer(updater.config), updater.config)["weights"]
+    updater.placement.store(updater.placement.shards_from_host([saved[name] for name in trainable(updater)]))
 
 
 def writer(config: NeuronOptions) -> str:

@@ -7,7 +7,6 @@ so the check is sharp, and its one graph compiles quickly.
 import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from ..parallel.process_group import Ranks
 from ..param_names import Wrappers
 from ..topology import Topology
 from ..types import ModelFacts
-from .probe import Upcast, class_name_of, vocabulary_of
+from .probe import Upcast, class_name_of, unpacked, vocabulary_of
 from .probe_batch import PREDICTING, SHAPE, ProbeBatch, decoded_logits, log_probs_from, probe_batch, scored_log_probs
 
 # An accelerator may round the inputs of an fp32 matmul to TF32 or bf16.
@@ -59,8 +58,7 @@ def verify_on_device(model: Any, facts: ModelFacts, backend: Backend, checkpoint
         if not difference or extracts_graphs_only():
             return facts
         if facts.packed and not difference_on_device(model, backend, False, checkpointing, expected):
-            logit_bytes = 4 * expected.logits_GTV.shape[-1]
-            return replace(facts, packed=False, reason=f"when packed, {difference}", bytes_per_token=logit_bytes)
+            return unpacked(facts, f"when packed, {difference}", expected.logits_GTV.shape[-1])
     advice = "" if backend.name == "eager" else "Set backend='eager' to train it. "
     raise WrongOnDeviceError(
         f"{class_name_of(model)} would be trained wrongly by backend={backend.name!r} on {backend.hardware}: "
@@ -75,7 +73,7 @@ def objective(log_probs_N: Tensor) -> Tensor:
 
 def own_outputs(model: Any, dtype: torch.dtype = torch.float32) -> Outputs:
     """Through the outermost forward pass, with PEFT's hooks and the user's."""
-    batch = probe_batch(vocabulary_of(model), packed=False)
+    batch = probe_batch(vocabulary_of(model))
     with trial_weights(model, dtype), attention_set_to("eager", model.config), torch.enable_grad():
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         inputs = {"input_ids": batch.ids_GL, "attention_mask": torch.ones_like(batch.ids_GL), "use_cache": False}
@@ -89,9 +87,10 @@ def own_outputs(model: Any, dtype: torch.dtype = torch.float32) -> Outputs:
 
 def difference_on_device(model: Any, backend: Backend, packed: bool, checkpointing: bool, expected: Outputs) -> str:
     """In words, or empty if there is none."""
-    batch, placement = probe_batch(vocabulary_of(model), packed), Placement(Ranks(Topology()), backend)
+    placement = Placement(Ranks(Topology()), backend)
     with trial_weights(model):
-        policy = Policy(model, placement, packed, bf16=False, logit_chunk_tokens=SHAPE.targets // 2)
+        policy = Policy(model, placement, packed, half=None, logit_chunk_tokens=SHAPE.targets // 2)
+        batch = probe_batch(vocabulary_of(model), policy.one_per_row)
         placement.place(model, {})
         check_static(policy)
         backend.follow(policy)
@@ -142,7 +141,7 @@ def relative_gaps(found: tuple[Tensor, ...], expected: Outputs) -> dict[str, flo
 
 def check_static(policy: Policy) -> None:
     """Refuse now, and not at the first step, a model that the back end cannot make a program of."""
-    batch = policy.backend.upload(probe_batch(vocabulary=1, packed=policy.packed))
+    batch = policy.backend.upload(probe_batch(vocabulary=1, one_per_row=policy.one_per_row))
 
     def score() -> None:
         with policy.running():

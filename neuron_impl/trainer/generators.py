@@ -13,11 +13,15 @@ from ..rollout.prompts import PromptEncoder, find_stop_ids
 from ..rollout.vllm import OverlappingSampler
 from ..sampling.decode import Decoder
 from ..sampling.scheduler import LocalSampler, cache_bytes_in, prompt_runs
+from ..sampling.turns import EpisodeSampler, TurnPrograms
 from ..types import ModelFacts, Sampler
 
 
 def stop_ids_for(dataset: Any, model: Any, encoder: PromptEncoder) -> frozenset[int]:
-    return find_stop_ids(model, encoder.tokenizer, chat=encoder.template.applies_to(known_prompts(dataset)))
+    asked = (encoder.config.generation_kwargs or {}).get("stop_token_ids") or ()
+    return find_stop_ids(model, encoder.tokenizer, chat=encoder.template.applies_to(known_prompts(dataset))) | set(
+        asked
+    )
 
 
 @dataclass
@@ -27,14 +31,20 @@ class GeneratorFactory:
     facts: ModelFacts
     encoder: PromptEncoder
     rewards: RewardFunctions
-    # At most one of these is given. With none, the policy is sampled on its device.
+    # With none of these, the policy is sampled on its device.
     sampler: Sampler | None
     rollout_func: RolloutFunc | None
     server: OverlappingSampler | None
 
     def __post_init__(self) -> None:
         self.placement = self.policy.placement
-        self.decoder = Decoder(self.policy)  # One for all, so that they share its graphs
+        self.decoder = Decoder(self.policy, self.config.capture_graphs)  # One for all, so that they share its graphs
+        self.turn_programs = TurnPrograms(self.decoder)
+        if self.encoder.environments and self.placement.ranks.tp_size > 1 and not self.server:
+            raise ValueError(
+                "Under tensor parallelism, each rank of a group would run every tool and environment. Sample from "
+                "vLLM, or shard with fsdp alone."
+            )
         # The least of any rank's, since those of a tensor-parallel group must sample the same waves
         self.cache_bytes = min(self.placement.ranks.all_gather(cache_bytes_in(self.free_while_sampling())))
 
@@ -50,8 +60,11 @@ class GeneratorFactory:
     def __call__(self, dataset: Any, prompts: int, group_size: int) -> RolloutGenerator:
         stop_ids, ranks = stop_ids_for(dataset, self.policy.model, self.encoder), self.placement.ranks
         runs = prompt_runs(prompts * group_size, group_size, ranks.dp_size)
-        sampler = self.sampler or LocalSampler(
-            self.decoder, ranks, self.facts, self.config, stop_ids, *runs, self.cache_bytes
+        strings = self.encoder.stop_strings
+        local = LocalSampler(self.decoder, ranks, self.facts, self.config, stop_ids, *runs, self.cache_bytes, strings)
+        # The device tells the end of a turn by its stop token alone.
+        keeps_cache = (
+            self.encoder.has_tools and self.facts.packed and not (self.sampler or self.server or strings.strings)
         )
         return RolloutGenerator(
             self.config,
@@ -60,7 +73,8 @@ class GeneratorFactory:
             self.placement,
             stop_ids,
             group_size,
-            sampler,
+            self.sampler or local,
             self.rollout_func,
             self.server,
+            EpisodeSampler(local, self.turn_programs) if keeps_cache else None,
         )

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ from ..rollout.generate import Rollout, RolloutGenerator
 from ..training.rollout_source import RolloutSource
 from ..training.state import RunState
 from ..training.step import Update, Updater
+from .best_model import is_best_so_far
 from .callbacks import Callbacks
+from .checkpoint import load_weights
 from .evaluation import EvalSet, evaluate
 from .runner import TrainerHooks
 from .warmup import Warmup
@@ -77,6 +80,8 @@ class TrainingLoop:
 
         self.run.owes_evaluation = False  # A callback may have called it off.
         self.log_means()
+        if self.config.load_best_model_at_end:
+            self.load_best()
         runtime, loss = time.perf_counter() - started, sum(losses) / max(len(losses), 1)
         metrics = {"train_runtime": runtime, "train_steps_per_second": len(losses) / runtime, "train_loss": loss}
         self.hooks.log(metrics)
@@ -122,8 +127,18 @@ class TrainingLoop:
     def evaluate_step(self) -> None:
         """If a signal or an error cuts it short, it is still owed when the run goes on."""
         self.run.owes_evaluation = True
-        self.hooks.evaluate()
+        metrics = self.hooks.evaluate()
         self.run.owes_evaluation = False
+        if is_best_so_far(metrics, self.run.progress, self.config):
+            self.callbacks.control.should_save |= (
+                self.config.load_best_model_at_end or self.config.save_strategy == "best"
+            )
+
+    def load_best(self) -> None:
+        if (folder := self.checkpoints.best()) and folder.exists():
+            load_weights(folder, self.updater)
+        elif folder:
+            warnings.warn(f"The best model is not loaded, as {folder} is not there.", stacklevel=1)
 
     def log_evaluate_save(self) -> None:
         if self.callbacks.agreed().should_log:
@@ -154,6 +169,8 @@ class TrainingLoop:
             yield
 
     def save_checkpoint(self) -> Path:
+        best = self.checkpoints.best()
+        self.run.progress.best_model_checkpoint = best and str(best)
         folder = self.checkpoints.save()
         self.callbacks.notify("on_save")
         return folder

@@ -1,5 +1,7 @@
 """Finding out whether a model can be packed, by comparing with its forward pass. There is no list of models."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from ..model.reduced import narrow_windows
 from ..parallel.layout import Placement
 from ..parallel.process_group import Ranks
 from ..topology import Topology
-from ..torch_private import TorchDispatchMode, is_mutating, tree_map
+from ..torch_private import TorchDispatchMode, is_mutating, tree_leaves, tree_map
 from ..types import ModelFacts
 from .probe_batch import (
     PREDICTING,
@@ -23,6 +25,7 @@ from .probe_batch import (
     ProbeBatch,
     decoded_logits,
     log_probs_from,
+    logits_from_own_cache,
     probe_batch,
     scored_log_probs,
 )
@@ -38,7 +41,7 @@ class Upcast(TorchDispatchMode):
         self.dtype = dtype
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view or is_mutating(func):
+        if func.is_view or is_mutating(func) or func.namespace == "bitsandbytes":
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map(self.widen, (args, kwargs or {}))
         return tree_map(self.widen, func(*args, **kwargs))
@@ -52,9 +55,9 @@ class Upcast(TorchDispatchMode):
 def probe(model: Any, value_bytes: int) -> ModelFacts:
     """`model` must be on the CPU. `value_bytes` is the size of the type that it will compute in."""
     vocabulary = vocabulary_of(model)
-    batch = probe_batch(vocabulary, packed=True)
+    batch = probe_batch(vocabulary)
     on_cpu = Placement(Ranks(Topology()), EagerBackend(use_cpu=True))
-    plain = Policy(model, on_cpu, packed=False, bf16=False, logit_chunk_tokens=SHAPE.targets)
+    plain = Policy(model, on_cpu, packed=False, half=None, logit_chunk_tokens=SHAPE.targets)
     name, reason = class_name_of(model), ""
 
     small = sum(weight.numel() for weight in model.parameters()) <= MAX_WEIGHTS_IN_FP64
@@ -69,26 +72,40 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
                 continue
             if differ(logits_BLV[:, :PROMPT_LENGTH], prompt_logits_LV, tolerance):
                 raise ValueError(f"{name} is not causal: its logits depend on later tokens. Load it as a decoder.")
+            expected_GTV, sizes = logits_BLV[:, PREDICTING], model.config.get_text_config()
+            facts = ModelFacts(True, "", 0, position_limit(model.config), vocabulary, trained_positions(sizes))
             try:
-                packed = Policy(model, on_cpu, packed=True, bf16=False, logit_chunk_tokens=SHAPE.targets)
-                values = compare_packed(packed, batch, logits_BLV[:, PREDICTING], tolerance)
+                packed = Policy(model, on_cpu, packed=True, half=None, logit_chunk_tokens=SHAPE.targets)
+                values, state_values = compare_packed(packed, batch, expected_GTV, tolerance)
+                return replace(facts, bytes_per_token=max(values * value_bytes, 1), state_bytes=4 * state_values)
             except Exception as error:  # A model may fail in any way on a mask or a cache that is not its own.
-                reason, values = f"{type(error).__name__}: {error}", 0
-        token_bytes = values * value_bytes or 4 * logits_BLV.shape[-1]
-        return ModelFacts(values > 0, "" if values else reason, token_bytes, position_limit(model.config), vocabulary)
+                facts = unpacked(facts, f"{type(error).__name__}: {error}", expected_GTV.shape[-1])
+            with suppress(Exception):
+                if not differ(logits_from_own_cache(plain, batch), expected_GTV, tolerance):
+                    return replace(facts, own_cache_bytes=2 * sizes.num_hidden_layers * sizes.hidden_size * value_bytes)
+            return facts
     raise ValueError(f"{name} cannot be trained: its forward pass fails on plain token ids ({reason}).")
 
 
-def compare_packed(policy: Policy, batch: ProbeBatch, expected_GTV: Tensor, tolerance: float) -> int:
-    """Score packed, then decode from the cache. Gives the values that the KV cache holds for each token."""
+def compare_packed(policy: Policy, batch: ProbeBatch, expected_GTV: Tensor, tolerance: float) -> tuple[int, int]:
+    """Score packed, then decode from the cache. Gives the values that it holds for each token, and for each state."""
     with policy.running():
         log_probs_N = scored_log_probs(policy, batch)
     if differ(log_probs_N, log_probs_from(expected_GTV, batch), tolerance, expected_GTV.std().item()):
         raise ValueError("its packed log-probs differ from those of its forward pass")
-    logits_GTV, caches = decoded_logits(policy, batch)
+    logits_GTV, layout = decoded_logits(policy, batch)
     if differ(logits_GTV, expected_GTV, tolerance):
         raise ValueError("its logits from the static KV cache differ from those of its forward pass")
-    return sum(states.numel() for layer in caches for states in layer) // batch.completions_GT.numel()
+    values, state_values = (sum(map(Tensor.numel, tree_leaves(each))) for each in (layout.stored, layout.states))
+    return values // batch.completions_GT.numel(), state_values // len(batch.ids_GL)
+
+
+def unpacked(facts: ModelFacts, reason: str, logits: int) -> ModelFacts:
+    return replace(facts, packed=False, reason=reason, bytes_per_token=4 * logits, state_bytes=0)
+
+
+def trained_positions(sizes: PretrainedConfig) -> int | None:
+    return max(getattr(sizes, "max_position_embeddings", None) or 0, 0) or None
 
 
 def vocabulary_of(model: Any) -> int:
@@ -106,10 +123,10 @@ def differ(found: Tensor, expected: Tensor, tolerance: float, scale: float | Non
 def position_limit(model_config: PretrainedConfig) -> int | None:
     """The length past which positions run off a table, or rotary angles start to depend on the longest in a batch."""
     config = model_config.get_text_config()
-    longest = getattr(config, "max_position_embeddings", None)
+    longest = trained_positions(config)
     rope = getattr(config, "rope_parameters", None)
     if not rope:
-        return longest if longest and longest > 0 else None
+        return longest
     if rope.get("rope_type") in ("dynamic", "longrope"):
         return rope.get("original_max_position_embeddings", longest)
     return None

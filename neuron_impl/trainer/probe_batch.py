@@ -9,7 +9,8 @@ from ..model.policy import Policy
 from ..packing.buckets import RowShape
 from ..packing.pack import build_row, plan_rows
 from ..sampling.decode import Decoder, Wave
-from ..sampling.kv_cache import DecodeLayout, KVCache
+from ..sampling.kv_cache import DecodeLayout
+from ..sampling.own_cache import OwnCache
 from ..types import PackedRow
 
 PROMPT_LENGTH, COMPLETION_LENGTH, GROUP_SIZE = 7, 3, 2
@@ -27,12 +28,12 @@ class ProbeBatch(NamedTuple):
         return self.ids_GL[:, PROMPT_LENGTH:]
 
 
-def probe_batch(vocabulary: int, packed: bool) -> ProbeBatch:
+def probe_batch(vocabulary: int, one_per_row: bool = False) -> ProbeBatch:
     lengths = [PROMPT_LENGTH, *[COMPLETION_LENGTH] * GROUP_SIZE]
     tokens = torch.randint(vocabulary, (sum(lengths),), generator=torch.Generator().manual_seed(0))
     prompt, *completions = (part.tolist() for part in tokens.split(lengths))
     prompts = [prompt] * GROUP_SIZE
-    plans = plan_rows(prompts, completions, SHAPE, one_per_row=not packed)
+    plans = plan_rows(prompts, completions, SHAPE, one_per_row)
     return ProbeBatch(
         torch.tensor([prompt + completion for completion in completions]),
         [build_row(plan, prompts, completions, SHAPE) for plan in plans],
@@ -50,16 +51,27 @@ def scored_log_probs(policy: Policy, batch: ProbeBatch) -> Tensor:
     return torch.cat([policy(row, batch.wave.temperature_1)[0][:targets] for row in batch.rows])
 
 
-def decoded_logits(policy: Policy, batch: ProbeBatch) -> tuple[Tensor, list[KVCache]]:
-    """As sampling takes them, a token at a time. Also gives the completions' KV cache."""
+def decoded_logits(policy: Policy, batch: ProbeBatch) -> tuple[Tensor, DecodeLayout]:
+    """As sampling takes them, a token at a time. Also gives the layout, with the completions' caches."""
     ids_GL, wave = batch.ids_GL, batch.wave
-    prompt_caches, completion_caches = Decoder(policy).prefill(ids_GL[:1, : PROMPT_LENGTH + 1], wave)
+    prompt_caches, completion_caches, states = Decoder(policy).prefill(ids_GL[:1, : PROMPT_LENGTH + 1], wave)
     logits = []
     for step in range(COMPLETION_LENGTH):
         position = PROMPT_LENGTH - 1 + step
         ids_G1 = ids_GL[:, position, None]
-        layout = DecodeLayout(prompt_caches, completion_caches, wave.cached_P, torch.full_like(wave.cached_P, step))
+        layout = DecodeLayout(
+            prompt_caches, completion_caches, wave.cached_P, torch.full_like(wave.cached_P, step), states
+        )
         with policy.running():
             logits.append(policy.logits(policy.hidden(ids_G1, torch.full_like(ids_G1, position), layout)[:, 0]))
-        completion_caches = layout.stored
-    return torch.stack(logits, 1), completion_caches
+        completion_caches, states = layout.stored, layout.states
+    return torch.stack(logits, 1), layout
+
+
+def logits_from_own_cache(policy: Policy, batch: ProbeBatch) -> Tensor:
+    """The prompts are padded, as the shorter ones of a wave are."""
+    cache, logits = OwnCache(policy, batch.ids_GL[:, :PROMPT_LENGTH].tolist(), PROMPT_LENGTH + 2), []
+    for tokens_G in batch.completions_GT.T:
+        logits.append(cache.next_logits())
+        cache.append(tokens_G)
+    return torch.stack(logits, 1)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from ..algorithm.advantages import Rewards
 from ..packing.planner import micro_batches_packed_together
 from ..rollout.generate import Rollout, RolloutGenerator
 from ..sampling.scheduler import LocalSampler
+from ..sampling.turns import EpisodeSampler
 from ..training.state import RunState
 from ..training.step import Updater
 from ..types import Trajectory
@@ -22,13 +24,14 @@ class Warmup:
 
     updater: Updater
     run: RunState
-    sampler: LocalSampler | None  # No other kind has graphs.
+    sampler: LocalSampler | EpisodeSampler | None  # No other kind has graphs.
     group_size: int
 
     @classmethod
     def of(cls, generator: RolloutGenerator, updater: Updater, run: RunState) -> "Warmup":
-        sampler = None if generator.rollout_func else generator.sampler
-        return cls(updater, run, sampler if isinstance(sampler, LocalSampler) else None, generator.group_size)
+        is_local = isinstance(generator.sampler, LocalSampler) and not (generator.rollout_func or generator.server)
+        sampler: Any = generator.episode_sampler or generator.sampler
+        return cls(updater, run, sampler if is_local else None, generator.group_size)
 
     def __post_init__(self) -> None:
         updater = self.updater
@@ -42,6 +45,7 @@ class Warmup:
         self.learner.follow_model()
         size = micro_batches_packed_together(config) * config.micro_batch_size
         batch = self.packer.pack(self.trajectories(prompt_length, config.max_completion_length, size))
+        self.updater.weigh_routers(batch)
         self.learner.accumulate(self.placement.zeros(), batch.rows[0])
         self.placement.backend.wait()
 
@@ -90,13 +94,13 @@ class Warmup:
             self.planner.row_buckets = self.config.row_buckets
 
     def trajectories(self, prompt_length: int, length: int, count: int) -> list[Trajectory]:
-        log_probs = [0.0] * length if self.config.use_vllm else None
+        log_probs = [0.0] * length if self.run.server else None
         return [
             Trajectory([0] * prompt_length, [0] * length, [True] * length, sampler_log_probs=log_probs)
             for _ in range(count)
         ]
 
     def sample(self, prompt_length: int) -> None:
-        if self.sampler and not self.config.use_vllm:
+        if self.sampler:
             with self.placement.gathered():
                 self.sampler.warm_up(prompt_length)

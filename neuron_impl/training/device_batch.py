@@ -16,6 +16,7 @@ from ..packing.planner import RowPlanner
 from ..parallel.process_group import Ranks
 from ..torch_private import tree_map
 from ..types import PackedRow, Trajectory
+from .router_loss import occurrences
 
 
 @dataclass
@@ -29,6 +30,8 @@ class DeviceRow:
     old_log_probs_T: Tensor
     ref_log_probs_T: Tensor
     has_old: bool = False
+    # For the routers' loss: how often each token stands in each micro-batch, and then the weights of the experts
+    routers: tuple[Tensor, ...] = ()
 
     def target_values(self, by_trajectory: Iterable[Sequence[float]]) -> Tensor:
         values = [value for values in by_trajectory for value in values]
@@ -86,25 +89,38 @@ class Packer:
     planner: RowPlanner
     backend: Backend
     ranks: Ranks
+    micro_batch_size: int = 0  # Over all ranks, if the run has a balancing loss, which counts every token of each
 
     def pack(self, trajectories: list[Trajectory]) -> PackedBatch:
         planner, first = self.planner, trajectories[0]
         prompts = [trajectory.prompt_ids for trajectory in trajectories]
         completions = [trajectory.completion_ids for trajectory in trajectories]
-        shape, shards = planner.shape_for(prompts, completions), self.ranks.dp_slices(len(trajectories))
-        plans = [plan_fewest_rows(prompts[each], completions[each], shape, planner.one_per_row) for each in shards]
+        size = self.micro_batch_size
+        planned = [[*tokens, 0] for tokens in completions] if size else completions
+        shape, shards = planner.shape_for(prompts, planned), self.ranks.dp_slices(len(trajectories))
+        plans = [plan_fewest_rows(prompts[each], planned[each], shape, planner.one_per_row) for each in shards]
         row_count, shard, local_plans = max(map(len, plans)), shards[self.ranks.dp_rank], plans[self.ranks.dp_rank]
         max_completions = min(shape.targets, max(planner.batch_size, -(-len(trajectories) // len(shards))))
 
         def device_row(plan: RowPlan) -> DeviceRow:
-            packed = build_row(plan, prompts[shard], completions[shard], shape)
+            packed = build_row(plan, prompts[shard], completions[shard], shape, reads_last=bool(size))
+            routers = []
+            if size:
+                micro_batch_of = {index: (shard.start + index) // size for index in plan.completions}
+                routers.append(occurrences(packed, micro_batch_of, -(-len(trajectories) // size)))
+            packed, old_T, ref_T, on_device = self.backend.upload(
+                (packed, torch.zeros(shape.targets), torch.zeros(shape.targets), tuple(routers))
+            )
             return DeviceRow(
                 [trajectories[shard][index] for index in plan.completions],
                 plan.completions,
                 first.temperature,
                 max_completions,
                 bool(first.sampler_log_probs),
-                *self.backend.upload((packed, torch.zeros(shape.targets), torch.zeros(shape.targets))),
+                packed,
+                old_T,
+                ref_T,
+                routers=on_device,
             )
 
         # FSDP needs every rank to make the same calls, so one with fewer rows adds empty ones.

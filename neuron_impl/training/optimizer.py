@@ -98,13 +98,16 @@ class StaticOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def fused_step(self, adamw: Callable[..., None], gradients: list[Tensor], norm: Tensor) -> None:
-        config = self.config
         # The kernel takes each tensor for a flat array.
+        gradients = [self.local_slice(gradient).contiguous() for gradient in gradients]
+        if (scale := (self.config.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
+            gradients = scaled_copies(gradients, self.backend.upload(scale))
+        self.apply(adamw, gradients)
+
+    def apply(self, adamw: Callable[..., None], gradients: list[Tensor]) -> None:
+        config = self.config
         self.moments = [[each.contiguous() for each in kind] for kind in self.moments]
         weights = [self.local_slice(shard.detach()).contiguous() for shard in self.placement.shards()]
-        gradients = [self.local_slice(gradient).contiguous() for gradient in gradients]
-        if (scale := (config.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
-            gradients = scaled_copies(gradients, self.backend.upload(scale))
         numbers = {"beta1": config.adam_beta1, "beta2": config.adam_beta2, "eps": config.adam_epsilon}
         for decays in set(self.decays):
             chosen = [each == decays for each in self.decays]
@@ -124,6 +127,8 @@ class StaticOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"state": {}})
         if self.moments:
+            if not all("exp_avg" in each for each in state_dict["state"].values()):
+                raise ValueError("The checkpoint has bitsandbytes' moments. Resume it in eager mode, without sharding.")
             saved = [state_dict["state"][index] for index in range(len(self.weights))]
             self.moments = [self.from_host([each[kind] for each in saved]) for kind in ("exp_avg", "exp_avg_sq")]
             self.steps_taken = int(saved[0]["step"])

@@ -17,6 +17,7 @@ from ..options import NeuronOptions
 from ..torch_private import tree_map
 from ..types import PackedRow, SamplingFilters
 from .device_batch import DeviceRow
+from .router_loss import routing
 
 
 class Learner:
@@ -25,6 +26,7 @@ class Learner:
         self.placement, self.weights = policy.placement, policy.placement.weights
         self.score_program = self.backend.program(self.scored)
         self.mix_program = self.backend.program(self.mixed, donate=[0])
+        self.routing_program = self.backend.program(self.routed)
         self.mass_programs: dict[SamplingFilters, Program] = {}
         self.gradient_programs: dict[tuple[LossSpec, int], Program] = {}
 
@@ -51,7 +53,7 @@ class Learner:
         return self.mass_programs[filters](row.packed, self.vector([row.temperature]))
 
     def accumulate(
-        self, gradients: list[Tensor], row: DeviceRow, entropy_coef: float = 0.0
+        self, gradients: list[Tensor], row: DeviceRow, entropy_coef: float = 0.0, loss_scale: float = 1.0
     ) -> tuple[list[Tensor], TokenValues]:
         """`gradients` is donated. Gives their sum with the row's."""
         config = self.config
@@ -59,9 +61,9 @@ class Learner:
         if key not in self.gradient_programs:
             self.gradient_programs[key] = self.backend.program(partial(self.with_gradient_added, *key), donate=[0])
         inputs = self.backend.upload(row.loss_inputs(loss_of(config).whole_completions))
-        vector = self.vector(loss_scalars(config, row.temperature, row.has_old, entropy_coef).values())
+        vector = self.vector(loss_scalars(config, row.temperature, row.has_old, entropy_coef, loss_scale).values())
         gradients, values = self.gradient_programs[key](
-            gradients, row.packed, inputs, row.old_log_probs_T, row.ref_log_probs_T, vector
+            gradients, row.packed, inputs, row.old_log_probs_T, row.ref_log_probs_T, vector, row.routers
         )
         if not row.has_old:
             row.old_log_probs_T, row.has_old = values.log_prob, True
@@ -80,6 +82,15 @@ class Learner:
             token_values(log_probs_T, entropy_T, old_T, ref_T, inputs, row.max_completions, spec, numbers)
             for (log_probs_T, entropy_T, old_T, ref_T), row, inputs in zip(read, rows, all_inputs, strict=True)
         ]
+
+    def routing_sums(self, row: DeviceRow) -> Tensor:
+        """Of `routing`, over the row's part of each micro-batch: 2ME."""
+        return self.routing_program(row.packed, row.routers[0])
+
+    def routed(self, row: PackedRow, counts_MN: Tensor) -> Tensor:
+        with self.policy.running(), self.policy.watching_routers() as logits:
+            self.policy.read(row)
+            return counts_MN @ routing(logits, self.model)
 
     def mix(self, values: list[Tensor], fraction: float) -> list[Tensor]:
         """`values` is donated. Gives it moved towards the weights by `fraction` of the way."""
@@ -114,11 +125,20 @@ class Learner:
         old_T: Tensor,
         ref_T: Tensor,
         vector: Tensor,
+        routers: tuple[Tensor, ...],
     ) -> tuple[list[Tensor], TokenValues]:
-        numbers = dict(zip(spec.scalar_names, vector.unbind(), strict=True))
-        with self.policy.running(gradients=True, checkpointing=spec.checkpointing, offload=spec.offload):
-            log_probs_T, entropy_T = self.policy(row, numbers["temperature"], spec.entropy_bonus, spec.offload)
+        numbers, policy = dict(zip(spec.scalar_names, vector.unbind(), strict=True)), self.policy
+        with policy.running(gradients=True, checkpointing=spec.checkpointing, offload=spec.offload):
+            with policy.watching_routers(bool(routers)) as router_logits:
+                log_probs_T, entropy_T = policy(row, numbers["temperature"], spec.entropy_bonus, spec.offload)
             values = token_values(log_probs_T, entropy_T, old_T, ref_T, inputs, completions, spec, numbers)
-            found = self.placement.gradient_of(values.loss.sum())
+            loss = values.loss.sum()
+            if routers:
+                counts_MN, weights_ME = routers
+                loss = loss + (counts_MN @ routing(router_logits, self.model)[1] * weights_ME).sum()
+            if (scale := numbers.get("loss_scale")) is None:
+                found = self.placement.gradient_of(loss)
+            else:
+                found = [gradient / scale for gradient in self.placement.gradient_of(loss * scale)]
         sums = [total + gradient for total, gradient in zip(gradients, found, strict=True)]
         return self.placement.sharded_like_weights(sums), tree_map(Tensor.detach, values)

@@ -15,13 +15,15 @@ LONGEST_PROBE = 32
 
 
 class ServedPolicy(WeightExport):
-    def __init__(self, learner: Learner, packer: Packer, bf16: bool) -> None:
+    def __init__(self, learner: Learner, packer: Packer) -> None:
         super().__init__(learner.model, learner.placement)
         self.learner, self.backend = learner, learner.backend
-        self.is_fp32 = not bf16 and all(weight.element_size() >= 4 for weight in self.model.parameters())
+        self.is_fp32 = not learner.policy.half_type and all(
+            weight.element_size() >= 4 for weight in self.model.parameters()
+        )
         self.longest_probe = min(packer.planner.max_row_tokens or LONGEST_PROBE, LONGEST_PROBE)
         # A row of training's may be a hundred times as long as the probe.
-        self.packer = replace(packer, planner=packer.planner.for_one_sequence(self.longest_probe))
+        self.packer = replace(packer, planner=packer.planner.for_one_sequence(self.longest_probe), micro_batch_size=0)
 
     def log_probs(self, tokens: list[int]) -> list[float]:
         self.learner.follow_model()

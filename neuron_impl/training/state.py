@@ -14,6 +14,7 @@ from ..algorithm.entropy import EntropyControl
 from ..algorithm.metrics import MetricMeans
 from ..rollout.vllm import OverlappingSampler
 from .device_batch import PackedBatch
+from .loss_scale import LossScale
 from .optimizer import StaticOptimizer
 
 
@@ -33,6 +34,7 @@ class RunState:
     skips: SkippedSteps = field(default_factory=SkippedSteps)
     identity: dict[str, Any] = field(default_factory=dict)  # Of the base model and the data
     server: OverlappingSampler | None = None  # It may hold a rollout that was sampled ahead.
+    loss_scale: LossScale = field(default_factory=LossScale)  # With fp16
     owes_evaluation: bool = False  # One is due after the latest step, and has not finished.
 
     def rewinder(self) -> Callable[[], None]:

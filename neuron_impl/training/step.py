@@ -1,7 +1,9 @@
 """One optimizer step: take rollouts as they are needed, accumulate their gradients, and update the weights."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TypeVar
 
 import torch
@@ -19,6 +21,7 @@ from ..rollout.generate import Rollout
 from ..types import SamplingFilters, Trajectory
 from .device_batch import PackedBatch, Packer, trajectories_of, unpack
 from .programs import Learner
+from .router_loss import balance
 from .state import RunState
 
 T = TypeVar("T")
@@ -38,6 +41,7 @@ class Updater:
     config: NeuronOptions
     learner: Learner
     packer: Packer
+    router_coef: float = 0.0
     zeros: list[Tensor] = field(default_factory=list)  # From the last step, to accumulate the next gradient in
     has_mixed: bool = False
 
@@ -45,40 +49,74 @@ class Updater:
         self.placement, self.backend = self.learner.placement, self.learner.backend
 
     def update(self, run: RunState, next_rollout: Callable[[], Rollout], before_step: Callable[[], None]) -> Update:
-        config, placement = self.config, self.placement
+        config = self.config
         self.learner.check_trainable()
         self.learner.follow_model()
         self.check_reference(run)
         if run.batches_used < len(run.batches) * config.num_iterations:
             self.weigh_rollout(run)  # A callback may have changed the loss type.
-        # Taken, not shared: they are donated to a program, and an error could leave them half summed.
-        gradients, self.zeros = self.zeros or placement.zeros(), []
         batches: list[PackedBatch] = []
-        values: list[list[TokenValues]] = []
-        for _ in range(config.gradient_accumulation_steps // micro_batches_packed_together(config)):
-            if run.batches_used == len(run.batches) * config.num_iterations:
-                self.take_rollout(run, next_rollout())
-            batch = run.batches[run.batches_used % len(run.batches)]
-            self.weigh_by_entropy(batch, config.micro_batch_size, config.gradient_accumulation_steps)
-            batches.append(batch)
-            values.append([])
-            for row in batch.rows:
-                gradients, found = self.learner.accumulate(gradients, row, run.entropy.applied(config))
-                values[-1].append(found)
-            run.batches_used += 1
+        router_losses: list[float] = []
 
-        gradients = placement.expose_gradients(placement.all_reduce_gradients(gradients), before_step)
-        norm, values, self.zeros = run.optimizer.step_and_read(gradients, values)
+        def next_batches() -> Iterator[PackedBatch]:
+            for _ in range(config.gradient_accumulation_steps // micro_batches_packed_together(config)):
+                if run.batches_used == len(run.batches) * config.num_iterations:
+                    self.take_rollout(run, next_rollout())
+                batches.append(batch := run.batches[run.batches_used % len(run.batches)])
+                self.weigh_by_entropy(batch, config.micro_batch_size, config.gradient_accumulation_steps)
+                router_losses.extend(self.weigh_routers(batch))
+                yield batch
+                run.batches_used += 1
+
+        scale, lower = run.loss_scale.value, run.loss_scale.lower_values()
+        norm, values = self.step(run, next_batches(), scale, before_step)
+        while config.fp16 and not math.isfinite(norm) and (scale := next(lower, 0)):
+            norm, values = self.step(run, batches, scale, before_step)
+        if config.fp16 and scale:
+            run.loss_scale.has_worked(scale)
         is_taken = run.skips.allows(norm, run.progress.global_step + 1, config.max_skipped_steps)
         update = self.summary(batches, values)
         update.metrics |= {"grad_norm": norm, "learning_rate": run.optimizer.param_groups[0]["lr"]}
         update.metrics["skipped_steps"] = run.skips.total
+        if router_losses:
+            update.metrics["aux_loss"] = fmean(router_losses)
+            update.metrics["loss"] += self.router_coef * fmean(router_losses)
         if loss_spec(config).entropy_bonus and is_taken:
             run.entropy.observe(bonus_entropy(update.values_BT, update.samples), config)
             update.metrics["entropy_coef"] = run.entropy.coefficient(config)
         self.sync_reference(run)
         warn_of_extremes(update.metrics)
         return update
+
+    def step(
+        self, run: RunState, batches: Iterable[PackedBatch], loss_scale: float, before_step: Callable[[], None]
+    ) -> tuple[float, list[list[TokenValues]]]:
+        """Gives the gradient's norm. If that is not finite, no weight has moved."""
+        placement, values = self.placement, list[list[TokenValues]]()
+        # Taken, not shared: they are donated to a program, and an error could leave them half summed.
+        gradients, self.zeros = self.zeros or placement.zeros(), []
+        for batch in batches:
+            values.append([])
+            for row in batch.rows:
+                gradients, found = self.learner.accumulate(gradients, row, run.entropy.applied(self.config), loss_scale)
+                values[-1].append(found)
+        gradients = placement.expose_gradients(placement.all_reduce_gradients(gradients), before_step)
+        norm, values, self.zeros = run.optimizer.step_and_read(gradients, values)
+        return norm, values
+
+    def weigh_routers(self, batch: PackedBatch) -> list[float]:
+        """Gives the balancing loss of each micro-batch, if the run has one."""
+        if not self.router_coef:
+            return []
+        sums = self.backend.download([self.learner.routing_sums(row) for row in batch.rows])
+        sums_2ME = torch.stack(batch.ranks.all_gather_dp(torch.stack(sums).sum(0))).sum(0)
+        micro_batches = chunks_of(batch.trajectories, self.config.micro_batch_size)
+        tokens_M = torch.tensor([sum(len(t.prompt_ids + t.completion_ids) for t in each) for each in micro_batches])
+        losses_M, weights_ME = balance(sums_2ME, tokens_M)
+        weights_ME = self.backend.upload(weights_ME * self.router_coef / self.config.gradient_accumulation_steps)
+        for row in batch.rows:
+            row.routers = row.routers[0], weights_ME
+        return losses_M.tolist()
 
     def check_reference(self, run: RunState) -> None:
         if self.config.beta and not run.reference_weights:

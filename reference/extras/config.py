@@ -45,7 +45,7 @@ class RunConfig(config.BaseConfig, OutputDir):
 
     # Sampling from a vLLM server
     use_vllm: bool = False
-    vllm_mode: Literal["server", "colocate"] = "colocate"  # A URL implies "server", which is the one mode here.
+    vllm_mode: Literal["server", "colocate"] = "colocate"  # Without a URL, the run then starts a server.
     vllm_server_base_url: str | None = None
     vllm_server_host: str = "0.0.0.0"
     vllm_server_port: int = 8000
@@ -54,6 +54,15 @@ class RunConfig(config.BaseConfig, OutputDir):
     vllm_sync: Literal["auto", "adapter", "merged"] = "auto"
     vllm_sync_dir: str | None = None
     vllm_max_gap: float | None = None
+    vllm_python: str | None = None  # That has vLLM, if this one does not
+    vllm_gpu_memory_utilization: float = 0.3
+    vllm_tensor_parallel_size: int = 1
+    vllm_max_model_length: int | None = None
+
+    # Tools
+    max_tool_calling_iterations: int | None = None
+    tool_timeout: float | None = 600.0  # Seconds for one call, after which the run is saved and stops
+    parallel_tools: bool = True  # Each episode's run in a thread. Otherwise they take turns in the main thread.
 
     def __post_init__(self) -> None:
         for name in ("chat_template_kwargs", "lr_scheduler_kwargs"):

@@ -157,8 +157,9 @@ def test_what_needs_several_devices_or_a_server():
 
 
 def test_reads_that_nothing_counts_and_padding_that_the_subject_counts():
-    assert list(not_counted({"padding": 0.1, "reads_counted": True})) == ["padding"]
-    assert list(not_counted({"padding": None, "reads_counted": False})) == ["reads", "padding"]
+    assert list(not_counted({"padding": 0.1, "reads_counted": True, "compiles_counted": True})) == ["padding"]
+    uncounted = {"padding": None, "reads_counted": False, "compiles_counted": False}
+    assert list(not_counted(uncounted)) == ["compiles", "reads", "padding"]
 
 
 def without_kl(job):

@@ -213,6 +213,7 @@ def test_a_quantile_among_equal_entropies_is_an_error():
 )
 def test_each_graph_limit_can_fail(change, stage):
     counts = {"compiles": [8, 0], "reads": [3, 3], "setup_reads": 1, "fallbacks": [], "padding": 0.33} | change
+    counts["compiles_counted"] = True
     finding = first_excess(CATALOGUE["graphs/one-bucket"], counts)
     assert (finding and finding.stage) == stage
 

@@ -9,7 +9,7 @@ from helpers import evidence
 from conformance.checks.dispatch import judge
 from conformance.subjects.neuron import NeuronSubject
 from neuron_impl.kernels import attention
-from neuron_impl.model import activation_checkpoint, policy
+from neuron_impl.model import activation_checkpoint, policy, recurrent
 from neuron_impl.packing import pack
 from neuron_impl.parallel import layout
 from neuron_impl.rollout import vllm
@@ -31,7 +31,11 @@ def head_without_the_model(patch):
 
 
 def packed_regardless(patch):
-    """The probe is off for all of these."""
+    patch.setattr(policy, "mixers_of", lambda model: [])
+
+
+def prompts_state_not_passed_on(patch):
+    wrap(patch, recurrent.StateCache, "__init__", lambda build, self, before: build(self, None))
 
 
 def embeddings_untied(patch):
@@ -108,6 +112,7 @@ IN_THE_STATIC_TRAINER = [
     ("logprobs/gemma2", "log-probs", head_without_the_model),
     ("logprobs/granite", "log-probs", head_without_the_model),
     ("logprobs/lfm2", "log-probs", packed_regardless),
+    ("logprobs/lfm2", "log-probs", prompts_state_not_passed_on),
     ("logprobs/qwen3", "gradient", embeddings_untied),
     ("logprobs/long-rows", "log-probs", history_dropped),
     ("invariance/small-rows", "gradient", chunks_detached),
@@ -119,7 +124,7 @@ IN_THE_STATIC_TRAINER = [
     ("sampling/greedy-gpt2", "sampling", position_stuck),
     ("sampling/greedy-qwen3", "sampling", position_stuck),
     ("sampling/greedy-granite", "sampling", cache_not_written),
-    ("sampling/greedy-lfm2", "sampling", packed_regardless),
+    ("sampling/greedy-lfm2", "sampling", prompts_state_not_passed_on),
 ]
 
 ON_XLA = [
@@ -156,8 +161,8 @@ def without_diagnosis(monkeypatch):
 @pytest.mark.parametrize(("scenario", "stage", "plant"), IN_THE_STATIC_TRAINER)
 def test_a_fault_in_the_static_trainer(scenario, stage, plant, monkeypatch):
     # The probe would catch most of these first.
-    monkeypatch.setattr("neuron_impl.trainer.probe.compare_packed", lambda *_: 64)
-    monkeypatch.setattr("neuron_impl.trainer.build.verify_on_device", lambda model, facts, *_: facts)
+    monkeypatch.setattr("neuron_impl.trainer.probe.compare_packed", lambda *_: (64, 0))
+    monkeypatch.setattr("neuron_impl.trainer.fitting.verify_on_device", lambda model, facts, *_, **__: facts)
     plant(monkeypatch)
     result = judge(CATALOGUE[scenario], NeuronSubject("eager"))
     assert (result.status, result.stage) == ("fail", stage), result.message

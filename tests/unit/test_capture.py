@@ -62,7 +62,7 @@ def test_a_replayed_wave_has_the_same_tokens_after_the_weights_have_moved(option
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     options = options | {"optim": "sgd", "learning_rate": 0.5}
     captured = outcome(neuron_trainer(options))
-    assert replays == [5, 5]  # In each step, all tokens but the first
+    assert replays == [4, 4]  # In each step, all tokens but the first two
     monkeypatch.delitem(capture.CAPTURES, "cpu")
     assert captured == outcome(neuron_trainer(options))
 

@@ -52,7 +52,7 @@ def policy(monkeypatch):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 2}
     with backend.device:
         model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=VOCABULARY, num_attention_heads=HEADS, **sizes))
-    policy = Policy(model, Placement(Ranks(Topology()), backend), packed=True, bf16=False, logit_chunk_tokens=CHUNK)
+    policy = Policy(model, Placement(Ranks(Topology()), backend), packed=True, half=None, logit_chunk_tokens=CHUNK)
     policy.placement.place(model, {})
     return policy
 
