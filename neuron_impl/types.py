@@ -77,4 +77,5 @@ class ModelFacts:
     vocabulary: int
     trained_positions: int | None = None  # Its max_position_embeddings
     state_bytes: int = 0  # Of one completion, in the layers that are recurrent or convolutional
+    resumes_scan: bool = True  # Whether those layers take several tokens from a given state, and not only one
     own_cache_bytes: int = 0  # For each token, if it is not packed and eager mode can decode from the model's own cache

@@ -6,7 +6,7 @@ from .kinds import Scenario
 
 TOPICS = (
     *("objective", "rewards", "logprobs", "masks", "invariance", "metrics", "resume", "sampling"),
-    *("text", "models", "data", "evaluation", "defaults"),
+    *("text", "episodes", "models", "data", "evaluation", "defaults"),
     *("truncation", "offload", "sharding", "sync", "graphs", "trainium"),
 )
 

@@ -105,6 +105,12 @@ FAULT_KINDS = {
         basic("padded vocabulary", "padded-vocabulary"),
         FaultKind("reward models", "reward-model"),
     ],
+    "episodes": [
+        basic("tool tokens in the loss", "tool-tokens kl-and-ratio"),
+        basic("turns and their limits", "turns iteration-limit length-limit"),
+        basic("tools that fail", "failing-tool"),
+        FaultKind("environments", "environment"),
+    ],
     "models": [
         basic("default attention", "default-attention"),
         FaultKind("balancing loss", "router-loss"),

@@ -123,6 +123,8 @@ class Run:
             "reward_model": "model" in self.rewards,
             "epochs": options["max_steps"] < 0,
             "evaluation": self.recording.held_out,
+            "tools": self.recording.plans,
+            "environments": self.recording.has_environment,
         }
 
     @property

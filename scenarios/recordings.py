@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
+from .episodes import PLANS
 from .text import drawn
 from .vocabulary import ASSISTANT, BOS, END_OF_TURN, EOS, PAD, SMALL, SPECIAL, USER, word
 
@@ -48,10 +49,16 @@ class Recording:
     seed: int = 0
     form: str = "plain"  # Of the prompts, for a model with the BPE tokenizer: see `text.prompt_of`.
     held_out: int = 0  # The last prompts, which are for evaluation
+    plans: tuple[str, ...] = ()  # Names in `episodes.PLANS`, taken in turn. The subject then calls tools itself.
+    trains_on_answers: bool = False  # Of those tools, for a control
 
     @property
     def is_chat(self) -> bool:
         return self.chat or self.form not in ("plain", "templated")
+
+    @property
+    def has_environment(self) -> bool:
+        return any(call.tool == "sum" for plan in self.plans for turn in PLANS[plan] for call in turn.calls)
 
     def prompts(self, group_size: int, length: int) -> list[RecordedPrompt]:
         endings = self.endings()

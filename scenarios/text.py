@@ -54,6 +54,15 @@ RESPONSE_TEMPLATE = {
         "content": {"close_pattern": r"<\|end\|>|<\|endoftext\|>", "content": "text"},
     },
 }
+WRITTEN_CALL = '"[" + call.function.name + call.function.arguments | tojson + "]"'
+LISTED_TOOLS = '{%- for tool in tools or [] %}{{ "<|system|>\\n" + tool.function.name + "<|end|>\\n" }}{% endfor %}'
+PARSED_CALLS = {
+    "open_pattern": r"\[(?P<name>\w+)",
+    "close": "]",
+    "repeats": True,
+    "content": "json",
+    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+}
 
 
 @dataclass(frozen=True)
@@ -62,10 +71,28 @@ class Tokenizer:
     padding_side: str = "right"
     thinking: str = ""  # Replies reason in think tags that are "text" or "special", or that the template "opens".
     parses: bool = False  # It has a response template.
+    calls_tools: bool = False  # Its templates list the tools, and write and parse a call as [name{...}].
 
     @property
     def chat_template(self) -> str:
-        return CHAT_TEMPLATE.replace("OPENING", "<think>\\n" if self.thinking == "opens" else "")
+        template = CHAT_TEMPLATE.replace("OPENING", "<think>\\n" if self.thinking == "opens" else "")
+        if not self.calls_tools:
+            return template
+        template = template.replace("call.function.name + call.function.arguments | tojson", WRITTEN_CALL)
+        return template.replace("{%- for message in messages %}", f"{LISTED_TOOLS}\n{{%- for message in messages %}}")
+
+    @property
+    def response_template(self) -> dict[str, Any]:
+        fields: Any = RESPONSE_TEMPLATE["fields"]
+        if not self.calls_tools:
+            return RESPONSE_TEMPLATE
+        content = fields["content"] | {"content_args": {"strip": False}}
+        return RESPONSE_TEMPLATE | {"fields": fields | {"tool_calls": PARSED_CALLS, "content": content}}
+
+    @staticmethod
+    def text_after_calls(answers: list[str]) -> str:
+        """From the token that ends the turn, up to the next reply."""
+        return "\n" + "".join(f"<|tool|>\n{answer}<|end|>\n" for answer in answers) + "<|assistant|>\n"
 
 
 def drawn(seed: str, among: Any, count: int) -> list[Any]:

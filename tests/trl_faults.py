@@ -184,6 +184,79 @@ class NeverSynced(trl.GRPOTrainer):
         model.generate = sampler.generate
 
 
+def episodes(scenario, stage, words):
+    """For a function that changes what TRL's loop of tool calls gives."""
+
+    def register(change):
+        def loop(self, *args):
+            mask, messages, ids, *rest = trl.GRPOTrainer._tool_call_loop(self, *args)
+            return *change(self, mask, messages, ids), *rest
+
+        return fault(scenario, stage, words)(type(change.__name__, (trl.GRPOTrainer,), {"_tool_call_loop": loop}))
+
+    return register
+
+
+@episodes("episodes/tool-tokens", "masks", "the tools' tokens trained on")
+def answers_trained_on(_, mask, messages, ids):
+    return [[1] * len(each) for each in mask], messages, ids
+
+
+@episodes("episodes/tool-tokens", "masks", "trained on")
+def later_turns_not_trained_on(_, mask, messages, ids):
+    return [[int(all(each[: n + 1])) for n in range(len(each))] for each in mask], messages, ids
+
+
+@episodes("episodes/turns", "rewards", "every message after it")
+def last_message_alone_rewarded(_, mask, messages, ids):
+    return mask, [each[-1:] for each in messages], ids
+
+
+@fault("episodes/tool-tokens", "masks", "decoded and tokenised again")
+class HistoryTokenisedAgain(trl.GRPOTrainer):
+    def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+        tokenizer = self.processing_class
+        return super()._generate_single_turn(
+            [tokenizer.encode(tokenizer.decode(n)) for n in prompt_ids], *args, **kwargs
+        )
+
+
+@fault("episodes/turns", "masks", "A turn was sampled after")
+class FirstCallAloneAnswered(trl.GRPOTrainer):
+    def _get_tool_suffix_ids(self, tool_messages):
+        return super()._get_tool_suffix_ids(tool_messages[:1])
+
+
+@built("episodes/iteration-limit", "masks", "went on after its end")
+def one_round_too_many(trainer):
+    trainer.max_tool_calling_iterations += 1
+
+
+@fault("episodes/failing-tool", "masks", "A turn was sampled after")
+class ErrorsHidden(trl.GRPOTrainer):
+    def _get_tool_suffix_ids(self, tool_messages):
+        return super()._get_tool_suffix_ids(
+            [m | {"content": ""} if "error" in m["content"] else m for m in tool_messages]
+        )
+
+
+@built("episodes/length-limit", "masks", "went on after its end")
+def answers_not_counted(trainer):
+    trainer.max_completion_length += 100
+
+
+@fault("episodes/kl-and-ratio", "gradient", "times the right size")
+class AnswersInTheLength(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        share = (inputs["completion_mask"] * inputs["tool_mask"]).sum() / inputs["completion_mask"].sum()
+        return super()._compute_loss(model, inputs) * share
+
+
+@built("episodes/environment", "masks", "A turn was sampled after")
+def one_environment_for_all(trainer):
+    trainer._environment_pool[None] *= 8
+
+
 # TRL has these itself.
 for name, stage in {
     **dict.fromkeys(("sampling/checkpoint-min-p", "sampling/checkpoint-no-repeat"), "sampling"),

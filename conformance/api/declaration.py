@@ -15,7 +15,7 @@ EXTRAS = ("env_mask", "resume", "streaming", "sharding", "saving", "vllm", "corr
 # Generated cases have these inputs only for a subject that lists them.
 INPUTS = (
     *("text", "parsing", "default_attention", "linear_attention", "experts", "router_loss", "peft", "activated_lora"),
-    *("loading", "frozen_layers", "reward_kinds", "reward_model", "epochs", "evaluation"),
+    *("loading", "frozen_layers", "reward_kinds", "reward_model", "epochs", "evaluation", "tools", "environments"),
 )
 FEATURES = ("grpo", "rloo", *EXTRAS, *INPUTS)
 FUNCTIONS = ("advantages", "token_advantages", "selection", "objective")

@@ -86,6 +86,9 @@ class Job:
     frozen: tuple[str, ...] = ()  # Parts of the names of the weights that `load_model` freezes
     before_rewards: Callable[[], None] = lambda: None  # The first reward function calls this itself.
     device: str = "cpu"  # The type of the device to train on, such as "cuda". `load_model` does not move the model.
+    # With "tools" and "environments": as TRL takes them. `sampler` is called for each turn, with all tokens so far.
+    tools: list[Callable[..., Any]] | None = None
+    environment_factory: Callable[[], Any] | None = None
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 from typing import Any
 
 from scenarios.kinds import Run
@@ -10,8 +11,9 @@ from scenarios.recordings import RecordedPrompt
 from ..api.results import Finding
 from ..fixtures.bpe import bpe_tokenizer
 from ..fixtures.dataset import COLUMNS, recorded_prompts, rows_of, without_nones
+from ..fixtures.episodes import RETOKENISED, episodes_of, with_observation
 from ..fixtures.observation import Observation, RewardInput
-from ..fixtures.tokens import shown
+from ..fixtures.tokens import contrasted, shown
 from ..oracle import load as oracle
 from ..oracle.rewards import completion_of
 from .evaluation import evaluation_findings
@@ -21,7 +23,9 @@ FALSE_ALARM_RATE = 1e-6
 
 def input_findings(run: Run, found: Observation) -> Iterator[Finding]:
     """Only those that fail."""
-    if run.model.tokenizer:
+    if run.recording.plans:
+        yield from (finding for given in found.reward_inputs for finding in episode_findings(run, given))
+    elif run.model.tokenizer:
         rows, prompts = rows_of(run), recorded_prompts(run)
         for given in found.reward_inputs:
             if not run.live and not run.recording.tools:
@@ -31,6 +35,30 @@ def input_findings(run: Run, found: Observation) -> Iterator[Finding]:
         yield from order_findings(run, found)
     if run.recording.held_out:
         yield from evaluation_findings(run, found)
+
+
+def episode_findings(run: Run, given: RewardInput) -> Iterator[Finding]:
+    tokenizer, step = bpe_tokenizer(run.model), f"Step {given.step + 1}"
+    group = episodes_of(run)[given.key]
+    episode = max(group, key=lambda each: SequenceMatcher(None, each.tokens, given.ids, autojunk=False).ratio())
+    if (right := tuple(episode.tokens)) != given.ids:
+        cause = RETOKENISED if tokenizer.decode(right) == tokenizer.decode(given.ids) else ""
+        if right[: len(given.ids)] == given.ids:
+            cause = "The episode ends before it should."
+        yield Finding(
+            "masks",
+            None,
+            None,
+            f"{step}: an episode is {', not '.join(contrasted(given.ids, right, tokenizer))}.",
+            cause=cause,
+        )
+    prompt = (
+        with_observation(episode.prompt.prompt, given.key) if run.recording.has_environment else episode.prompt.prompt
+    )
+    for name, value in {"completions": episode.messages, "prompts": prompt}.items():
+        if (passed := without_nones(given.arguments.get(name))) != value:
+            message = f"{step}: in `{name}`, a reward was given {passed!r:.300}, not {value!r:.300}."
+            yield Finding("rewards", None, None, message, cause="A reward gets the prompt, and every message after it.")
 
 
 def spelling_findings(run: Run, given: RewardInput, prompt: RecordedPrompt) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..api.job import Job
 from . import load
 from .conventions import ConventionsTrainer
+from .episodes import with_whole_episodes
 from .rewards import RewardModel, completion_of
 from .trainer import Variant
 
@@ -26,7 +27,10 @@ class InputsTrainer(ConventionsTrainer):
             RewardModel(each, config.chat_template_kwargs, variant.fp64) if isinstance(each, str) else each
             for each in job.reward_funcs
         ]
-        super().__init__(model, config, replace(job, reward_funcs=rewards), variant)
+        job_of_core = replace(job, reward_funcs=rewards)
+        if job.tools or job.environment_factory:
+            job_of_core = with_whole_episodes(job_of_core, self.log_rollout)
+        super().__init__(model, config, job_of_core, variant)
         self.parses = job.algorithm == "grpo"
         self.router_coef = job.options.get("router_aux_loss_coef", getattr(model.config, "router_aux_loss_coef", 0))
         if job.peft_config:

@@ -6,11 +6,17 @@ from typing import Any
 from ..api.declaration import INPUTS
 from ..api.job import Job
 
-ARGUMENTS = {"evaluation": "eval_dataset", "loading": "peft_config"}
+ARGUMENTS = {
+    "evaluation": "eval_dataset",
+    "loading": "peft_config",
+    "tools": "tools",
+    "environments": "environment_factory",
+}
 
 
 def optional_arguments(job: Job) -> dict[str, Any]:
     arguments = {"rollout_func": job.rollout_func, "peft_config": job.peft_config}
+    arguments |= {"tools": job.tools, "environment_factory": job.environment_factory}
     if job.eval_rows:
         from datasets import Dataset
 

@@ -67,7 +67,8 @@ class NeuronSubject:
             backend != "eager",
         )
         self.applies_tuning = {option.name for option in fields(neuron_impl.NeuronGRPOConfig)}
-        inputs = [name for name in inputs_for(classes[0]) if name != "activated_lora"]
+        refused = ["activated_lora"] + ["linear_attention"] * (backend == "xla")  # XLA lacks its triangular solve.
+        inputs = [name for name in inputs_for(classes[0]) if name not in refused]
         declared = {"supports": [*self.trainer_classes, *EXTRAS, *inputs]}
         self.conformance = merged(declared | {"defaults": None if trainer_class else DEFAULTS}, classes[0])
 

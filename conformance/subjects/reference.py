@@ -25,7 +25,7 @@ IN_THE_CORE = (
     "frozen_layers",
     "epochs",
 )
-IN_THE_EXTRAS = (*EXTRAS, "parsing", "reward_kinds", "reward_model")
+IN_THE_EXTRAS = (*EXTRAS, "parsing", "reward_kinds", "reward_model", "tools", "environments")
 # A gradient that is not finite is a fault to report, and not a step to skip.
 STRICT = {"max_skipped_steps": 0, "save_strategy": "no"}
 

@@ -6,18 +6,15 @@ reading the weights, and loses little.
 Axes: T tokens, k chosen experts, E experts, D features.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import ExpertsInterface
 
 from .transformers_private import gated
 
 IMPLEMENTATION = "grpo_static"
-MOST_ROUNDS = 16
 
 
 def has_experts(model: torch.nn.Module) -> bool:
@@ -39,28 +36,6 @@ def all_experts(experts: Any, hidden_TD: Tensor, chosen_Tk: Tensor, weights_Tk: 
     is_chosen_ETk = chosen_Tk == torch.arange(count, device=chosen_Tk.device)[:, None, None]
     weights_ET1 = torch.where(is_chosen_ETk, weights_Tk, 0).sum(-1, keepdim=True)
     return (projected(inner_ETI, "down_proj") * weights_ET1).sum(0).to(hidden_TD.dtype)
-
-
-class TopKWithoutSort(TorchFunctionMode):
-    """XLA makes a sort of a router's `topk`, and Trainium's compiler may reject that."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        found = top_k(*args, **(kwargs or {})) if func in (torch.topk, Tensor.topk) else None
-        return func(*args, **(kwargs or {})) if found is None else found
-
-
-def top_k(input: Tensor, k: int, dim: int = -1, largest: bool = True, **_: Any) -> Any:
-    """By taking the largest `k` times. None for a call that is no router's."""
-    if k > MOST_ROUNDS or not largest or dim not in (-1, input.ndim - 1) or not input.is_floating_point():
-        return None
-    places, left = torch.arange(input.shape[-1], device=input.device), input.detach()
-    values, indices = [], []
-    for _round in range(k):
-        is_largest = left == left.amax(-1, keepdim=True)
-        indices.append(torch.where(is_largest, places, len(places)).amin(-1, keepdim=True))
-        values.append(torch.where(places == indices[-1], input, 0).sum(-1, keepdim=True))
-        left = torch.where(places == indices[-1], torch.finfo(left.dtype).min, left)
-    return torch.return_types.topk((torch.cat(values, -1), torch.cat(indices, -1)))
 
 
 ExpertsInterface.register(IMPLEMENTATION, all_experts)

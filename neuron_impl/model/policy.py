@@ -11,6 +11,7 @@ from torch import Tensor
 from grpo_runtime.pretrained import base_of
 
 from ..kernels import kernels_for
+from ..kernels.static_top_k import StaticTopK
 from ..parallel.layout import Placement
 from ..param_names import Wrappers
 from ..types import PackedRow
@@ -37,6 +38,7 @@ class Policy(torch.nn.Module):
         packed: bool,
         half: torch.dtype | None,
         logit_chunk_tokens: int,
+        resumes_scan: bool = True,
     ) -> None:
         super().__init__()
         self.placement = placement
@@ -46,8 +48,8 @@ class Policy(torch.nn.Module):
         self.recompute = Recompute(self.precision)
         self.has_static_experts = self.backend.name != "eager" and experts.has_experts(model)
         self.mixers = mixers_of(model) if packed else []
-        # Packing for a mixer takes shapes from the data.
-        self.one_per_row = not packed or (bool(self.mixers) and self.backend.name != "eager")
+        # Packing for a mixer takes shapes from the data, and starts each completion from its prompt's state.
+        self.one_per_row = not packed or (bool(self.mixers) and not (self.backend.name == "eager" and resumes_scan))
         self.layouts: list[Layout] = []  # The latest, which a layer that is recomputed needs again
         self.router_logits: list[Tensor] | None = None
         if packed:
@@ -62,7 +64,7 @@ class Policy(torch.nn.Module):
         # The cache of cast weights would make a recomputed layer save other tensors than its first run did.
         with (
             torch.autocast(device, half or torch.bfloat16, enabled=bool(half), cache_enabled=False),
-            experts.TopKWithoutSort() if self.has_static_experts and device == "xla" else nullcontext(),
+            StaticTopK() if self.has_static_experts and device == "xla" else nullcontext(),
         ):
             yield
 

@@ -145,7 +145,7 @@ class EpisodeWave:
         """From the host's copy, as it now stands."""
         state, fixed = self.on_device(), (self.prompt_caches, self.wave)
         unread = max(len(each.completion) - each.cached for each in self.slots)
-        for _ in range(max(unread // READ_AT_ONCE, least_reads)):
+        for _ in range(max(unread // READ_AT_ONCE, least_reads) if self.sampler.facts.resumes_scan else 0):
             self.caches, cached_B, recurrent = self.programs.read_program(self.caches, state, *fixed)
             state = state._replace(cached_B=cached_B, recurrent=recurrent)
         step = self.programs.step_program(SamplingFilters.of(self.config))

@@ -94,7 +94,7 @@ def place_policy(
 ) -> tuple[Policy, list[Tensor]]:
     """Move the model to its devices. Also gives the weights of the reference policy, if there is a KL term."""
     chunk_tokens = config.logit_chunk_tokens * placement.devices_per_row
-    policy = Policy(model, placement, facts.packed, half, chunk_tokens)
+    policy = Policy(model, placement, facts.packed, half, chunk_tokens, facts.resumes_scan)
     return policy, placement.place(model, casts, keep_copy=config.beta > 0)
 
 

@@ -54,11 +54,12 @@ def verify_on_device(model: Any, facts: ModelFacts, backend: Backend, checkpoint
         if not any(gradient.any() for gradient in expected.gradients.values()):
             warnings.warn("The gradient is not checked: on the probe's random tokens it is 0.", stacklevel=2)
 
-        difference = difference_on_device(model, backend, facts.packed, checkpointing, expected)
+        difference = difference_on_device(model, backend, facts, checkpointing, expected)
         if not difference or extracts_graphs_only():
             return facts
-        if facts.packed and not difference_on_device(model, backend, False, checkpointing, expected):
-            return unpacked(facts, f"when packed, {difference}", expected.logits_GTV.shape[-1])
+        plain = unpacked(facts, f"when packed, {difference}", expected.logits_GTV.shape[-1])
+        if facts.packed and not difference_on_device(model, backend, plain, checkpointing, expected):
+            return plain
     advice = "" if backend.name == "eager" else "Set backend='eager' to train it. "
     raise WrongOnDeviceError(
         f"{class_name_of(model)} would be trained wrongly by backend={backend.name!r} on {backend.hardware}: "
@@ -85,11 +86,13 @@ def own_outputs(model: Any, dtype: torch.dtype = torch.float32) -> Outputs:
     return Outputs(log_probs_N.detach(), logits_GTV.detach(), dict(zip(weights, gradients, strict=True)))
 
 
-def difference_on_device(model: Any, backend: Backend, packed: bool, checkpointing: bool, expected: Outputs) -> str:
+def difference_on_device(
+    model: Any, backend: Backend, facts: ModelFacts, checkpointing: bool, expected: Outputs
+) -> str:
     """In words, or empty if there is none."""
     placement = Placement(Ranks(Topology()), backend)
     with trial_weights(model):
-        policy = Policy(model, placement, packed, half=None, logit_chunk_tokens=SHAPE.targets // 2)
+        policy = Policy(model, placement, facts.packed, None, SHAPE.targets // 2, facts.resumes_scan)
         batch = probe_batch(vocabulary_of(model), policy.one_per_row)
         placement.place(model, {})
         check_static(policy)

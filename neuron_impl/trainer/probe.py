@@ -12,6 +12,7 @@ from grpo_runtime.pretrained import base_of
 
 from ..backends.eager import EagerBackend
 from ..model.policy import Policy
+from ..model.recurrent import mixers_of
 from ..model.reduced import narrow_windows
 from ..parallel.layout import Placement
 from ..parallel.process_group import Ranks
@@ -22,7 +23,6 @@ from .probe_batch import (
     PREDICTING,
     PROMPT_LENGTH,
     SHAPE,
-    ProbeBatch,
     decoded_logits,
     log_probs_from,
     logits_from_own_cache,
@@ -74,12 +74,15 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
                 raise ValueError(f"{name} is not causal: its logits depend on later tokens. Load it as a decoder.")
             expected_GTV, sizes = logits_BLV[:, PREDICTING], model.config.get_text_config()
             facts = ModelFacts(True, "", 0, position_limit(model.config), vocabulary, trained_positions(sizes))
-            try:
-                packed = Policy(model, on_cpu, packed=True, half=None, logit_chunk_tokens=SHAPE.targets)
-                values, state_values = compare_packed(packed, batch, expected_GTV, tolerance)
-                return replace(facts, bytes_per_token=max(values * value_bytes, 1), state_bytes=4 * state_values)
-            except Exception as error:  # A model may fail in any way on a mask or a cache that is not its own.
-                facts = unpacked(facts, f"{type(error).__name__}: {error}", expected_GTV.shape[-1])
+            for resumes_scan in (True, False) if mixers_of(model) else (True,):
+                try:
+                    packed = Policy(model, on_cpu, True, None, SHAPE.targets, resumes_scan)
+                    values, state_values = compare_packed(packed, expected_GTV, tolerance)
+                    facts = replace(facts, bytes_per_token=max(values * value_bytes, 1), state_bytes=4 * state_values)
+                    return replace(facts, resumes_scan=resumes_scan)
+                except Exception as error:  # A model may fail in any way on a mask or a cache that is not its own.
+                    reason = f"{type(error).__name__}: {error}"
+            facts = unpacked(facts, reason, expected_GTV.shape[-1])
             with suppress(Exception):
                 if not differ(logits_from_own_cache(plain, batch), expected_GTV, tolerance):
                     return replace(facts, own_cache_bytes=2 * sizes.num_hidden_layers * sizes.hidden_size * value_bytes)
@@ -87,8 +90,9 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
     raise ValueError(f"{name} cannot be trained: its forward pass fails on plain token ids ({reason}).")
 
 
-def compare_packed(policy: Policy, batch: ProbeBatch, expected_GTV: Tensor, tolerance: float) -> tuple[int, int]:
+def compare_packed(policy: Policy, expected_GTV: Tensor, tolerance: float) -> tuple[int, int]:
     """Score packed, then decode from the cache. Gives the values that it holds for each token, and for each state."""
+    batch = probe_batch(vocabulary_of(policy.model), policy.one_per_row)
     with policy.running():
         log_probs_N = scored_log_probs(policy, batch)
     if differ(log_probs_N, log_probs_from(expected_GTV, batch), tolerance, expected_GTV.std().item()):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.static_top_k import top_k
 from ..options import NeuronOptions
 from ..types import PackedRow
 
@@ -32,7 +33,8 @@ def routing(logits_by_layer: Sequence[Tensor], model: Any) -> Tensor:
     layers = []
     for logits in logits_by_layer:
         probs_NE = logits.reshape(-1, logits.shape[-1]).float().softmax(-1)
-        layers.append(torch.stack([(probs_NE >= probs_NE.topk(chosen).values[:, -1:]).float(), probs_NE]))
+        least_N1 = top_k(probs_NE.detach(), chosen).values[:, -1:]
+        layers.append(torch.stack([(probs_NE >= least_N1).float(), probs_NE]))
     return torch.stack(layers).mean(0)
 
 

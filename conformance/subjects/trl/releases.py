@@ -14,9 +14,8 @@ LOSS_TYPES_SINCE = {
     "vespo": (1,),
 }
 FEATURES_SINCE = {"batch_scaling": (0, 22), "env_mask": (0, 28), "correction": (1, 17, 1)}
-FEATURES_SINCE |= dict.fromkeys(
-    ("parsing", "router_loss", "reward_kinds"), (1, 20)
-)  # The first that they were tried on
+# The first that these were tried on
+FEATURES_SINCE |= dict.fromkeys(("parsing", "router_loss", "reward_kinds", "tools", "environments"), (1, 20))
 
 
 def has_feature(name: str) -> bool:

@@ -20,7 +20,7 @@ from ...trl.trainer import TrlSubject
 from ..base import untested
 from ..conventions import UNSLOTH
 
-LACKING = ("correction", "sharding", "vllm", "loading")
+LACKING = ("correction", "sharding", "vllm", "loading", "tools", "environments")
 DEFAULTS = OF_TRL | {"weight_decay": 0.001, "warmup_steps": 0.1}
 
 
