@@ -166,6 +166,17 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="none")
+def quantized(session: nox.Session) -> None:
+    """Test QLoRA and 8-bit AdamW. bitsandbytes is kept apart, since every process that has it is slower to start."""
+    use_shared_environment(session, "xla")
+    folder = session.cache_dir.resolve() / "bitsandbytes"
+    session.run_install(
+        nox.virtualenv.UV, "pip", "install", "--quiet", "--no-deps", f"--target={folder}", "bitsandbytes"
+    )
+    run(session, "pytest", "tests/quantized", *session.posargs, env={"PYTHONPATH": str(folder)})
+
+
+@nox.session(venv_backend="none")
 def evidence(session: nox.Session) -> None:
     """Run everything that is too exhaustive for CI. This takes hours."""
     session.notify("tests", ["-m", "evidence"])
@@ -176,7 +187,9 @@ def evidence(session: nox.Session) -> None:
     for peer in PEERS:
         session.notify(f"conformance-peers({peer})", [])
     session.notify("conformance-stand-in", ["--full"])
-    for name in ("conformance-gmpo", "conformance-verl", "explore", "vllm-crash", "mutation", "fault-matrix"):
+    for name in ("conformance-gmpo", "conformance-verl", "explore", "vllm-crash", "vllm-own"):
+        session.notify(name, [])
+    for name in ("quantized", "mutation", "fault-matrix"):
         session.notify(name, [])
 
 
@@ -329,6 +342,13 @@ def vllm_crash(session: nox.Session) -> None:
     """Kill a real vLLM server during a sync and during a rollout, and compare with an unbroken run."""
     use_shared_environment(session, "xla")
     run(session, "python", "-m", "proofs.vllm_crash", vllm_python(session))
+
+
+@nox.session(name="vllm-own", venv_backend="none")
+def vllm_own(session: nox.Session) -> None:
+    """Train on episodes from a real vLLM server that the run starts and stops itself."""
+    use_shared_environment(session, "xla")
+    run(session, "python", "-m", "proofs.vllm_own_server", vllm_python(session))
 
 
 @nox.session(name="bench-sync", venv_backend="none")

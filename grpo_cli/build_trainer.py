@@ -1,5 +1,6 @@
 """Building the trainer that grpo-train was asked for. Bad input is found before the model is loaded."""
 
+import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,8 @@ from .inputs.run_options import RUN_OPTION_NAMES, RunOptions
 
 def build_trainer(run: RunOptions, options: dict[str, Any]) -> Any:
     splits = run.splits()
+    if sys.stderr.isatty():
+        print("Loading the libraries, the data and the model...", file=sys.stderr)
     datasets = {
         kind: load_prompts(source, run.prompt_column, run.chat, run.data_config, split)
         for kind, (source, split) in splits.items()

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from grpo_runtime.terminal import hide_xla_default
+
 from .build_trainer import build_trainer, neuron_options
 from .dry_run import TARGETS, dry_run, graph_report
 from .inputs.options import read_config, read_flags
@@ -72,6 +74,7 @@ def print_dry_run(run: RunOptions, options: dict[str, Any]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = format_warning
+    hide_xla_default()
     try:
         run, options = read_options(sys.argv[1:] if argv is None else argv)
         if run.dry_run:

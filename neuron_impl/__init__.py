@@ -1,8 +1,10 @@
-"""GRPO with static shapes, for XLA devices. A TRL script moves over by changing its import."""
+"""GRPO with static shapes, for Trainium and GPUs. A TRL script moves over by changing its import."""
 
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+
+from grpo_runtime.terminal import hide_xla_default
 
 if TYPE_CHECKING:
     from grpo_runtime.vllm.client import EngineError
@@ -21,6 +23,8 @@ __all__ = [
     "NeuronRLOOTrainer",
     "truncate_with_protected_tokens",
 ]
+
+hide_xla_default()
 
 
 def __getattr__(name: str) -> Any:

@@ -42,6 +42,11 @@ def look(words: str) -> str:
     return " ".join(["a", "b"] * (1 + 5 * (len(words) % 3)))
 
 
+def as_look(function):
+    function.__name__, function.__doc__, function.__annotations__ = "look", look.__doc__, look.__annotations__
+    return function
+
+
 def tokenizer():
     backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(MARKERS + WORDS)}, unk_token="?"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -56,7 +61,7 @@ def model(family="llama"):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     tokens = {"vocab_size": len(MARKERS + WORDS), "eos_token_id": 0, "bos_token_id": None, "pad_token_id": None}
-    options = sizes | tokens | {"num_key_value_heads": 1, "initializer_range": 0.2} | FAMILIES[family]
+    options = sizes | tokens | {"num_key_value_heads": 2, "initializer_range": 0.2} | FAMILIES[family]
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
 
 

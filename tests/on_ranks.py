@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import agents
 import datasets
 import torch
 from helpers import ROWS, neuron_trainer, reference_trainer, varied
@@ -54,6 +55,18 @@ def train(options, model=TIED, peft_config=None, resume=None):
     trainer.train(resume)
     trainer.evaluate()
     return *outcome(trainer), {weight.dtype for weight in trainer.model.parameters() if not weight.requires_grad}
+
+
+def train_on_episodes(impl, options, failing_rank=None):
+    def look(words):
+        if rank() == failing_rank:
+            return [{"type": "image"}]
+        time.sleep(0.15 * rank())  # So the ranks ask the server at other times.
+        return agents.look(words)
+
+    options = SGD | {"max_completion_length": 30, "max_tool_calling_iterations": 2} | options
+    trainer = agents.agent(impl, options, tools=[agents.as_look(look)])
+    return error_of(trainer.train) or outcome(trainer)
 
 
 def train_reference(options, model=TIED):

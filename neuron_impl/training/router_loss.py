@@ -40,7 +40,7 @@ def routing(logits_by_layer: Sequence[Tensor], model: Any) -> Tensor:
 
 def check_formula(model: Any) -> None:
     """A model may have a balancing loss of another form."""
-    ids_BL = torch.arange(16).view(2, -1)
+    ids_BL = torch.arange(16).view(2, -1) % model.get_input_embeddings().weight.shape[0]
     advice = "Set router_aux_loss_coef=0 to train it without one."
     try:
         with torch.no_grad():

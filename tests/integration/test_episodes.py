@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import trl
-from agents import ROWS, agent, look, model, scripted, tokenizer
+from agents import ROWS, agent, as_look, look, model, scripted, tokenizer
 from helpers import evidence, neuron_trainer, reference_trainer, weights_of
 from served import server
 from transformers import RepetitionPenaltyLogitsProcessor
@@ -26,11 +26,6 @@ from scenarios.runs import SERVED
 BOTH = pytest.mark.parametrize("impl", ["eager", "reference"])
 CALLS_ONCE = scripted("call a", "b")
 ONE_STEP = {"max_steps": 1}
-
-
-def as_look(function):
-    function.__name__, function.__doc__, function.__annotations__ = "look", look.__doc__, look.__annotations__
-    return function
 
 
 def rewarded(impl, options=None, **arguments):

@@ -3,12 +3,15 @@
 import math
 import os
 import re
+from functools import partial
 
+import agents
 import on_ranks as each
 import pytest
 import torch
 from helpers import evidence, neuron_trainer, reference_trainer
 from on_ranks import TIED, on_ranks
+from served import server
 from transformers import AutoModelForCausalLM
 
 from conformance.api.results import Crash
@@ -24,6 +27,9 @@ TRAINERS = pytest.mark.parametrize("build", [reference_trainer, neuron_trainer])
 # These take a statistic over a micro-batch, which here spans the ranks
 BY_MICRO_BATCH = {"loss_type": "bnpo", "entropy_coef": 0.05, "num_iterations": 2}
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+EXPERTS = Model("qwen3_moe").but(
+    num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, router_aux_loss_coef=0.5
+)
 
 
 def assert_same_run(found, expected):
@@ -41,6 +47,7 @@ def assert_same_run(found, expected):
         (2, {"tensor_parallel_size": 2}, Model("phi3")),
         evidence(4, {"tensor_parallel_size": 2}, Model("phi3")),
         (2, {"fsdp": True}, Model("lfm2").but(layer_types=("conv", "full_attention"))),
+        (2, {"fsdp": True, "max_row_tokens": 24}, EXPERTS),
     ],
 )
 def test_ranks_sample_train_and_evaluate_as_one_process(count, options, model):
@@ -49,6 +56,36 @@ def test_ranks_sample_train_and_evaluate_as_one_process(count, options, model):
     expected = each.train(common | {name: size * dp_size for name, size in sizes.items()}, model)
     for found in on_ranks(count, each.train, common | sizes | options, model):
         assert_same_run(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("impl", "layout", "is_served"),
+    [
+        ("eager", {"fsdp": True}, False),
+        ("eager", {}, True),
+        ("reference", {}, True),
+        evidence("eager", {"tensor_parallel_size": 2}, True),
+        evidence("reference", {"fsdp": True}, False),
+    ],
+)
+def test_ranks_run_episodes_as_one_process(impl, layout, is_served, tmp_path):
+    def trained(run, **options):
+        with server(model=agents.model(), tokenizer=agents.tokenizer()) as served:
+            return run(
+                each.train_on_episodes, impl, {"output_dir": tmp_path, **(served if is_served else {})} | options
+            )
+
+    expected = trained(lambda function, *arguments: function(*arguments))
+    size = 4 * layout.get("tensor_parallel_size", 1)
+    assert_same_run(trained(partial(on_ranks, 2), per_device_train_batch_size=size, **layout)[1], expected)
+
+
+def test_a_tool_that_ends_the_run_on_one_rank_ends_it_on_all_while_they_use_a_server(tmp_path):
+    with server(model=agents.model(), tokenizer=agents.tokenizer()) as served:
+        options = served | {"output_dir": tmp_path, "per_device_train_batch_size": 4}
+        assert all(
+            "only text is supported" in error for error in on_ranks(2, each.train_on_episodes, "eager", options, 1)
+        )
 
 
 def test_so_does_the_reference():

@@ -89,7 +89,7 @@ def mixture_of_experts(build, config_class, options):
 
 
 def hybrid_layers(build, config_class, options):
-    return build(by_name(run_of({"family": "hybrid"}).model), varied, config_class(**options | {"max_steps": 1}))
+    return build(by_name(run_of({"family": "qwen3.5"}).model), varied, config_class(**options | {"max_steps": 1}))
 
 
 def agent(build, config_class, options, **arguments):

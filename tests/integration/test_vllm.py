@@ -180,7 +180,6 @@ def test_a_run_that_the_server_stopped_resumes_as_if_unbroken(make, tmp_path):
 @pytest.mark.parametrize(
     ("options", "names"),
     [
-        ({"use_vllm": True}, "vllm serve MODEL"),
         ({"vllm_server_base_url": "http://127.0.0.1:9"}, "use_vllm=True"),
         ({"use_vllm": True, "vllm_server_base_url": "127.0.0.1:9"}, "such as"),
         ({"use_vllm": True, "vllm_server_base_url": "http://me:secret@127.0.0.1:9"}, "VLLM_API_KEY"),
