@@ -86,6 +86,8 @@ class StaticOptions(TrlConfig):
 
     def __post_init__(self) -> None:
         self.fsdp: Any = as_flag(self.fsdp)
+        for name in ("top_p", "repetition_penalty"):  # TRL passes None on to `generate`, where it means off.
+            self.__dict__[name] = 1.0 if getattr(self, name) is None else getattr(self, name)
         self.validate()
         micro_batch = self.micro_batch_size
         if self.generation_batch_size is None:
