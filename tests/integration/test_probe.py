@@ -30,9 +30,14 @@ def test_the_common_families_are_packed(family):
     assert facts.packed, facts.reason
 
 
-def test_a_recurrent_layer_takes_the_plain_path_and_says_so():
+def test_a_recurrent_layer_is_packed_with_a_state_in_the_cache():
+    facts = probe(build_model(FAMILIES["lfm2"]), value_bytes=4)
+    assert facts.packed and facts.state_bytes
+
+
+def test_a_model_with_its_own_attention_takes_the_plain_path_and_says_so():
     with pytest.warns(UserWarning, match="unpacked"):
-        assert not neuron_trainer(model=build_model(FAMILIES["lfm2"])).facts.packed
+        assert not neuron_trainer(model=build_model(Model("bloom"))).facts.packed
 
 
 def test_a_plain_model_with_few_positions_is_not_padded_past_them(monkeypatch):
@@ -72,17 +77,16 @@ def test_a_model_that_reads_the_device_is_refused_on_xla_only():
         neuron_trainer({"backend": "xla"}, model=reading())
 
 
-def test_a_balancing_loss_is_refused_and_not_dropped():
-    spec = Model("mixtral").but(num_local_experts=2)
-    with pytest.raises(ValueError, match="router_aux_loss_coef"):
-        neuron_trainer(model=build_model(spec))
-    assert neuron_trainer({"router_aux_loss_coef": 0.0}, model=build_model(spec)).train().global_step == 2
+def test_a_mixture_of_experts_takes_the_same_step_on_xla_with_its_balancing_loss():
+    def router_after_a_step(backend, coefficient):
+        options = {"backend": backend, "router_aux_loss_coef": coefficient, "optim": "sgd", "learning_rate": 0.1}
+        trainer = neuron_trainer(options | {"max_steps": 1}, model=build_model(Model("mixtral").but(num_local_experts=4)))
+        trainer.train()
+        return trainer.model.model.layers[0].mlp.gate.weight.detach().cpu()
 
-
-def test_a_mixture_of_experts_is_refused_by_name_on_xla():
-    model = build_model(Model("mixtral").but(num_local_experts=2))
-    with pytest.raises(ValueError, match=r"MixtralForCausalLM.*backend='eager'"):
-        neuron_trainer({"backend": "xla", "router_aux_loss_coef": 0.0}, model=model)
+    balanced = router_after_a_step("eager", 1.0)
+    effect = (balanced - router_after_a_step("eager", 0.0)).norm()
+    assert (router_after_a_step("xla", 1.0) - balanced).norm() < 1e-3 * effect
 
 
 def test_prompt_tuning_is_refused():

@@ -48,3 +48,10 @@ def test_operations_reads_and_fallbacks_are_counted():
     assert (COUNTS.operations - operations, COUNTS.reads - reads) == (3, 2)
     assert COUNTS.fallbacks["aten::sort"] == sorts + 1
     assert "aten::sort" in torch_neuronx.get_fallback_ops()
+
+
+def test_indexing_by_a_mask_is_a_read_since_the_host_must_learn_the_size():
+    values = ones(3)
+    mask, reads = values > 0, COUNTS.reads
+    values[mask]
+    assert COUNTS.reads == reads + 1

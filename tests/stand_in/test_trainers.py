@@ -59,6 +59,12 @@ def test_a_gradient_that_is_not_finite_moves_nothing_though_the_fused_adamw_woul
     assert torch.equal(weights_of(trainer.model), before)
 
 
+@pytest.mark.parametrize("scenario", ["logprobs/qwen3", "offload/bytes"])
+def test_what_depends_on_the_device_is_judged_there(scenario):
+    result = judge(CATALOGUE[scenario], NeuronSubject("eager"), "eager")
+    assert result.status == "pass", result.message
+
+
 class Faulty(NeuronSubject):
     def __init__(self, backend="eager"):
         super().__init__(backend)
@@ -101,6 +107,7 @@ class PrecompilesNoSampling(Faulty):
     ("subject", "scenario", "status", "message"),
     [
         (StaysOnTheCpu, "objective/one-step", "unsupported", "were on cpu, and not on neuron"),
+        (StaysOnTheCpu, "graphs/one-bucket", "unsupported", "and not on neuron"),
         (SumsOnTheHost, "objective/one-step", "error", "got neuron and cpu"),
         (SortsForTopP, "graphs/one-bucket", "fail", "fallbacks aten::sort"),
         (SortsForTopP, "trainium/rules", "fail", "run on the CPU are: aten::sort"),
