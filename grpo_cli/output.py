@@ -95,18 +95,20 @@ def save(trainer: Any, after_error: bool) -> None:
 
 
 def summary(trainer: Any) -> Iterator[str]:
+    from grpo_runtime.data import text_of
     from grpo_runtime.monitor.run_log import PLOT
     from grpo_runtime.monitor.summary import before_and_after
 
-    for change in before_and_after(trainer.state.log_history):
+    step = trainer.checkpoints.restored_step or trainer.state.global_step
+    for change in before_and_after(trainer.state.log_history, step):
         yield f"{change.title}: {change.before:.3g} -> {change.after:.3g}"
     if sample := trainer.checkpoints.run_log.latest_sample:
-        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
+        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else text_of(sample["prompt"][-1]["content"])
         yield f"A prompt:       {excerpt(prompt)}"
         yield f"Its completion: {excerpt(sample['completion'])}"
         yield f"Its rewards:    {', '.join(f'{name} {value}' for name, value in sample['rewards'].items())}"
     folder, what = Path(trainer.args.output_dir), "adapter" if hasattr(trainer.model, "peft_config") else "model"
-    yield f"Saved the {what} after step {trainer.state.global_step}, and the log, in {folder}"
+    yield f"Saved the {what} after step {step}, and the log, in {folder}"
     if (folder / PLOT).exists():
         yield f"The plot is {folder / PLOT}"
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from .data import text_of
+
 CONTINUE = "continue_final_message"  # transformers' own argument, which a user sets in chat_template_kwargs
 CONTINUED = (
     "ends on an assistant's turn, which the model will continue, where TRL would close it and open another. If that "
@@ -57,16 +59,21 @@ class ChatTemplate:
                 f"{where} ends on an assistant's turn, and continuing it would drop its {dropped[0]!r}. Leave that "
                 f"out, or change {CONTINUE} in chat_template_kwargs: False closes the turn."
             )
+        parts = (part["text"] for each in prompt if isinstance(each["content"], list) for part in each["content"])
+        if any(repr(text) in self.render(prompt) or text.strip() not in self.render(prompt) for text in parts):
+            raise ValueError(f"{where} has a list of parts as a 'content', and this chat template takes only a string.")
         options, calls = self.options or {}, prompt[-1].get("tool_calls")
         found = {
             CONTINUED: ends_on_assistant(prompt) and not calls and CONTINUE not in options,
             CALL_CLOSED: ends_on_assistant(prompt) and calls and options.get(CONTINUE, True),
-            TEMPLATED_TWICE: any(self.is_templated(each["content"]) for each in prompt if each["role"] != "assistant"),
+            TEMPLATED_TWICE: any(
+                self.is_templated(text_of(each["content"])) for each in prompt if each["role"] != "assistant"
+            ),
             LEFT_OUT: any(
-                each["role"] not in USUAL_ROLES and each["content"].strip() not in self.render(prompt)
+                each["role"] not in USUAL_ROLES and text_of(each["content"]).strip() not in self.render(prompt)
                 for each in prompt
             ),
-            EMPTY: not any(each["content"].strip() for each in prompt),
+            EMPTY: not any(text_of(each["content"]).strip() for each in prompt),
         }
         for warning, applies in found.items():
             if applies and warning not in self.warned:

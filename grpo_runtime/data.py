@@ -94,10 +94,23 @@ def check_characters(prompt: Any, where: str) -> None:
         )
 
 
+def is_text_parts(content: Any) -> bool:
+    """As the chats of multimodal models have their text."""
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
+    )
+
+
+def text_of(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
 def is_prompt(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and all(
-            isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
+            isinstance(message, dict)
+            and "role" in message
+            and (isinstance(message.get("content"), str) or is_text_parts(message.get("content")))
             for message in value
         )
     return isinstance(value, str) and bool(value)

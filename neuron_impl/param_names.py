@@ -11,6 +11,7 @@ from peft import PeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
+from torch import Tensor
 from torch.nn import Module
 
 from .torch_private import submodules_of
@@ -44,6 +45,8 @@ def unwrapped_name(module: Any, name: str) -> str | None:
     """The name of a weight or a module in the bare model, or None for a copy that is not in use."""
     steps, kept = name.split("."), list[str]()
     while steps:
+        if isinstance(module, Tensor):  # bitsandbytes saves a weight's scales under its name.
+            return ".".join(kept + steps)
         step = steps.pop(0)
         while step not in submodules_of(module) and (inner := wrapped_by(module)) is not None:
             module = inner  # Some wrappers leave themselves out of some names.

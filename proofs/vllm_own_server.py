@@ -31,8 +31,15 @@ def main(python: str) -> None:
         tokenizer.response_template["fields"]["tool_calls"] = CALLS
         config = NeuronGRPOConfig(
             f"{folder}/run",
-            **{"use_vllm": True, "vllm_python": python, "backend": "eager", "use_cpu": True, "save_strategy": "no"},
-            **{"max_steps": 2, "logging_steps": 1, "learning_rate": 0.01, "max_completion_length": 64},
+            use_vllm=True,
+            vllm_python=python,
+            backend="eager",
+            use_cpu=True,
+            save_strategy="no",
+            max_steps=2,
+            logging_steps=1,
+            learning_rate=0.01,
+            max_completion_length=64,
             generation_kwargs={"stop": ["e", "o"]},
         )
         trainer = NeuronGRPOTrainer(

@@ -29,13 +29,14 @@ def varied(completion_ids, **_):
 def neuron_trainer(options=None, reward=varied, rows=ROWS, model=None, cls=NeuronGRPOTrainer, **arguments):
     quiet = {"backend": "eager", "use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
     config = NeuronGRPOConfig(**SMALL | quiet | (options or {}))
-    return cls(model or build_model(Model()), reward, config, rows, processing_class=build_tokenizer(), **arguments)
+    arguments = {"processing_class": build_tokenizer()} | arguments
+    return cls(model or build_model(Model()), reward, config, rows, **arguments)
 
 
 def reference_trainer(options=None, reward=varied, rows=ROWS, model=None, **arguments):
     config = reference.GRPOConfig(**SMALL | {"use_cpu": True, "save_strategy": "no"} | (options or {}))
     model = model or build_model(Model())
-    return reference.GRPOTrainer(model, reward, config, rows, processing_class=build_tokenizer(), **arguments)
+    return reference.GRPOTrainer(model, reward, config, rows, **{"processing_class": build_tokenizer()} | arguments)
 
 
 def weights_of(model):

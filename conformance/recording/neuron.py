@@ -29,6 +29,7 @@ class NeuronView(TrainerView):
         self.algorithm, self.library_config = trainer.args.algorithm, trainer.config_base
         self.data_parallel_size, self.is_rank_zero = trainer.args.world_size, trainer.ranks.is_rank_zero
         self.all_gather = trainer.ranks.all_gather
+        self.adds_router_loss = hasattr(trainer.args, "router_aux_loss_coef")
 
     def attach(self, events: Events) -> None:
         self.trainer.add_callback(EventsCallback(events))

@@ -38,6 +38,7 @@ class CheckpointManager:
     was_signalled: bool = False
     has_failed: bool = False
     skips: SkippedSteps = field(default_factory=SkippedSteps)
+    restored_step: int | None = None  # The earlier step whose weights the model holds, as the best
 
     def __post_init__(self) -> None:
         self.run_log = RunLog(self.config, self.state, self.is_rank_zero)
@@ -80,7 +81,7 @@ class CheckpointManager:
         return self.all_gather(time.monotonic() - self.saved_at >= 60 * self.config.save_minutes)[0]
 
     def resumed_from(self, folder: Path) -> None:
-        output_dir = Path(self.config.output_dir).resolve()
+        output_dir, self.restored_step = Path(self.config.output_dir).resolve(), None
         if output_dir in (folder.resolve(), folder.resolve().parent):
             found = checkpoints_in(self.config.output_dir)
             self.written = [path for step, path in found.items() if step <= self.state.global_step]

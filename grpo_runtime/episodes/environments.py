@@ -1,6 +1,7 @@
 """What each episode is given: its tools, its environment, and the prompt that the environment completes."""
 
 import inspect
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from typing import Any, cast
 
 from transformers.utils import get_json_schema
 
-from ..data import is_stream
+from ..data import is_stream, is_text_parts, text_of
 from ..options import GRPOOptions, Options, is_grpo
 from ..rewards.calls import Loop
 from ..rewards.copying import copy_data
+from .threads import needs_main_thread
 from .tools import Tool, ToolError, ToolRunner, check_is_text
 
 Row = dict[str, Any]
@@ -43,7 +45,8 @@ class Environments:
         self.schemas = {
             name: list(map(schema_of, self.tools_of(pool[0]))) for name, pool in (self.pools or {None: [None]}).items()
         }
-        self.on_main_thread = set[str]()
+        self.is_parallel = self.config.parallel_tools
+        self.in_use: list[Any] | None = None
 
     @property
     def has_tools(self) -> bool:
@@ -68,7 +71,17 @@ class Environments:
         return [reward_of(cls) for cls in classes if hasattr(cls, "get_reward")]
 
     def runner(self, loop: Loop) -> ToolRunner:
-        return ToolRunner(self.config, loop, self.on_main_thread)
+        """Call it after `begin`, as `reset` may open what a tool uses."""
+        firsts = [pool[0] for pool in self.pools.values()] or [None]
+        for tool in (tool for each in firsts for tool in self.tools_of(each)):
+            if self.is_parallel and not inspect.iscoroutinefunction(tool) and (hazard := needs_main_thread(tool)):
+                self.is_parallel = False
+                warnings.warn(
+                    f"The tool {tool.__name__!r} uses {hazard}, so the tools are called in turn in the main thread, "
+                    "where sampling waits for them. parallel_tools=False confirms this.",
+                    stacklevel=1,
+                )
+        return ToolRunner(self.config, loop, self.is_parallel)
 
     def training_set(self, dataset: Any, prompts_per_rollout: int) -> Any:
         """An environment that makes its own problems needs none."""
@@ -113,6 +126,7 @@ class Environments:
                 taken[name] += 1
                 row = row | {"prompt": self.reset(environment, row), "environments": environment}
             tasks.append(Task(row, {tool.__name__: tool for tool in self.tools_of(environment)}, schemas))
+        self.in_use = [task.row["environments"] for task in tasks] if self.factories else None
         return tasks
 
     def reset(self, environment: Any, row: Row) -> Any:
@@ -124,14 +138,16 @@ class Environments:
         except Exception as error:
             raise ToolError(f"{source} raised {type(error).__name__}: {error}") from error
         check_is_text(observation, source)
-        if isinstance(observation, list) and all(isinstance(part, dict) and "text" in part for part in observation):
-            observation = "".join(part["text"] for part in observation)
+        if is_text_parts(observation):
+            observation = text_of(observation)
         if not isinstance(observation, str | None):
             raise ToolError(f"{source} must return text or None, and not {observation!r:.80}.")
         prompt = [EMPTY_TURN] if is_placeholder else row["prompt"]
         if isinstance(prompt, str):
             return prompt + (observation or "")
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + (observation or "")}]
+        content = prompt[-1]["content"]
+        added: Any = observation if isinstance(content, str) else [{"type": "text", "text": observation}]
+        return [*prompt[:-1], prompt[-1] | {"content": content + added}] if observation else prompt
 
 
 def environments_of(tools: Any, factory: Any, config: Options, rollout_func: object) -> Environments | None:

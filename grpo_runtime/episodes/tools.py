@@ -2,9 +2,8 @@
 
 import asyncio
 import inspect
-import re
+import sys
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -15,13 +14,13 @@ from typing import Any
 
 from ..options import GRPOOptions
 from ..rewards.calls import Loop
+from .threads import WRONG_THREAD, process_state
 
 Tool = Callable[..., Any]
 Message = dict[str, Any]
 
 POLL_SECONDS = 0.1
-# What signal, sqlite3, asyncio and greenlet say. A tool may also catch it, and return it as its result.
-WRONG_THREAD = re.compile("only works in main thread|in that same thread|event loop in thread|to a different thread")
+IN_TURN = "Set parallel_tools=False, which calls the tools in turn in the main thread."
 
 
 class ToolError(RuntimeError):
@@ -46,11 +45,12 @@ class ToolRunner:
 
     config: GRPOOptions
     loop: Loop
-    on_main_thread: set[str]  # The tools that have refused any other
+    is_parallel: bool  # Or plain functions are called in the main thread
     running: dict[int, Turn] = field(default_factory=dict)
     done: list[Turn] = field(default_factory=list)
     # What the turns' threads ask the main thread to do
     requests: SimpleQueue[Callable[[], object]] = field(default_factory=SimpleQueue)
+    shared: dict[str, Any] = field(default_factory=process_state)
 
     @property
     def is_idle(self) -> bool:
@@ -60,7 +60,7 @@ class ToolRunner:
         self.running[turn.episode] = turn
         self.loop.start()
         Thread(target=self.run, args=(turn,), daemon=True).start()  # An executor would not exit with a tool that hangs.
-        while self.running and not self.config.parallel_tools:
+        while self.running and not self.is_parallel:
             self.serve(POLL_SECONDS)
 
     def take_finished(self, patience: float) -> list[Turn]:
@@ -115,25 +115,20 @@ class ToolRunner:
         return name, outcome
 
     def here_or_on_main_thread(self, turn: Turn, name: str, work: Callable[[], Any]) -> Future[Any]:
-        if self.config.parallel_tools and name not in self.on_main_thread:
-            turn.awaited = name, time.monotonic()
-            settle(outcome := Future[Any](), work)
-            turn.awaited = None
-            if not (refusal := WRONG_THREAD.search(str(outcome.exception() or outcome.result()))):
-                return outcome
-            self.requests.put(partial(self.keep_on_main_thread, name, refusal[0]))
-        self.requests.put(partial(settle, outcome := Future[Any](), work))
-        outcome.exception()
+        outcome = Future[Any]()
+        if not self.is_parallel:
+            self.requests.put(partial(settle, outcome, work))
+            outcome.exception()
+            return outcome
+        turn.awaited = name, time.monotonic()
+        settle(outcome, work)
+        turn.awaited = None
+        if refusal := WRONG_THREAD.search(str(outcome.exception() or outcome.result())):
+            raise ToolError(f"The tool {name!r} does not work in a thread of its own: {refusal[0]}. {IN_TURN}")
+        if changed := next((what for what, value in process_state().items() if value != self.shared[what]), None):
+            sys.stdout, sys.stderr = self.shared["sys.stdout"], self.shared["sys.stderr"]  # Or this would go unseen.
+            raise ToolError(f"While the tool {name!r} ran, {changed} was changed, which all threads share. {IN_TURN}")
         return outcome
-
-    def keep_on_main_thread(self, name: str, refusal: str) -> None:
-        if name not in self.on_main_thread:
-            self.on_main_thread.add(name)
-            warnings.warn(
-                f"The tool {name!r} does not work in a thread of its own ('...{refusal}'). It is called again, and "
-                "from now on in the main thread, where sampling waits for it. parallel_tools=False confirms this.",
-                stacklevel=1,
-            )
 
     def message(self, turn: Turn, name: str, outcome: Future[Any]) -> Message:
         turn.awaited = name, time.monotonic()

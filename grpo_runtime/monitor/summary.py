@@ -13,11 +13,13 @@ class Change(NamedTuple):
     after: float
 
 
-def before_and_after(history: list[dict[str, float]]) -> list[Change]:
+def before_and_after(history: list[dict[str, float]], last_step: int) -> list[Change]:
     """Of training and of evaluation, each if it was logged at least twice."""
     changes = []
     for name, title, fraction in (("reward", "Training reward", FRACTION), ("eval_reward", "Held-out reward", 0)):
-        entries = [entry for entry in history if math.isfinite(entry.get(name, math.nan))]
+        entries = [
+            entry for entry in history if math.isfinite(entry.get(name, math.nan)) and entry["step"] <= last_step
+        ]
         if len(entries) > 1:
             count = max(round(fraction * len(entries)), 1)
             ends = entries[:count], entries[-count:]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..data import text_of
 from .builtin import answers_in
 
 COLUMNS = ("answer", "ground_truth", "solution", "target", "label")
@@ -26,7 +27,7 @@ def final_answer(answer: str) -> str:
 
 
 def prompt_text(prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(str(message.get("content") or "") for message in prompt)
+    return prompt if isinstance(prompt, str) else "\n".join(text_of(message.get("content") or "") for message in prompt)
 
 
 def answers_by_prompt(rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:

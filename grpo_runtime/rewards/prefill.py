@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ..chat import CONTINUE, ChatTemplate, template_arguments
+from ..data import text_of
 from .turns import END_THINK, THINK, has_think_tag
 
 EMPTY_REASONING = re.compile(r"\A\s*(<think>\s*</think>\s*)?")  # As a template writes it to turn thinking off
@@ -30,8 +31,7 @@ class PrefillFinder:
         is_chat = not isinstance(prompt, str)
         continued = is_chat and template_arguments(prompt, self.template.options)[CONTINUE]
         if continued in (True, "content"):
-            content = prompt[-1]["content"]
-            return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+            return text_of(prompt[-1]["content"])
         text = self.template.tokenizer.decode(prompt_ids)
         has_turns = is_chat or any(map(self.template.is_templated, (prompt, text)))
         if has_turns and self.assistant_header and self.assistant_header in text:

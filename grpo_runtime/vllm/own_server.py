@@ -22,8 +22,9 @@ LAUNCHER = "vllm.entrypoints.launchers.api_server.entry"  # What `vllm serve` ru
 FOR_SYNC = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 # vLLM would take the trainer's launcher for its own.
-OF_THE_LAUNCHER = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "PJRT_", "PYTHONPATH")
+OF_THE_LAUNCHER = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "PJRT_")
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # That --max-lora-rank takes
+LONGEST_PARENT = 48  # A socket's path has at most 107 bytes, and vLLM names its own by UUIDs.
 POLL_SECONDS, NOTICE_SECONDS, LOG_TAIL = 0.25, 30, 2000
 
 
@@ -81,7 +82,10 @@ class OwnServer:
             flags,
             Path(config.output_dir, "vllm.log"),
         )
-        self.folder = Path(tempfile.gettempdir(), f"vllm-{uuid.uuid4().hex[:12]}")
+        parent = tempfile.gettempdir()
+        self.folder = Path(
+            parent if len(os.fsencode(parent)) <= LONGEST_PARENT else "/tmp", f"vllm-{uuid.uuid4().hex[:12]}"
+        )
         self.url = f"http+unix://{quote(str(self.folder / 'http'), safe='')}"
         self.supervisor: subprocess.Popen[bytes] | None = None
 
@@ -93,6 +97,8 @@ class OwnServer:
         self.log.parent.mkdir(parents=True, exist_ok=True)
         command = [os.fspath(self.python), "-m", LAUNCHER, f"--uds={self.folder / 'http'}", *self.flags]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(OF_THE_LAUNCHER)}
+        if self.python != sys.executable:
+            inherited.pop("PYTHONPATH", None)
         with self.log.open("a") as log:
             self.supervisor = running = subprocess.Popen(
                 [sys.executable, "-I", supervisor.__file__, str(os.getpid()), str(self.folder), *command],

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from ..kernels.small_matmul import for_few_rows
 from ..model.recurrent import State
 from ..ops import pad_to
 from ..types import SamplingFilters
-from .decode import Decoder, Wave, drawn, seen_in, with_seen
+from .decode import Decoder, Prefilled, Wave, drawn, seen_in, with_seen
 from .kv_cache import DecodeLayout, KVCache
 from .scheduler import LocalSampler
 
@@ -124,7 +124,7 @@ class Slot:
 
 class EpisodeWave:
     def __init__(
-        self, sampler: LocalSampler, programs: TurnPrograms, slots: list[Slot], prefilled: Any, wave: Wave
+        self, sampler: LocalSampler, programs: TurnPrograms, slots: list[Slot], prefilled: Prefilled, wave: Wave
     ) -> None:
         self.sampler, self.programs, self.slots, self.wave = sampler, programs, slots, wave
         self.config, self.backend = sampler.config, programs.backend
@@ -169,7 +169,8 @@ class EpisodeWave:
     def advance(self, episodes: Episodes) -> None:
         ((self.caches, state),) = deque(islice(self.steps, self.config.sampling_chunk_tokens), maxlen=1)
         self.recurrent = state.recurrent
-        columns = (each.tolist() for each in self.backend.download(state[:4]))
+        on_host = self.backend.download((state.tokens_BL, state.known_B, state.cached_B, state.is_running_B))
+        columns = (each.tolist() for each in on_host)
         for slot, tokens, known, cached, is_running in zip(self.slots, *columns, strict=True):
             slot.completion, slot.cached = tokens[1:known], cached
             if slot.is_running and not is_running:

@@ -79,7 +79,7 @@ class NeuronGRPOTrainer:
         check_config_class(config, self.config_base)
         check_config(config, eval_dataset, sampler, rollout_func)
         refuse_trl_hooks(type(self))
-        self.environments = environments = environments_of(tools, environment_factory, config, rollout_func)
+        self.environment_pool = environments = environments_of(tools, environment_factory, config, rollout_func)
         if environments:
             train_dataset = environments.training_set(
                 train_dataset, config.generation_batch_size // config.num_generations
@@ -179,7 +179,7 @@ class NeuronGRPOTrainer:
             refuse_arguments(ignore_keys=ignore_keys)
             metrics: dict[str, float] = {}
             given = self.eval_dataset if eval_dataset is None else eval_dataset
-            given = self.environments.with_prompts(given) if self.environments else given
+            given = self.environment_pool.with_prompts(given) if self.environment_pool else given
             for prefix, eval_set in self.eval_sets(given, metric_key_prefix).items():
                 generator = self.generator_for(eval_set.dataset, *eval_batch_shape(self.args))
                 found = self.runner.evaluate(eval_set, generator)
@@ -228,10 +228,9 @@ class NeuronGRPOTrainer:
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the model, or its adapter alone, with the tokenizer. If it is sharded, call this on every rank."""
         self.write_model(output_dir)
-        if (
-            self.args.push_to_hub
-            and Path(output_dir or self.args.output_dir).resolve() == Path(self.args.output_dir).resolve()
-        ):
+        if self.args.push_to_hub and not self.checkpoints.is_saving:
+            if Path(output_dir or self.args.output_dir).resolve() != Path(self.args.output_dir).resolve():
+                self.write_model(None)  # That folder is what is uploaded, as in transformers.
             self.on_rank_zero(lambda: self.hub.try_to(lambda: self.upload_model("Model save")))
 
     def write_model(self, output_dir: str | os.PathLike[str] | None) -> None:
@@ -263,6 +262,17 @@ class NeuronGRPOTrainer:
     beta, temperature = OptionAlias("beta"), OptionAlias("temperature")
     epsilon_low, epsilon_high = OptionAlias("epsilon"), OptionAlias("epsilon_high")
     top_k, top_p, min_p = OptionAlias("top_k"), OptionAlias("top_p"), OptionAlias("min_p")
+    repetition_penalty, use_vllm = OptionAlias("repetition_penalty"), OptionAlias("use_vllm")
+    num_generations, max_completion_length = OptionAlias("num_generations"), OptionAlias("max_completion_length")
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        return self.args.chat_template_kwargs or {}
+
+    @property
+    def environments(self) -> list[Any] | None:
+        """Those of the latest rollout, one for each episode."""
+        return self.environment_pool.in_use if self.environment_pool else None
 
     @property
     def control(self) -> TrainerControl:

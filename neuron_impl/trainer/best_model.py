@@ -1,5 +1,6 @@
 """Keeping track of the best evaluation, for `load_best_model_at_end` and for callbacks that stop a run early."""
 
+import math
 import warnings
 
 from transformers import TrainerState
@@ -15,7 +16,7 @@ def is_best_so_far(metrics: dict[str, float], progress: TrainerState, config: Ne
     if name not in metrics:
         raise ValueError(f"metric_for_best_model is {name!r}, but an evaluation gives {', '.join(sorted(metrics))}.")
     sign = 1 if config.greater_is_better else -1
-    if progress.best_metric is not None and not sign * metrics[name] > sign * progress.best_metric:
+    if not sign * metrics[name] > (-math.inf if progress.best_metric is None else sign * progress.best_metric):
         return False
     progress.best_metric, progress.best_global_step = metrics[name], progress.global_step
     return True

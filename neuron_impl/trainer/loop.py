@@ -96,7 +96,7 @@ class TrainingLoop:
 
         def before_step() -> None:
             callbacks.notify("on_pre_optimizer_step")
-            self.checkpoints.is_updating = True
+            self.checkpoints.is_updating, self.checkpoints.restored_step = True, None
 
         def next_rollout() -> Rollout:
             rollout = self.rollouts()
@@ -136,7 +136,10 @@ class TrainingLoop:
 
     def load_best(self) -> None:
         if (folder := self.checkpoints.best()) and folder.exists():
+            if self.checkpoints.folder() not in self.checkpoints.written:
+                self.hooks.save_checkpoint()  # The last step's weights would be lost.
             load_weights(folder, self.updater)
+            self.checkpoints.restored_step = self.run.progress.best_global_step
         elif folder:
             warnings.warn(f"The best model is not loaded, as {folder} is not there.", stacklevel=1)
 
@@ -169,6 +172,8 @@ class TrainingLoop:
             yield
 
     def save_checkpoint(self) -> Path:
+        if self.checkpoints.restored_step:  # The weights no longer go with the optimizer's state.
+            return self.checkpoints.folder()
         best = self.checkpoints.best()
         self.run.progress.best_model_checkpoint = best and str(best)
         folder = self.checkpoints.save()

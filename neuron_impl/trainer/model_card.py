@@ -53,10 +53,11 @@ def write_card(
     on_data = f" on {as_text(data.datasets)}" if data.datasets else ""
     paper = f"[{method.upper()}](https://huggingface.co/papers/{PAPERS[method]})"
     options = {option: getattr(config, option) for option in OPTIONS if hasattr(config, option)}
-    results = before_and_after(trainer.state.log_history)
+    steps = trainer.checkpoints.restored_step or trainer.state.global_step
+    results = before_and_after(trainer.state.log_history, steps)
     lines = [
         f"# {as_text(name)}\n",
-        f"{origin}, trained{on_data} for {trainer.state.global_step} steps with {paper}.\n",
+        f"{origin}, trained{on_data} for {steps} steps with {paper}.\n",
         f"    from transformers import pipeline\n\n    generator = pipeline('text-generation', model={repo_id!r})\n",
         *(["## Results\n", "| | Before | After |\n| --- | --- | --- |"] if results else []),
         *(f"| {each.title} | {each.before:.3g} | {each.after:.3g} |" for each in results),

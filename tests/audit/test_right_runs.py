@@ -60,6 +60,12 @@ def test_real_inputs(subject, case, tmp_path):
     assert_right(audit_of_a_case(load_subject(subject), case, tmp_path / "trace"), "prompts", "rewards", "sampling")
 
 
+def test_the_balancing_loss_of_a_mixture_of_experts(tmp_path):
+    assert_right(
+        audit_of_a_case(load_subject("eager"), "sampler=plain,family=moe,router_loss=option", tmp_path / "trace")
+    )
+
+
 def test_on_xla(tmp_path):
     assert_right(audited(neuron_trainer({"backend": "xla"}), tmp_path / "trace"), *STAGES)
 

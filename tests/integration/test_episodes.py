@@ -1,11 +1,13 @@
 """Episodes with tools and environments. The catalogue's `episodes/` holds their updates to the oracle's."""
 
 import asyncio
+import io
 import signal
 import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
 
@@ -19,8 +21,10 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from conformance.fixtures.models import build_model
 from grpo_runtime.episodes.template import options_for_tools
+from grpo_runtime.episodes.threads import needs_main_thread
 from grpo_runtime.episodes.tools import ToolError
 from neuron_impl.model.policy import Policy
+from scenarios.kinds import Model
 from scenarios.runs import SERVED
 
 BOTH = pytest.mark.parametrize("impl", ["eager", "reference"])
@@ -175,11 +179,47 @@ def with_a_database():
     return query
 
 
-@pytest.mark.parametrize("make", [lambda: with_an_alarm, with_a_database])
-def test_a_tool_that_needs_the_main_thread_gets_it(make):
-    with pytest.warns(UserWarning, match="from now on in the main thread"):
+def printed(work):
+    with redirect_stdout(io.StringIO()) as output:
+        work()
+    return output.getvalue()
+
+
+def slowly_a():
+    threading.Event().wait(0.02)
+    print("a", end="")
+
+
+@pytest.mark.parametrize(
+    ("make", "hazard"),
+    [
+        (lambda: with_an_alarm, "signal"),
+        (with_a_database, "sqlite3"),
+        (lambda: lambda words: printed(slowly_a), "redirect_stdout"),
+    ],
+)
+def test_a_tool_that_needs_the_main_thread_gets_it(make, hazard):
+    with pytest.warns(UserWarning, match=f"uses {hazard}, so the tools are called in turn"):
         given, _ = rewarded("eager", tools=[as_look(make())], sampler=CALLS_ONCE)
     assert answers(given) == [["a"]] * 8
+
+
+@pytest.mark.parametrize(
+    ("hidden", "words"),
+    [(with_an_alarm, "only works in main thread"), (lambda words: printed(slowly_a), "sys.stdout was changed")],
+)
+def test_one_whose_code_does_not_show_that_stops_the_run(hidden, words):
+    registry, stdout = {"tool": hidden}, sys.stdout
+    with pytest.raises(ToolError, match=f"{words}.*parallel_tools=False"):
+        rewarded("eager", tools=[as_look(lambda words: registry["tool"](words))], sampler=CALLS_ONCE)
+    for thread in threading.enumerate():
+        if "(run)" in thread.name:
+            thread.join(1)
+    assert sys.stdout is stdout
+
+
+def test_reading_a_subprocess_keeps_a_tool_in_its_thread():
+    assert needs_main_thread(lambda words: subprocess.run(["echo", words], capture_output=True).stdout) is None
 
 
 def test_tools_take_turns_in_the_main_thread_if_asked_to():
@@ -250,6 +290,7 @@ def test_an_environment_needs_no_dataset_and_no_other_reward_and_is_built_once(i
     trainer = agent(impl, {"max_completion_length": 30}, None, None, tools=None, environment_factory=Game)
     trainer.train()
     log = trainer.state.log_history[1]
+    assert impl == "reference" or [type(each) for each in trainer.environments] == [Game] * 8
     assert Game.made == 8 and log["rewards/Game/mean"] == log["reward"] == log["tools/call_frequency"] > 0
 
 
@@ -348,6 +389,23 @@ def test_a_rollout_func_samples_on_the_device_with_a_seed_for_each_completion(tr
 
     first = completions()
     assert first == completions() and len(set(map(tuple, first))) == 16
+
+
+def test_a_turn_needs_room_only_for_itself_and_no_prompt_bucket():
+    def turns_of(positions, options):
+        def after_a_long_history(prompts, trainer):
+            turns.extend(trainer.sample_turn([[7] * 28] * len(prompts), max_tokens=4))
+            return {"prompt_ids": [[7]] * len(prompts), "completion_ids": turns}
+
+        turns, model = [], build_model(Model("gpt2").but(max_position_embeddings=positions))
+        options |= {"max_steps": 1, "max_completion_length": 16}
+        neuron_trainer(options, model=model, rollout_func=after_a_long_history).train()
+        return turns
+
+    assert max(map(len, turns_of(32, {}))) == 4
+    assert turns_of(64, {"prompt_buckets": [16]}) == turns_of(64, {})
+    with pytest.raises(ValueError, match="has 31 positions"):
+        turns_of(31, {})
 
 
 @BOTH

@@ -49,7 +49,8 @@ def test_each_save_and_the_end_are_uploaded_with_a_card_and_nothing_private(hub,
 def test_the_strategy_says_which_checkpoints_go_and_save_model_uploads(strategy, folders, hub, tmp_path):
     trainer = pushing(tmp_path, hub_strategy=strategy, hub_model_id="team/model", hub_revision="trial")
     trainer.train()
-    trainer.save_model()
+    trainer.save_model(tmp_path / "final" if strategy == "end" else None)
+    assert "model.safetensors" in hub.commits[-1][3]
     states = {name.partition("/")[0] for *_, files in hub.commits for name in files if name.endswith("run_state.json")}
     assert states == folders and {each[:2] for each in hub.commits} == {("team/model", "trial")}
     assert hub.commits[-1][2] == "Model save" and (len(hub.commits) == 1) == (strategy == "end")

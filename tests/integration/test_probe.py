@@ -80,7 +80,9 @@ def test_a_model_that_reads_the_device_is_refused_on_xla_only():
 def test_a_mixture_of_experts_takes_the_same_step_on_xla_with_its_balancing_loss():
     def router_after_a_step(backend, coefficient):
         options = {"backend": backend, "router_aux_loss_coef": coefficient, "optim": "sgd", "learning_rate": 0.1}
-        trainer = neuron_trainer(options | {"max_steps": 1}, model=build_model(Model("mixtral").but(num_local_experts=4)))
+        trainer = neuron_trainer(
+            options | {"max_steps": 1}, model=build_model(Model("mixtral").but(num_local_experts=4))
+        )
         trainer.train()
         return trainer.model.model.layers[0].mlp.gate.weight.detach().cpu()
 

@@ -68,7 +68,7 @@ def test_an_error_mid_run_keeps_the_steps_taken(train, impl, tmp_path, capsys):
         (["--lora_alpha", "4"], "need --lora_r"),
         (["--devices", "2"], "--devices is for --dry_run"),
         (["--data_config", "main"], "--data_config is for a dataset"),
-        (["--use_vllm"], "vllm_server_base_url"),
+        (["--use_vllm", "--vllm_server_base_url", "nowhere"], "vllm_server_base_url"),
         (["--impl", "reference", "--backend", "xla"], "--impl reference has no option 'backend'"),
         (["--prompt_column", "text"], "line 1: there is no column 'text'"),
         (["--data", "none.jsonl"], "There is no file none.jsonl"),

@@ -123,7 +123,7 @@ def test_the_groups_of_a_rollout_are_asked_for_at_once(make, tmp_path):
 
 @both
 def test_the_key_is_sent_and_is_in_no_file_log_or_error(make, tmp_path, monkeypatch, capfd):
-    key, sent, request = "key-7f3a9c", set(), grpo_runtime.vllm.client.requests.request
+    key, sent, request = "key-7f3a9c", set(), grpo_runtime.vllm.client.Client.request
     monkeypatch.setenv("VLLM_API_KEY", key)
 
     def noting(*args, **kwargs):
@@ -134,7 +134,7 @@ def test_the_key_is_sent_and_is_in_no_file_log_or_error(make, tmp_path, monkeypa
     def between(path, body):
         return Reply(400, {"error": {"message": f"No: {key}"}}) if trainer.state.global_step and body else None
 
-    monkeypatch.setattr("requests.request", noting)
+    monkeypatch.setattr(grpo_runtime.vllm.client.Client, "request", noting)
     with server(between) as options:
         trainer = make(options | {"output_dir": str(tmp_path)}, model=build_model(LORA))
         with pytest.raises(EngineError, match="checkpoint-1") as error:

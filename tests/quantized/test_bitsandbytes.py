@@ -48,6 +48,13 @@ def test_it_samples_packed_trains_every_layer_and_saves_an_adapter_that_peft_loa
     assert all(weight.any() for name, weight in loaded.named_parameters() if "lora_B" in name)
 
 
+def test_the_merged_model_is_saved_quantized_and_loads(tmp_path):
+    (trainer := qlora()).train()
+    merged, ids = trainer.model.merge_and_unload(), torch.tensor([[7, 8, 9]])
+    merged.save_pretrained(tmp_path)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, merged(ids).logits)
+
+
 def test_8_bit_moments_resume_exactly(tmp_path):
     options = {"optim": "adamw_8bit", "save_strategy": "steps", "save_steps": 1, "max_steps": 3}
     (whole := qlora(options | {"output_dir": tmp_path / "a"})).train()

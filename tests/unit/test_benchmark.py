@@ -57,4 +57,4 @@ def test_the_chart_cannot_take_the_reports_name(monkeypatch, capsys):
 def test_a_wrong_name_stops_it_before_any_side_starts(folder, compiler, named, tmp_path):
     LlamaConfig().save_pretrained(tmp_path)
     with pytest.raises(SystemExit, match=named):
-        check_names(Namespace(model=str(tmp_path / folder), compiler=compiler))
+        check_names(Namespace(model=str(tmp_path / folder), compiler=compiler, sides=None))

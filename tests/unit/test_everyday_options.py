@@ -8,14 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from helpers import ROWS, neuron_trainer, weights_of
+from helpers import ROWS, neuron_trainer, reference_trainer, weights_of
 from replies import byte_tokenizer
 from served import server
-from transformers import EarlyStoppingCallback, RepetitionPenaltyLogitsProcessor, TrainerCallback
+from transformers import EarlyStoppingCallback, RepetitionPenaltyLogitsProcessor, TrainerCallback, TrainerState
 
-from conformance.fixtures.models import build_model
+from conformance.fixtures.models import build_model, build_tokenizer
+from grpo_cli.output import summary
 from neuron_impl import NeuronGRPOConfig
 from neuron_impl.sampling.stops import StopStrings, end_of
+from neuron_impl.trainer.best_model import is_best_so_far
 from neuron_impl.training.loss_scale import GROWTH_INTERVAL, LossScale
 from scenarios.kinds import Model
 from scenarios.runs import SERVED
@@ -193,6 +195,41 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(options, tmp_path):
     trainer.train()
     assert torch.equal(weights_of(trainer.model), by_step[2]) and not torch.equal(by_step[2], by_step[4])
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-2")
+    trainer.load_checkpoint(trainer.save_checkpoint())
+    assert torch.equal(weights_of(trainer.model), by_step[4])
+
+
+def test_the_summary_and_the_card_are_of_the_best_model(tmp_path):
+    trainer, _ = with_best_at_step_two(tmp_path)
+    trainer.train()
+    trainer.create_model_card()
+    assert "Held-out reward (step 1, and 2)" in (text := "\n".join(summary(trainer))) and "after step 2" in text
+    assert "for 2 steps" in (tmp_path / "README.md").read_text()
+
+
+def test_an_evaluation_that_is_not_a_number_is_never_the_best():
+    progress, config = TrainerState(), SimpleNamespace(metric_for_best_model="reward", greater_is_better=True)
+    assert [is_best_so_far({"eval_reward": each}, progress, config) for each in (torch.nan, -3.0)] == [False, True]
+
+
+def test_none_turns_a_sampling_filter_off():
+    config = neuron_trainer({"top_p": None, "top_k": None, "repetition_penalty": None}).args
+    assert (config.top_p, config.repetition_penalty) == (1, 1)
+
+
+@pytest.mark.parametrize("trainer_of", [neuron_trainer, reference_trainer])
+def test_a_message_in_parts_of_text_is_read_as_its_template_reads_it(trainer_of):
+    def trained(content, template):
+        (tokenizer := build_tokenizer()).chat_template = "{% for turn in messages %}" + template + "{% endfor %}"
+        trainer = trainer_of(rows=[{"prompt": [{"role": "user", "content": content}]}] * 4, processing_class=tokenizer)
+        trainer.train()
+        return weights_of(trainer.model)
+
+    parts = [{"type": "text", "text": "the sum "}, {"type": "text", "text": "of"}]
+    by_part = "{% for part in turn.content %}{{ part.text }}{% endfor %}"
+    assert torch.equal(trained(parts, by_part), trained("the sum of", "{{ turn.content }}"))
+    with pytest.raises(ValueError, match="takes only a string"):
+        trained(parts, "{{ turn.content }}")
 
 
 def test_a_resumed_run_knows_its_best_and_transformers_can_stop_it_early(tmp_path):

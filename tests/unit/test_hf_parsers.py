@@ -56,5 +56,5 @@ def test_a_dict_that_is_not_json_is_named(config_class, text):
 
 def test_json_for_a_refused_option_is_judged_by_what_it_says():
     assert from_flags(NeuronGRPOConfig, ["--generation_kwargs", "{}"]).generation_kwargs == {}
-    with pytest.raises(ValueError, match=r"generation_kwargs=\{'num_beams': 2\} is not supported"):
+    with pytest.raises(ValueError, match="num_beams=2 in generation_kwargs is not supported"):
         from_flags(NeuronGRPOConfig, ["--generation_kwargs", '{"num_beams": 2}'])

@@ -20,12 +20,12 @@ def test_the_constructor_is_that_of_trl():
 
 
 def test_every_listed_option_exists():
-    listed = {*trl_options.HONOURED, *trl_options.WITHOUT_EFFECT, *trl_options.SAME_AS_DEFAULT}
+    listed = {*trl_options.HONOURED, *trl_options.WITHOUT_EFFECT, *trl_options.NOTICED, *trl_options.SAME_AS_DEFAULT}
     assert listed <= {field.name for field in fields(NeuronGRPOConfig) + fields(NeuronRLOOConfig)}
 
 
 def test_every_other_option_is_refused_by_name():
-    listed = {*trl_options.HONOURED, *trl_options.WITHOUT_EFFECT}
+    listed = {*trl_options.HONOURED, *trl_options.WITHOUT_EFFECT, *trl_options.NOTICED}
     others = [field.name for field in fields(NeuronGRPOConfig) if field.name not in listed]
     assert set(others) == set(trl_options.REFUSED), "Say of each new field of TRL's whether it is honoured."
     for name in others:
@@ -35,14 +35,14 @@ def test_every_other_option_is_refused_by_name():
 
 def test_a_refused_token_is_not_printed():
     with pytest.raises(ValueError, match="hub_token") as caught:
-        NeuronGRPOConfig(hub_token="secret")
+        NeuronGRPOConfig(hub_token=["secret"])
     assert "secret" not in str(caught.value)
 
 
 def test_an_option_set_later_is_refused_by_the_trainer():
     config = NeuronGRPOConfig()
-    config.use_liger_kernel = True
-    with pytest.raises(ValueError, match="use_liger_kernel"):
+    config.neftune_noise_alpha = 5
+    with pytest.raises(ValueError, match="neftune_noise_alpha"):
         NeuronGRPOTrainer("unused", varied, config, ROWS)
 
 

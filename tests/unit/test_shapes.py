@@ -19,7 +19,7 @@ from neuron_impl.sampling.scheduler import wave_shape
 from neuron_impl.topology import Topology
 from neuron_impl.training.device_batch import Packer
 from neuron_impl.training.programs import Learner
-from neuron_impl.types import SamplingFilters, Trajectory
+from neuron_impl.types import ModelFacts, SamplingFilters, Trajectory
 
 GROUP, PROMPT, LENGTH, VOCABULARY, HEADS, CHUNK = 16, 512, 2048, 50_021, 4, 256
 SETTINGS = NeuronGRPOConfig(beta=0.1, entropy_coef=0.1, importance_sampling_level="sequence")
@@ -83,7 +83,9 @@ def test_attention_grows_with_the_row_and_not_with_its_square(policy):
 
 
 def test_the_kv_cache_holds_each_prompt_once_and_logits_for_one_token(policy):
-    steps = Decoder(policy).decode([[5] * PROMPT], PROMPT, torch.zeros(GROUP, LENGTH, 2), 1.0, SamplingFilters(50, 0.9))
+    decoder, prompts = Decoder(policy), [[5] * PROMPT]
+    wave = decoder.begin(prompts, torch.zeros(GROUP, LENGTH, 2), 1.0, 1.0)
+    steps = decoder.decode(prompts, PROMPT, wave, SamplingFilters(50, 0.9), ModelFacts(True, "", 1, None, VOCABULARY))
     with Shapes() as shapes:
         next(steps)
     assert (1, 2, PROMPT, 8) in shapes.seen
