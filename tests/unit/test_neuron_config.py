@@ -33,10 +33,10 @@ def test_every_other_option_is_refused_by_name():
             NeuronGRPOConfig(**{name: 12345})
 
 
-def test_a_refused_token_is_not_printed():
-    with pytest.raises(ValueError, match="hub_token") as caught:
-        NeuronGRPOConfig(hub_token=["secret"])
-    assert "secret" not in str(caught.value)
+def test_the_token_is_in_no_error_and_is_not_written_out():
+    with pytest.raises(ValueError, match="top_k") as caught:
+        NeuronGRPOConfig(hub_token="secret", top_k=-5)
+    assert "secret" not in str(caught.value) + NeuronGRPOConfig(hub_token="secret").to_json_string()
 
 
 def test_an_option_set_later_is_refused_by_the_trainer():

@@ -15,15 +15,23 @@ from scenarios.generated.axes import AXES
 from scenarios.generated.cases import completed, drawn, normalised, pairwise, parsed, written
 from scenarios.generated.runs import run_of
 
-# They take a server, so named scenarios have them.
+# They take a server or tools, so named scenarios have them.
 OF_A_SERVER = "use_vllm vllm_overlap vllm_request_timeout vllm_server_timeout vllm_sync"
+OF_TOOLS = "max_tool_calling_iterations"
 ON_NO_AXIS = {
-    "It says where the run is made, which is the subject's choice.": "backend compiler use_cpu spmd_devices xla_replay",
+    "It says where the run is made, which is the subject's choice.": "backend compiler use_cpu spmd_devices xla_replay "
+    "capture_graphs tf32 full_determinism parallel_tools",
+    "It is a flag of the server that a run starts.": "vllm_gpu_memory_utilization vllm_max_model_length vllm_python "
+    "vllm_model_impl vllm_tensor_parallel_size",
+    "It says what is uploaded or kept.": "push_to_hub hub_always_push hub_model_id hub_private_repo hub_revision "
+    "hub_strategy hub_token load_best_model_at_end metric_for_best_model greater_is_better",
+    "The oracle lacks it, so test_everyday_options.py alone has it.": "fp16 generation_kwargs repetition_penalty",
     "It says where the server is.": "vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_sync_dir",
     "It acts only when something has failed.": "ddp_timeout max_skipped_steps reward_failure reward_timeout "
-    "vllm_max_gap try_largest_first verify_model",
+    "vllm_max_gap try_largest_first verify_model tool_timeout",
     "It says where the log goes.": "disable_tqdm log_completions num_completions_to_print project report_to run_name "
-    "save_logs trackio_bucket_id trackio_space_id trackio_static_space_id",
+    "save_logs trackio_bucket_id trackio_space_id trackio_static_space_id log_level log_level_replica "
+    "log_unique_prompts",
     "A subject must report every step.": "logging_first_step logging_steps logging_strategy",
     "The job says when to save and resume.": "output_dir resume_from_checkpoint save_minutes save_only_model "
     "save_steps save_strategy save_total_limit",
@@ -38,8 +46,8 @@ def options_set_by(runs):
 
 def test_every_option_that_is_honoured_is_on_an_axis():
     on_axes = options_set_by(run_of({name: value}) for name, axis in AXES.items() for value in axis.values)
-    assert HONOURED - on_axes == set(" ".join([OF_A_SERVER, *ON_NO_AXIS.values()]).split())
-    assert set(OF_A_SERVER.split()) <= options_set_by(each.run for each in CATALOGUE.values())
+    assert HONOURED - on_axes == set(" ".join([OF_A_SERVER, OF_TOOLS, *ON_NO_AXIS.values()]).split())
+    assert {*OF_A_SERVER.split(), OF_TOOLS} <= options_set_by(each.run for each in CATALOGUE.values())
 
 
 def test_the_default_run_has_every_pair_of_values():
