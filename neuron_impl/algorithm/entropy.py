@@ -10,6 +10,9 @@ from itertools import compress
 from ..options import NeuronOptions
 from ..types import Trajectory
 
+# Completions that begin alike have equal entropies there, but for how each place in a row rounds.
+TIE = 4 * 2.0**-23
+
 
 def set_entropy_mask(trajectories: list[Trajectory], entropies: list[list[float]], fraction: float) -> None:
     """Set the entropy mask to the `fraction` of a micro-batch's tokens that have the highest entropy."""
@@ -18,7 +21,7 @@ def set_entropy_mask(trajectories: list[Trajectory], entropies: list[list[float]
     # A quantile that lies between two values lets through what the higher one does.
     threshold = rising[math.ceil((1 - fraction) * (len(rising) - 1))] if rising else math.inf
     for trajectory, values in pairs:
-        trajectory.chosen = [value >= threshold for value in values]
+        trajectory.chosen = [value >= threshold * (1 - TIE) for value in values]
 
 
 def set_bonus_weights(trajectories: list[Trajectory], micro_batches: int) -> None:

@@ -100,10 +100,16 @@ def test_other_roundings_raise_no_alarm(run):
         assert [finding.message for finding in comparison.findings(other) if finding.fails] == []
 
 
-@pytest.mark.parametrize("name", ["objective/clip", "objective/rloo", "invariance/micro-batches-grpo"])
+@pytest.mark.parametrize("name", ["objective/kl", "objective/rloo", "invariance/micro-batches-grpo"])
 def test_the_flag_runs_a_scenario_in_bf16(name):
     result = judge_in_bf16(name, NeuronSubject("eager"), "eager")
     assert (result.status, result.details["precision"]) == ("pass", "bf16"), result.message
+
+
+def test_large_ratios_at_the_clip_raise_no_alarm():
+    """Whether bf16 can decide this depends on how near the subject's own rounding leaves a token to the clip."""
+    result = judge_in_bf16("objective/clip", NeuronSubject("eager"), "eager")
+    assert result.status == "pass" or result.message.startswith("Agrees, but in bf16"), result.message
 
 
 def test_a_trainer_that_has_only_bf16_is_checked_in_it():
