@@ -196,7 +196,7 @@ def test_only_a_refusal_with_a_reason_is_unsupported(reason, status):
     assert result_of("objective/one-step", Unfinished).status == status
 
 
-NEWEST = "parsing router_loss reward_kinds"
+NEWEST = "parsing router_loss reward_kinds tools environments"
 
 
 @pytest.mark.parametrize(

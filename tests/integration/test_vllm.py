@@ -128,7 +128,8 @@ def test_the_key_is_sent_and_is_in_no_file_log_or_error(make, tmp_path, monkeypa
 
     def noting(*args, **kwargs):
         reply = request(*args, **kwargs)
-        sent.add(reply.request.headers.get("Authorization"))
+        if not reply.url.endswith("/health"):
+            sent.add(reply.request.headers.get("Authorization"))
         return reply
 
     def between(path, body):
