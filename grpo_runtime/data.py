@@ -12,23 +12,24 @@ def is_stream(dataset: Any) -> bool:
 
 
 def check_training_set(dataset: Any, prompts_per_rollout: int, max_steps: int) -> None:
+    """Of the rows, only the first is read."""
     if not is_stream(dataset):
         check_dataset(dataset, prompts_per_rollout)
     elif isinstance(dataset, Iterator):
         raise ValueError("train_dataset can be read only once. Pass a list, or a datasets.IterableDataset.")
     elif max_steps < 1:
         raise ValueError("train_dataset is a stream, which has no length to count epochs by. Set max_steps.")
+    else:
+        first_row(dataset)
 
 
 def check_dataset(dataset: Any, prompts_per_rollout: int, name: str = "train_dataset") -> None:
-    """Check every row now, so that a bad one does not end the run hours in."""
     if isinstance(dataset, dict):
         raise ValueError(f"{name} is a dict with the keys {list(dataset)}. Pass one split, or a list of rows.")
     if dataset is None or isinstance(dataset, str) or not hasattr(dataset, "__len__"):
         raise ValueError(f"{name} must be a datasets.Dataset or a list of rows, not {type(dataset).__name__}.")
     check_count(len(dataset), prompts_per_rollout, name)
-    for index, row in enumerate(dataset):
-        check_row(row, index, name)
+    check_row(next(iter(dataset)), 0, name)
 
 
 def stream_batches(dataset: Any, size: int, shuffle: bool, seed: int) -> Iterator[list[dict[str, Any]]]:

@@ -96,19 +96,21 @@ def fixed_options(config: Options) -> dict[str, Any]:
     return {name: getattr(config, name) for name in FIXED_OPTIONS} | {BATCH: config.micro_batch_size}
 
 
-def identity_of(model: Any, dataset: Any) -> dict[str, Any]:
+def with_prompt(checksum: int | None, prompt: Any) -> int:
+    """The checksum of a dataset's prompts, with one more."""
+    return zlib.crc32(ascii(prompt).encode(), checksum or 0)
+
+
+def identity_of(model: Any, prompts_checksum: int | None) -> dict[str, Any]:
     """What a run depends on, and its checkpoints leave out. The model must not be sharded yet."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.ndim == 2]
     sums = {weight: zlib.crc32(weight[0, :8].to("cpu", torch.bfloat16).float().numpy().tobytes()) for weight in frozen}
     adapters = getattr(model, "peft_config", {}).values()
-    data = None
-    for row in dataset if hasattr(dataset, "__len__") else ():
-        data = zlib.crc32(ascii(row["prompt"]).encode(), data or 0)
     return {
         "base": sum(sums.values()),
         "base unused by text": sum(sums.get(weight, 0) for weight in weights_unused_by_text(model)),
         "scales": [[getattr(each, name, None) for name in ("lora_alpha", "use_rslora")] for each in adapters],
-        "data": data,
+        "data": prompts_checksum,
     }
 
 

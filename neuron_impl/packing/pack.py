@@ -10,7 +10,7 @@ Each completion starts from the last token of the prompt, so no two completions 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import torch
@@ -66,6 +66,23 @@ def plan_fewest_rows(
 ) -> list[RowPlan]:
     in_order = plan_rows(prompts, completions, shape, one_per_row)
     return in_order if one_per_row else min(in_order, plan_by_size(prompts, completions, shape), key=len)
+
+
+def plan_cheapest(
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], flat: Sequence[bool], shape: RowShape, one_per_row: bool
+) -> list[RowPlan]:
+    """A row of `flat` completions alone gets no backward pass, which halves its cost."""
+
+    def rows_of(kind: bool) -> list[RowPlan]:
+        places = [index for index, each in enumerate(flat) if each == kind]
+        rows = plan_fewest_rows([prompts[n] for n in places], [completions[n] for n in places], shape, one_per_row)
+        return [replace(row, runs=[[places[n] for n in run] for run in row.runs]) for row in rows]
+
+    def cost(rows: list[RowPlan]) -> int:
+        return sum(1 if all(flat[index] for index in row.completions) else 2 for row in rows)
+
+    mixed = plan_fewest_rows(prompts, completions, shape, one_per_row)
+    return min(mixed, rows_of(False) + rows_of(True), key=cost) if len(set(flat)) > 1 else mixed
 
 
 def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape) -> list[RowPlan]:

@@ -76,10 +76,7 @@ class PromptEncoder:
         return self.tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
 
     def check(self, dataset: Any, name: str) -> list[int]:
-        """Encode every prompt now, so that one that does not fit cannot end the run hours in.
-
-        Gives the length of the shortest prompt in each bucket that has any, from the smallest bucket up.
-        """
+        """Gives the length of the shortest prompt in each bucket that has any, from the smallest bucket up."""
         rows, start, lengths = iter(dataset), 0, set[int]()
         while batch := list(islice(rows, ROWS_AT_ONCE)):
             lengths.update(map(len, self(batch, name, start)[0]))

@@ -44,6 +44,7 @@ from .model_card import write_card
 from .precompile import STREAM_ROWS, Precompiler
 from .process_settings import apply_to_process
 from .runner import Runner
+from .survey import survey
 from .trl_compat import AcceleratorStandIn, OptionAlias, output_file, print_metrics, write_metrics
 from .warmup import Warmup
 
@@ -103,11 +104,12 @@ class NeuronGRPOTrainer:
             half = half_type_of(config, self.backend)
             self.facts, self.backend = facts, _ = fit(host, half, self.backend, ranks, config)
             encoder = PromptEncoder(host.tokenizer, config, facts, environments)
-            prompt_lengths = build.check_prompts(train_dataset, encoder, STREAM_ROWS if precompiling else 1)
+            data = survey(train_dataset, "train_dataset", encoder, STREAM_ROWS if precompiling else 1)
+            prompt_lengths = data.prompt_lengths
             self.eval_sets = EvalSets(encoder)
             if eval_dataset is not None:
                 self.eval_sets(eval_dataset, "eval")
-            identity = identity_of(self.model, train_dataset)
+            identity = identity_of(self.model, data.checksum)
 
             # The policy, on its devices
             self.placement = placement = open_placement(ranks, self.backend, self.own_name)
@@ -124,13 +126,13 @@ class NeuronGRPOTrainer:
             # Where rollouts come from
             self.server = None
             if config.use_vllm:
-                stop_ids = stop_ids_for(train_dataset, self.model, encoder)
+                stop_ids = stop_ids_for(data, self.model, encoder)
                 self.server = build.build_server(updater, ranks, host.tokenizer, stop_ids)
             delegate = self.call_rollout_func if rollout_func else None
             self.generator_for = GeneratorFactory(
                 config, policy, facts, encoder, self.rewards, sampler, delegate, self.server
             )
-            self.generator = self.generator_for(train_dataset, order.size, config.num_generations)
+            self.generator = self.generator_for(data, order.size, config.num_generations)
 
             # The state of the run, and what drives it
             epoch_steps = build.steps_per_epoch(order, config)
@@ -181,7 +183,7 @@ class NeuronGRPOTrainer:
             given = self.eval_dataset if eval_dataset is None else eval_dataset
             given = self.environment_pool.with_prompts(given) if self.environment_pool else given
             for prefix, eval_set in self.eval_sets(given, metric_key_prefix).items():
-                generator = self.generator_for(eval_set.dataset, *eval_batch_shape(self.args))
+                generator = self.generator_for(eval_set.survey, *eval_batch_shape(self.args))
                 found = self.runner.evaluate(eval_set, generator)
                 metrics |= {f"{prefix}_{name}": value for name, value in found.items()}
             self.log(metrics)

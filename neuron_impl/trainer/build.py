@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerState, get_scheduler
 
 from grpo_runtime.checkpoint.manager import CheckpointManager
-from grpo_runtime.data import check_training_set, first_row, is_stream
+from grpo_runtime.data import check_training_set, is_stream
 from grpo_runtime.vllm.own_server import has_server
 from grpo_runtime.vllm.rank_zero import RankZero
 
@@ -26,7 +25,6 @@ from ..packing.planner import RowPlanner
 from ..parallel.layout import Casts, Placement
 from ..parallel.process_group import Ranks
 from ..rollout.data_order import DatasetOrder, StreamOrder
-from ..rollout.prompts import PromptEncoder
 from ..rollout.vllm import OverlappingSampler
 from ..topology import Topology, topology_of
 from ..training.bitsandbytes_optimizer import CLASSES as BITSANDBYTES
@@ -80,13 +78,6 @@ def load_on_host(
 ) -> HostModel:
     model, casts = load_model(model, peft_config, config, topology.splits_weights, quantization)
     return HostModel(model, casts, tokenizer_for(model, tokenizer, config))
-
-
-def check_prompts(dataset: Any, encoder: PromptEncoder, stream_rows: int) -> list[int]:
-    """Gives a prompt length for each bucket in use. Of a stream, only the first `stream_rows` are read."""
-    if is_stream(dataset):
-        dataset = [first_row(dataset)] if stream_rows == 1 else islice(dataset, stream_rows)
-    return encoder.check(dataset, "train_dataset")
 
 
 def place_policy(

@@ -15,12 +15,13 @@ from ..training.state import RunState
 from ..training.step import Updater
 from .eval_metrics import measure, pass_at_k
 from .eval_rollout import roll_out
+from .survey import Survey, survey
 
 
 class EvalSet(NamedTuple):
     dataset: Any
     size: int
-    prompt_lengths: list[int]  # One for each bucket in use
+    survey: Survey
 
 
 @dataclass
@@ -37,7 +38,7 @@ class EvalSets:
             known = self.checked.get(name)
             if not known or known.dataset is not dataset or known.size != len(dataset):
                 check_dataset(dataset, 1, "eval_dataset")
-                self.checked[name] = EvalSet(dataset, len(dataset), self.encoder.check(dataset, "eval_dataset"))
+                self.checked[name] = EvalSet(dataset, len(dataset), survey(dataset, "eval_dataset", self.encoder))
         return {name: self.checked[name] for name in named}
 
 

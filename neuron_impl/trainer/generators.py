@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_runtime.data import known_prompts
 from grpo_runtime.rewards.functions import RewardFunctions
 
 from ..model.policy import Policy
@@ -15,13 +14,12 @@ from ..sampling.decode import Decoder
 from ..sampling.scheduler import LocalSampler, cache_bytes_in, prompt_runs
 from ..sampling.turns import EpisodeSampler, TurnPrograms
 from ..types import ModelFacts, Sampler
+from .survey import Survey
 
 
-def stop_ids_for(dataset: Any, model: Any, encoder: PromptEncoder) -> frozenset[int]:
+def stop_ids_for(data: Survey, model: Any, encoder: PromptEncoder) -> frozenset[int]:
     asked = (encoder.config.generation_kwargs or {}).get("stop_token_ids") or ()
-    return find_stop_ids(model, encoder.tokenizer, chat=encoder.template.applies_to(known_prompts(dataset))) | set(
-        asked
-    )
+    return find_stop_ids(model, encoder.tokenizer, chat=data.has_chats) | set(asked)
 
 
 @dataclass
@@ -57,8 +55,8 @@ class GeneratorFactory:
         gathered = held * topology.data_size if topology.fsdp else 0
         return free - 3 * sum(shard.nbytes for shard in placement.shards()) - gathered
 
-    def __call__(self, dataset: Any, prompts: int, group_size: int) -> RolloutGenerator:
-        stop_ids, ranks = stop_ids_for(dataset, self.policy.model, self.encoder), self.placement.ranks
+    def __call__(self, data: Survey, prompts: int, group_size: int) -> RolloutGenerator:
+        stop_ids, ranks = stop_ids_for(data, self.policy.model, self.encoder), self.placement.ranks
         runs = prompt_runs(prompts * group_size, group_size, ranks.dp_size)
         strings = self.encoder.stop_strings
         local = LocalSampler(self.decoder, ranks, self.facts, self.config, stop_ids, *runs, self.cache_bytes, strings)

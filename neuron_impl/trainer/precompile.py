@@ -41,7 +41,7 @@ class Precompiler:
         warmup = Warmup.of(generator, self.warmup.updater, self.warmup.run)
         prompts, _ = eval_batch_shape(warmup.config)
         for size in sorted({min(prompts, eval_set.size), eval_set.size % prompts} - {0}):  # The last may be short.
-            warmup.compile_evaluation(eval_set.prompt_lengths, size)
+            warmup.compile_evaluation(eval_set.survey.prompt_lengths, size)
         return {}
 
     def serving(self) -> AbstractContextManager[None]:

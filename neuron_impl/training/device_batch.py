@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..algorithm.objective import LossInputs, TokenValues
 from ..backends import Backend
 from ..ops import pad_to
-from ..packing.pack import RowPlan, build_row, plan_fewest_rows
+from ..packing.pack import RowPlan, build_row, plan_cheapest
 from ..packing.planner import RowPlanner
 from ..parallel.process_group import Ranks
 from ..torch_private import tree_map
@@ -32,6 +32,11 @@ class DeviceRow:
     has_old: bool = False
     # For the routers' loss: how often each token stands in each micro-batch, and then the weights of the experts
     routers: tuple[Tensor, ...] = ()
+
+    def keep_as_old(self, log_probs_T: Tensor) -> None:
+        """Those of the first pass, which is on-policy."""
+        if not self.has_old:
+            self.old_log_probs_T, self.has_old = log_probs_T, True
 
     def target_values(self, by_trajectory: Iterable[Sequence[float]]) -> Tensor:
         values = [value for values in by_trajectory for value in values]
@@ -91,14 +96,16 @@ class Packer:
     ranks: Ranks
     micro_batch_size: int = 0  # Over all ranks, if the run has a balancing loss, which counts every token of each
 
-    def pack(self, trajectories: list[Trajectory]) -> PackedBatch:
+    def pack(self, trajectories: list[Trajectory], flat_apart: bool = False) -> PackedBatch:
+        """With `flat_apart`, those with no advantage may get rows of their own."""
         planner, first = self.planner, trajectories[0]
         prompts = [trajectory.prompt_ids for trajectory in trajectories]
         completions = [trajectory.completion_ids for trajectory in trajectories]
         size = self.micro_batch_size
         planned = [[*tokens, 0] for tokens in completions] if size else completions
         shape, shards = planner.shape_for(prompts, planned), self.ranks.dp_slices(len(trajectories))
-        plans = [plan_fewest_rows(prompts[each], planned[each], shape, planner.one_per_row) for each in shards]
+        flat = [flat_apart and not trajectory.advantage for trajectory in trajectories]
+        plans = [plan_cheapest(prompts[each], planned[each], flat[each], shape, planner.one_per_row) for each in shards]
         row_count, shard, local_plans = max(map(len, plans)), shards[self.ranks.dp_rank], plans[self.ranks.dp_rank]
         max_completions = min(shape.targets, max(planner.batch_size, -(-len(trajectories) // len(shards))))
 

@@ -60,14 +60,31 @@ class Learner:
         key = loss_spec(config, row.has_sampler_log_probs), row.max_completions
         if key not in self.gradient_programs:
             self.gradient_programs[key] = self.backend.program(partial(self.with_gradient_added, *key), donate=[0])
-        inputs = self.backend.upload(row.loss_inputs(loss_of(config).whole_completions))
-        vector = self.vector(loss_scalars(config, row.temperature, row.has_old, entropy_coef, loss_scale).values())
+        inputs, vector = self.loss_arguments(row, entropy_coef, loss_scale)
         gradients, values = self.gradient_programs[key](
             gradients, row.packed, inputs, row.old_log_probs_T, row.ref_log_probs_T, vector, row.routers
         )
-        if not row.has_old:
-            row.old_log_probs_T, row.has_old = values.log_prob, True
+        row.keep_as_old(values.log_prob)
         return gradients, values
+
+    def without_gradient(self, row: DeviceRow) -> TokenValues:
+        """The values that `accumulate` would give. It is no program, and so is for eager mode."""
+        spec, (inputs, vector) = loss_spec(self.config, row.has_sampler_log_probs), self.loss_arguments(row)
+        numbers, fixed = (
+            dict(zip(spec.scalar_names, vector.unbind(), strict=True)),
+            (row.old_log_probs_T, row.ref_log_probs_T),
+        )
+        values = token_values(*self.score(row), *fixed, inputs, row.max_completions, spec, numbers)
+        row.keep_as_old(values.log_prob)
+        return values
+
+    def loss_arguments(
+        self, row: DeviceRow, entropy_coef: float = 0.0, loss_scale: float = 1.0
+    ) -> tuple[LossInputs, Tensor]:
+        scalars = loss_scalars(self.config, row.temperature, row.has_old, entropy_coef, loss_scale)
+        return self.backend.upload(row.loss_inputs(loss_of(self.config).whole_completions)), self.vector(
+            scalars.values()
+        )
 
     def measure(self, rows: list[DeviceRow], entropy_coef: float) -> list[TokenValues]:
         """The values of an update on fresh rows, worked out on the host from one read."""

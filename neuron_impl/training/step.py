@@ -20,6 +20,7 @@ from ..packing.planner import micro_batches_packed_together
 from ..rollout.generate import Rollout
 from ..types import SamplingFilters, Trajectory
 from .device_batch import PackedBatch, Packer, trajectories_of, unpack
+from .flat_groups import needs_advantage
 from .programs import Learner
 from .router_loss import balance
 from .state import RunState
@@ -47,6 +48,12 @@ class Updater:
 
     def __post_init__(self) -> None:
         self.placement, self.backend = self.learner.placement, self.learner.backend
+
+    @property
+    def skips_flat_rows(self) -> bool:
+        """A traced back end would need one more graph, and sharded weights need the same passes on every rank."""
+        can_skip = self.backend.name == "eager" and not self.placement.topology.splits_weights
+        return can_skip and not self.router_coef and needs_advantage(self.config)
 
     def update(self, run: RunState, next_rollout: Callable[[], Rollout], before_step: Callable[[], None]) -> Update:
         config = self.config
@@ -98,6 +105,9 @@ class Updater:
         for batch in batches:
             values.append([])
             for row in batch.rows:
+                if not any(each.advantage for each in row.trajectories) and self.skips_flat_rows:
+                    values[-1].append(self.learner.without_gradient(row))
+                    continue
                 gradients, found = self.learner.accumulate(gradients, row, run.entropy.applied(self.config), loss_scale)
                 values[-1].append(found)
         gradients = placement.expose_gradients(placement.all_reduce_gradients(gradients), before_step)
@@ -152,20 +162,23 @@ class Updater:
         """Pack a rollout into batches, and work out everything that stays fixed while it is trained on."""
         config, trajectories, learner = self.config, rollout.trajectories, self.learner
         learner.follow_model()
-        batches = [self.packer.pack(each) for each in chunks_of(trajectories, batch_size)]
+        kl_in_reward = config.algorithm == "rloo" and config.beta > 0
+        if not kl_in_reward:
+            rollout.set_advantages(config, None)
+        batches = [self.packer.pack(each, self.skips_flat_rows) for each in chunks_of(trajectories, batch_size)]
         rows = [row for batch in batches for row in batch.rows]
         if run.reference_weights:  # Also while beta is 0, as a callback may raise it before the rollout is used up
             with self.placement.swapped_in(run.reference_weights):
                 for row in rows:
                     row.ref_log_probs_T = learner.score(row)[0]
-        kl_in_reward = config.algorithm == "rloo" and config.beta > 0
         if len(batches) > 1 or kl_in_reward:  # Else the first pass is on-policy, and gives the old log-probs.
             for row in rows:
                 row.old_log_probs_T, row.has_old = learner.score(row)[0], True
         if trajectories[0].sampler_log_probs:
             check_correction(config)
             self.undo_filters(batches)
-        rollout.set_advantages(config, self.completion_kl(batches) if kl_in_reward else None)
+        if kl_in_reward:
+            rollout.set_advantages(config, self.completion_kl(batches))
         return batches
 
     def undo_filters(self, batches: list[PackedBatch]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
+from functools import reduce
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,9 +17,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_runtime.checkpoint.folders import find_checkpoint
-from grpo_runtime.checkpoint.format import identity_of
+from grpo_runtime.checkpoint.format import identity_of, with_prompt
 from grpo_runtime.checkpoint.manager import CheckpointManager
-from grpo_runtime.data import check_training_set, first_row, is_stream, known_prompts, stream_batches
+from grpo_runtime.data import check_row, check_training_set, first_row, is_stream, known_prompts, stream_batches
 from grpo_runtime.episodes.environments import environments_of
 from grpo_runtime.episodes.metrics import tool_counts, with_tool_frequencies
 from grpo_runtime.episodes.template import template_for
@@ -83,6 +84,8 @@ class GRPOTrainer(Trainer, EarlierNames):
                 raise ValueError("Under tensor parallelism, each rank of a group would run every tool. Use fsdp alone.")
             train_dataset = environments.training_set(train_dataset, args.prompts_per_rollout)
         check_training_set(train_dataset, args.prompts_per_rollout, args.max_steps)
+        for index, row in enumerate(() if is_stream(train_dataset) else train_dataset):
+            check_row(row, index, "train_dataset")  # Now, so that a bad one does not end the run hours in
         first_row(train_dataset)  # Of a stream, which is otherwise checked as it is read
         added = environments.reward_funcs() if environments else []
         self.rewards = RewardFunctions(reward_funcs, args.runtime, reward_processing_classes, added)
@@ -124,7 +127,8 @@ class GRPOTrainer(Trainer, EarlierNames):
 
     def prepare_model(self, model: str | PreTrainedModel, peft_config: PeftConfig | None) -> PreTrainedModel:
         self.model = prepared_model(model, peft_config)
-        self.identity = identity_of(self.model, self.train_dataset)
+        prompts = () if is_stream(self.train_dataset) else known_prompts(self.train_dataset)
+        self.identity = identity_of(self.model, reduce(with_prompt, prompts, None))
         self.ranks.distribute(self.model, self.own_name)
         return self.model
 
