@@ -1,6 +1,6 @@
 """The operators that TorchNeuron runs on the CPU.
 
-From AWS's `docs/torch_api_compatibility.md` in aws-neuron/torch-neuronx, for the public beta (Neuron SDK 2.33). That
+From AWS's `torch_api_compatibility.md` in aws-neuron/torch-neuronx, for the public beta (Neuron SDK 2.33). That
 table is by Python function, so an operator that only a backward pass uses may be missing here.
 """
 

@@ -97,7 +97,7 @@ def test_the_command_trains_on_two_hosts_and_saves_when_a_reward_fails(folder):
     assert "FSDP over 2" in first, first
     assert "the judge is down" in first
     assert "the judge is down" in second
-    assert "Saved the weights after step 1" in first
+    assert "Saved the adapter after step 1" in first
     assert (folder / "out" / "adapter_model.safetensors").exists()
 
 

@@ -119,7 +119,7 @@ def lora_model():
     return get_peft_model(build_model(Model().but(num_hidden_layers=4)), LoraConfig(target_modules=["q_proj"]))
 
 
-@pytest.mark.parametrize("backend", ["xla", "compile"])
+@pytest.mark.parametrize("backend", ["xla", evidence("compile")])
 @pytest.mark.parametrize(
     ("fault", "what"), [(lambda output: 1.1 * output, "log-probs"), (DoubledGradient.apply, "gradient of .*lora_A")]
 )
