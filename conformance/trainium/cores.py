@@ -9,8 +9,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from grpo_runtime.devices import COMPILE_ONLY
-
 from ..api.settings import Environment
 
 CASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
@@ -25,7 +23,8 @@ def exact_arithmetic(environment: Mapping[str, str]) -> dict[str, str | None]:
         if not word.startswith("--auto-cast") and before not in ("--auto-cast", "--auto-cast-type")
     ]
     cache = environment.get("NEURON_COMPILE_CACHE_URL", "/var/tmp/neuron-compile-cache")
-    return dict.fromkeys((*CASTS, "NEURON_EXTRACT_GRAPHS_ONLY", COMPILE_ONLY, "NEURON_RT_NUM_CORES")) | {
+    unset = (*CASTS, "NEURON_EXTRACT_GRAPHS_ONLY", "TORCH_NEURONX_COMPILE_ONLY", "NEURON_RT_NUM_CORES")
+    return dict.fromkeys(unset) | {
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
         "PJRT_DEVICE": "NEURON",
         "NEURON_CC_FLAGS": " ".join([*kept, "--auto-cast=none"]),
