@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 from transformers.utils import get_json_schema
@@ -45,7 +46,6 @@ class Environments:
         self.schemas = {
             name: list(map(schema_of, self.tools_of(pool[0]))) for name, pool in (self.pools or {None: [None]}).items()
         }
-        self.is_parallel = self.config.parallel_tools
         self.in_use: list[Any] | None = None
 
     @property
@@ -71,17 +71,21 @@ class Environments:
         return [reward_of(cls) for cls in classes if hasattr(cls, "get_reward")]
 
     def runner(self, loop: Loop) -> ToolRunner:
-        """Call it after `begin`, as `reset` may open what a tool uses."""
+        return ToolRunner(self.config, loop, self.config.parallel_tools and self.suit_threads)
+
+    @cached_property
+    def suit_threads(self) -> bool:
+        """Asked after `begin`, as `reset` may open what a tool uses."""
         firsts = [pool[0] for pool in self.pools.values()] or [None]
         for tool in (tool for each in firsts for tool in self.tools_of(each)):
-            if self.is_parallel and not inspect.iscoroutinefunction(tool) and (hazard := needs_main_thread(tool)):
-                self.is_parallel = False
+            if not inspect.iscoroutinefunction(tool) and (hazard := needs_main_thread(tool)):
                 warnings.warn(
                     f"The tool {tool.__name__!r} uses {hazard}, so the tools are called in turn in the main thread, "
                     "where sampling waits for them. parallel_tools=False confirms this.",
                     stacklevel=1,
                 )
-        return ToolRunner(self.config, loop, self.is_parallel)
+                return False
+        return True
 
     def training_set(self, dataset: Any, prompts_per_rollout: int) -> Any:
         """An environment that makes its own problems needs none."""

@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -24,24 +25,33 @@ WRONG_THREAD = re.compile(
 
 def needs_main_thread(tool: Any) -> str | None:
     """What it uses that does, as far as its code and the functions that it names show."""
-    return next(hazards(tool, None, DEPTH), None)
+    return next(hazards(tool, None, DEPTH, {}), None)
 
 
-def hazards(value: Any, owner: Any, depth: int) -> Iterator[str]:
-    if (package := type(value).__module__.partition(".")[0]) in OBJECTS_OF:
+def hazards(value: Any, owner: Any, depth: int, followed: dict[FunctionType, int]) -> Iterator[str]:
+    if (package := str(type(value).__module__).partition(".")[0]) in OBJECTS_OF:
         yield package
     if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
         value, owner = value.__func__, getattr(value, "__self__", owner)
-    if not isinstance(value, FunctionType) or not depth or is_in_the_standard_library(value):
+    if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # As by contextmanager
+        yield from hazards(wrapped, owner, depth - 1, followed) if depth else ()
+    if not isinstance(value, FunctionType) or depth <= followed.get(value, 0) or is_in_the_standard_library(value):
         return
+    followed[value] = depth
     instructions = [each for code in nested(value.__code__) for each in dis.get_instructions(code)]
     names = dict.fromkeys(each.argval for each in instructions if each.opcode in dis.hasname)
     yield from (name for name in names if name in NAMES)
     yield from (f"sys.{each.argval}" for each in instructions if each.opname == "STORE_ATTR" and each.argval in STREAMS)
-    used = [*inspect.getclosurevars(value).nonlocals.values(), *map(value.__globals__.get, names)]
-    for holder in (owner, *used):
+    in_module = (value.__globals__[name] for name in names if name in value.__globals__)
+    for holder in (owner, *enclosed_by(value), *in_module):
         for each in (holder, *(inspect.getattr_static(holder, name, None) for name in (*names, "__enter__"))):
-            yield from hazards(getattr(each, "__dict__", {}).get("__wrapped__", each), holder, depth - 1)
+            yield from hazards(each, holder, depth - 1, followed)
+
+
+def enclosed_by(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is not yet set.
+            yield cell.cell_contents
 
 
 def is_in_the_standard_library(function: FunctionType) -> bool:

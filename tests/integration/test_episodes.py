@@ -2,16 +2,18 @@
 
 import asyncio
 import io
+import os
 import signal
 import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from itertools import count
 from pathlib import Path
 
 import pytest
+import requests
 import torch
 import trl
 from agents import ROWS, agent, as_look, look, model, scripted, tokenizer
@@ -218,8 +220,32 @@ def test_one_whose_code_does_not_show_that_stops_the_run(hidden, words):
     assert sys.stdout is stdout
 
 
-def test_reading_a_subprocess_keeps_a_tool_in_its_thread():
-    assert needs_main_thread(lambda words: subprocess.run(["echo", words], capture_output=True).stdout) is None
+@contextmanager
+def time_limit():
+    signal.alarm(0)
+    yield
+
+
+class Limited:
+    def look(self, words):
+        return self._query(words)
+
+    def _query(self, words):
+        with time_limit():
+            return words
+
+
+@pytest.mark.parametrize(
+    ("tool", "hazard"),
+    [
+        (Limited().look, "signal"),
+        (lambda words: os.chdir(words), "chdir"),
+        (lambda words: subprocess.run(["echo", words], capture_output=True).stdout, None),
+        (lambda words: requests.get(words, timeout=1).json(), None),
+    ],
+)
+def test_a_tools_calls_are_followed_and_only_what_shares_the_process_counts(tool, hazard):
+    assert needs_main_thread(tool) == hazard
 
 
 def test_tools_take_turns_in_the_main_thread_if_asked_to():
