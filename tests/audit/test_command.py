@@ -65,6 +65,7 @@ def test_a_wrong_run_exits_1(tmp_path, capsys):
     assert "It first differs at `gradient`, in step 1." in capsys.readouterr().out
 
 
+@pytest.mark.evidence
 def test_trl_on_two_processes_under_torchrun(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--standalone"]
     command = [

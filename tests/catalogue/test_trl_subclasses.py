@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import trl
+from helpers import evidence
 from torch.nn.functional import pad
 
 from conformance.api.known_failures import with_known
@@ -109,7 +110,7 @@ class Wrapped(trl.GRPOTrainer):
 
 HARMLESS = [Reordering, SortedByLength, PaddedWider, ScoredInChunks, ScoredTwice, Wrapped]
 # One known failure from before the log-probs, one in them, and two from after them
-KNOWN = ["resume/reused-rollout", "logprobs/dropout", "masks/overflow-in-tool-tokens", "metrics/flat-groups"]
+KNOWN = [evidence("resume/reused-rollout"), "logprobs/dropout", "masks/overflow-in-tool-tokens", "metrics/flat-groups"]
 
 
 @pytest.mark.parametrize("trainer_class", HARMLESS)

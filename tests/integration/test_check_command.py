@@ -269,6 +269,7 @@ def test_a_failure_can_be_known_at_the_stages_beyond_parity(stage, tmp_path):
     assert with_known(Result("objective/kl", "fail", stage), read_known(tmp_path / "known.yaml")).status == "known"
 
 
+@pytest.mark.evidence
 def test_the_rerun_command_keeps_the_compiler(check):
     # torch knows this compiler, and it is not installed.
     process = check("compile", "--compiler", "tvm", "-k", "objective/dapo", "-n", "0")

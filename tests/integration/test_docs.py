@@ -78,6 +78,7 @@ def test_the_example_of_writing_a_trace_audits_as_right(tmp_path, monkeypatch):
     assert_right(audit_of(tmp_path / "trace"), "prompts", "rewards")
 
 
+@pytest.mark.evidence
 def test_the_commands_that_fork_the_reference_work(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     (script,) = blocks_of("guide/fork.md", "sh")

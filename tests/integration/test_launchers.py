@@ -53,6 +53,7 @@ def start(folder, *command):
 
 
 @pytest.mark.parametrize("count", [2, evidence(4)])
+@pytest.mark.evidence
 def test_the_example_trains_on_several_processes(count, folder):
     write_rows(folder, count)  # One rollout in each epoch
     launcher = [

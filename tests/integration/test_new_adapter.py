@@ -63,6 +63,7 @@ def test_no_file_is_overwritten_or_misnamed(name, message, capsys):
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("mine.py", "mine")]
 
 
+@pytest.mark.evidence
 def test_one_run_tells_a_plain_script_all_that_it_must_declare():
     script, adapter = Path(shutil.copy(Path(__file__).parents[1] / "plain_script.py", ".")), Path("mine.py")
     main(["--new-adapter", "mine.py"])
