@@ -44,12 +44,6 @@ REFERENCE_EXTRAS = ("truncation", "offload", "sharding", "sync/")
 SERVER_SCENARIOS = "sync/ and not sync/correction"  # The corrections use no server.
 # Both trainers talk to vLLM through grpo_runtime. What each does for itself is to name and export its weights.
 WEIGHT_EXPORT = ("sync/full", "sync/adapter", "merged", "sync/modules-to-save", "sync/tied", "sync/wrappers")
-# GMPO replaces only TRL's loss: its clip, KL, entropy mask, token mask and division by the accumulation steps.
-GMPO_LOSS = (
-    *("objective/one-step", "objective/clip", "objective/far-apart", "objective/kl", "objective/entropy-quantile"),
-    *("objective/two-rollouts-in-a-step", "truncated", "masks/tool-tokens", "masks/overflow"),
-)
-GMPO = ("examples/gmpo.py:GMPO", "--known", "trl")
 # The checks of `conformance-gpu`, by the names of their reports
 ON_A_GPU = {
     "eager": ["eager"],
@@ -368,8 +362,7 @@ def conformance_trl(session: nox.Session, release: str) -> None:
     if environment == "newest":
         check(session, "trl", "--known", "trl", name=f"trl-{release}")
         if not session.posargs:
-            check(session, *GMPO, *matching(GMPO_LOSS), name="gmpo")
-            # This is the one job that has the newest torch.
+            # The shared environment's torch is pinned by torch-xla, and this one's is the newest.
             check(session, "compile", "--compiler=aot_eager", "-k", "objective/one-step", name="compile-newest")
     else:
         check(session, "trl", "--full", "-k", "not generated", name=f"trl-{release}", statuses=(0, 1))
@@ -380,7 +373,7 @@ def conformance_trl(session: nox.Session, release: str) -> None:
 def conformance_gmpo(session: nox.Session) -> None:
     """Check TRL's GMPO trainer, with its own objective, on the whole catalogue."""
     use_shared_environment(session)
-    check(session, *GMPO, name="gmpo")
+    check(session, "examples/gmpo.py:GMPO", "--known", "trl", name="gmpo")
 
 
 @nox.session(name="conformance-peers")

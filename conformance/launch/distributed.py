@@ -146,9 +146,9 @@ def observe_rank(subject_name: str, run: Run, output_dir: str) -> Observation:
 
 def count_all_gathers(job: Job, record: Callable[[int], None]) -> None:
     """Record the bytes that FSDP all-gathers from the end of one step to the rewards of the next: its sampling."""
-    total, all_gather = 0, dist.all_gather_into_tensor
+    total = 0
 
-    def counted_all_gather(output_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def counted(all_gather: Callable[..., Any], output_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         nonlocal total
         total += output_tensor.nbytes
         return all_gather(output_tensor, *args, **kwargs)
@@ -157,4 +157,6 @@ def count_all_gathers(job: Job, record: Callable[[int], None]) -> None:
         nonlocal total
         total = 0
 
-    dist.all_gather_into_tensor, job.before_rewards, job.after_step = counted_all_gather, lambda: record(total), reset
+    for name in {"all_gather_into_tensor", "all_gather_single"} & set(dir(dist)):  # By the release of torch
+        setattr(dist, name, partial(counted, getattr(dist, name)))
+    job.before_rewards, job.after_step = lambda: record(total), reset
