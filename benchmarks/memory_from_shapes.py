@@ -20,8 +20,10 @@ from neuron_impl.config import as_options
 from neuron_impl.dry_run.memory import assumed_facts, estimate
 from neuron_impl.parallel.layout import Placement, move
 from neuron_impl.parallel.process_group import Ranks
+from neuron_impl.sampling.cache_sizes import cache_bytes_in
 from neuron_impl.sampling.decode import Decoder
-from neuron_impl.sampling.scheduler import LocalSampler, cache_bytes_in
+from neuron_impl.sampling.scheduler import LocalSampler
+from neuron_impl.sampling.slots import SlotPrograms
 from neuron_impl.topology import Topology
 from neuron_impl.torch_private import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 from neuron_impl.trainer.build import build_run, build_updater, place_policy
@@ -88,7 +90,7 @@ def peaks(sizes: dict[str, int], length: int, device_bytes: int, **options: Any)
         row.packed = tree_map_only(torch.Tensor, lambda tensor: fake.from_tensor(tensor).clone(), row.packed)
         updater.learner.accumulate(placement.zeros(), row)
         backward = memory.take_peak()
-        sampler = LocalSampler(Decoder(policy), ranks, facts, config, (), 1, GROUP, budget)
+        sampler = LocalSampler(SlotPrograms(Decoder(policy)), ranks, facts, config, (), 1, GROUP, budget)
         sampler.warm_up(PROMPT)
     del run
     return Peaks(len(row.packed.ids_N), backward, memory.peak, sampler.shape_for(PROMPT)[2], estimated)

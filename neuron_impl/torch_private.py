@@ -69,6 +69,12 @@ def has_forward_hooks(model: Module) -> bool:
     return any(on_every_module) or any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
 
 
+def has_hooks(module: Module) -> bool:
+    """Of any kind, on that module itself or on every module."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return any(getattr(module, f"_{kind}") or getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds)
+
+
 def convert_tensors(module: Module, convert: Callable[[Tensor], Tensor]) -> None:
     """As `module.to(...)` does, so FSDP2 hears of it."""
     module._apply(convert)
@@ -103,6 +109,15 @@ def is_mutating(operator: Any) -> bool:
 
 def is_conversion(operator: Any) -> bool:
     return operator is torch.ops.aten._to_copy.default
+
+
+def onednn_linear(inputs_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs_NI, weight_OI, bias_O, "none", [], "")
+
+
+def packed_for_onednn(weight_OI: Tensor) -> Tensor:
+    """In the blocks that its kernels read, which it would otherwise make at every product."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight_OI)
 
 
 # torch.distributed

@@ -3,8 +3,9 @@
 import argparse
 import json
 import os
+import sys
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,22 @@ from conformance.api.versions import installed_versions
 from proofs.gpu import has_gpu
 
 from .processes import Round, SideProcess
-from .summary import chart, check_same_work, figures, spread, table
-from .works import MODEL, WORKS, Work
+from .summary import PEERS, chart, check_same_work, figures, spread, table
+from .works import MODEL, WORKS, Episodes, Rlvr, Work
 
-SIDES = ("trl", "trl-compact", "reference", "eager", "compile", "xla")
+SIDES = (*PEERS, "reference", "auto", "eager", "compile", "xla")
+DEFAULT_SIDES = ("trl", "trl-compact", "reference", "eager", "compile", "xla")
 CPU_ONLY = ("trl-compact", "xla")
+WITHOUT_TOOLS = ("trl-batching", "unsloth", "reference")  # Whose turns cannot be planned
 
 
 def measure(work: Work, options: argparse.Namespace) -> dict[str, list[Round]]:
-    rounds: dict[str, list[Round]] = {side: [] for side in options.sides}
+    sides = [side for side in options.sides if not (isinstance(work, Episodes) and side in WITHOUT_TOOLS)]
+    rounds: dict[str, list[Round]] = {side: [] for side in sides}
     with ExitStack() as stack:
         arguments = work, options.model, options.rounds + 1, options.bf16, {"compiler": options.compiler}
-        processes = [stack.enter_context(closing(SideProcess(side, *arguments))) for side in options.sides]
+        pythons = dict.fromkeys(sides, sys.executable) | {"unsloth": options.unsloth}
+        processes = [stack.enter_context(closing(SideProcess(side, *arguments, pythons[side]))) for side in sides]
         for process in processes:
             process.wait_for_imports()
         for _ in range(options.rounds + 1):
@@ -37,13 +42,15 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument(
-        "--sides", nargs="+", choices=(*SIDES, "vllm"), help="default: all that suit, but for trl-compact"
+        "--sides", nargs="+", choices=(*SIDES, "vllm"), help=f"default: those that suit of {', '.join(DEFAULT_SIDES)}"
     )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="after the warm-up")
     parser.add_argument("--model", default=MODEL, help="a name or a folder; default: %(default)s")
     parser.add_argument("--compiler", default="inductor", help="for the side compile; default: %(default)s")
     parser.add_argument("--bf16", action="store_true", help="every side computes in bf16")
     parser.add_argument("--vllm", metavar="PYTHON", help="of an environment that has vLLM, for the side vllm")
+    parser.add_argument("--unsloth", metavar="PYTHON", help="of an environment that has it, for the side unsloth")
+    parser.add_argument("--gsm8k", metavar="FILE", help="JSON lines with a `question`, for rlvr; default: the Hub's")
     parser.add_argument("--json", type=Path, default=Path("reports/bench.json"), help="the chart is written beside it")
     parser.add_argument("--add", action="store_true", help="keep the other works of the report that is there")
     options = parser.parse_args()
@@ -51,8 +58,9 @@ def parse_options() -> argparse.Namespace:
         parser.error("--rounds must be at least 1.")
     if options.json.suffix != ".json":
         parser.error("--json must end in .json, as the chart takes its name with .png.")
-    if "vllm" in (options.sides or ()) and not options.vllm:
-        parser.error("The side vllm needs --vllm.")
+    for side in ("vllm", "unsloth"):
+        if side in (options.sides or ()) and not getattr(options, side):
+            parser.error(f"The side {side} needs --{side}.")
     return options
 
 
@@ -82,9 +90,21 @@ def check_names(options: argparse.Namespace) -> None:
 
     try:
         AutoConfig.from_pretrained(options.model)
-        check_compiler(options.compiler, on_cpu="compile" in (options.sides or SIDES) and not has_gpu())
+        check_compiler(options.compiler, on_cpu="compile" in (options.sides or DEFAULT_SIDES) and not has_gpu())
     except (OSError, ValueError) as error:
         raise SystemExit(f"--model or --compiler is wrong: {error}") from None
+
+
+def with_its_data(work: Work, gsm8k: str | None) -> Work:
+    from datasets import load_dataset
+
+    if not isinstance(work, Rlvr):
+        return work
+    try:
+        data = load_dataset("json", data_files=gsm8k) if gsm8k else load_dataset("openai/gsm8k", "main")
+        return replace(work, questions=tuple(data["train"]["question"]))
+    except Exception as error:  # datasets has many kinds.
+        raise SystemExit(f"GSM8K could not be read for rlvr ({error}). Give --gsm8k, or choose --works.") from None
 
 
 def main() -> None:
@@ -92,11 +112,12 @@ def main() -> None:
     options = parse_options()
 
     import torch
+    from transformers import AutoTokenizer
 
     from . import machine, served
 
     suited = [side for side in SIDES if side not in CPU_ONLY or not torch.cuda.is_available()]
-    asked = options.sides or [*(side for side in suited if side != "trl-compact"), *(["vllm"] if options.vllm else [])]
+    asked = options.sides or [*(side for side in suited if side in DEFAULT_SIDES), *["vllm"] * bool(options.vllm)]
     options.sides = [side for side in asked if side != "vllm"]
     if set(options.sides) - set(suited):
         raise SystemExit(
@@ -106,13 +127,15 @@ def main() -> None:
     report = open_report(options, setting | {name: getattr(options, name) for name in ("model", "bf16", "compiler")})
     check_nothing_is_lost(report, options.works, asked)
     check_names(options)
-    works = {name: WORKS[name] for name in options.works}
+    works = {name: with_its_data(WORKS[name], options.gsm8k) for name in options.works}
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name, work in works.items() if options.sides else ():
         rate = machine.matmul_rate(options.bf16)  # For each work, as a shared machine's speed drifts
-        least_seconds = machine.least_operations(work, options.model) / rate
+        plan = work.plan(tokenizer, options.rounds + 1)
+        least_seconds = machine.least_operations(work, plan, options.model) / rate
         rounds = measure(work, options)
-        check_same_work(name, work, rounds)
+        check_same_work(name, plan, rounds)
         report["works"][name] = {
             "title": work.title,
             "matmul_rate": rate,
@@ -122,7 +145,8 @@ def main() -> None:
         options.json.write_text(json.dumps(report, indent=1))
     if not report["works"]:
         raise SystemExit("vLLM's sampling is set beside a trainer's. Name another side too, or --add to a report.")
-    plain = {name: work for name, work in works.items() if not work.options and name in report["works"]}
+    plain = {name: work for name, work in works.items() if not (work.options or isinstance(work, Episodes))}
+    plain = {name: work for name, work in plain.items() if name in report["works"]}
     if "vllm" in asked and plain:
         found = served.sampling_seconds(options.vllm, options.model, plain, options.rounds, options.bf16)
         for name, seconds in found.items():

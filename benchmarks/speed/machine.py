@@ -4,12 +4,16 @@ import os
 import platform
 import time
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .works import Work
+from neuron_impl.kernels import onednn
+
+from .works import Plan, Work
 
 
 def description() -> str:
@@ -25,20 +29,23 @@ def matmul_rate(bf16: bool) -> float:
     on_gpu = torch.cuda.is_available()
     size, times = 8192 if on_gpu else 1536, []
     matrix = torch.randn(size, size, dtype=torch.bfloat16 if bf16 else None, device="cuda" if on_gpu else "cpu")
-    for _ in range(12):
+    products: list[Any] = [torch.nn.functional.linear]
+    if onednn.is_usable(matrix.device) and not bf16:
+        products.append(onednn.Linear.apply)
+    for product in products * 12:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix, None)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
 
 
-def least_operations(work: Work, model: str) -> float:
+def least_operations(work: Work, plan: Plan, model: str) -> float:
     """In the frozen matrices, with each prompt computed once and logits for completion tokens alone."""
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
     layers = [module for module in empty.modules() if isinstance(module, GradientCheckpointingLayer)]
     body = sum(weight.numel() for layer in layers for weight in layer.parameters())
-    head, completions = empty.get_output_embeddings().weight.numel(), sum(work.completion_lengths)
-    one_pass = 2 * (body * (sum(work.prompt_lengths) + completions) + head * completions)
+    head, completions = empty.get_output_embeddings().weight.numel(), sum(plan.completion_lengths)
+    one_pass = 2 * (body * (fmean(map(sum, plan.prompt_lengths[1:])) + completions) + head * completions)
     # Sampling, the reference policy, and for each update a forward pass and the gradient of the activations
     return one_pass * (1 + bool(work.options.get("beta")) + 2 * work.updates)

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import resource
+import subprocess
 import tempfile
 import time
 import warnings
@@ -15,6 +16,11 @@ from typing import Any
 from .works import Work
 
 Options = dict[str, Any]
+MODULES = {
+    "trl": "trl.trainer.grpo_trainer",
+    "reference": "reference",
+    "unsloth": "conformance.subjects.peers.unsloth.shims",
+}
 
 
 @dataclass
@@ -30,30 +36,39 @@ class Round:
 
 
 class SideProcess:
-    def __init__(self, side: str, work: Work, model: str, rollouts: int, bf16: bool, static_options: Options) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.side, (self.pipe, theirs) = side, context.Pipe()
+    def __init__(
+        self, side: str, work: Work, model: str, rollouts: int, bf16: bool, static_options: Options, python: str
+    ) -> None:
+        self.side, (self.pipe, theirs) = side, multiprocessing.Pipe()
         self.folder = tempfile.TemporaryDirectory()  # Removed from here, as the process is killed
-        options = work.config(rollouts, bf16) | {"output_dir": self.folder.name}
-        arguments = theirs, side, work, model, rollouts, options, static_options
-        self.process = context.Process(target=serve, args=arguments, daemon=True)
-        self.process.start()
+        command = f"from {__name__} import main; main({theirs.fileno()})"
+        self.process = subprocess.Popen([python, "-c", command], pass_fds=[theirs.fileno()])
         theirs.close()
+        options = work.config(rollouts, bf16) | {"output_dir": self.folder.name}
+        self.pipe.send((side, work, model, rollouts, options, static_options))
 
     def wait_for_imports(self) -> None:
-        self.pipe.recv()
+        self.ask("import")
 
     def next_round(self) -> Round:
+        return self.ask("go")
+
+    def ask(self, message: str) -> Any:
         try:
-            self.pipe.send("go")
+            self.pipe.send(message)
             return self.pipe.recv()
         except (EOFError, ConnectionError):
             raise SystemExit(f"The side {self.side!r} ended early. If it says nothing, memory ran out.") from None
 
     def close(self) -> None:
         self.process.kill()
-        self.process.join()
+        self.process.wait()
         self.folder.cleanup()
+
+
+def main(descriptor: int) -> None:
+    pipe = Connection(descriptor)
+    serve(pipe, *pipe.recv())
 
 
 def serve(
@@ -64,8 +79,8 @@ def serve(
     warnings.simplefilter("ignore")
     import torch
 
-    kind = name.removesuffix("-compact")
-    import_module({"trl": "trl.trainer.grpo_trainer", "reference": "reference"}.get(kind, "neuron_impl.trainer"))
+    kind = name.partition("-")[0]
+    import_module(MODULES.get(kind, "neuron_impl.trainer"))
     from .sides import Side, compiles_so_far
 
     steps, tokens, started, on_gpu = 0, 0, 0.0, torch.cuda.is_available()
@@ -80,15 +95,16 @@ def serve(
             torch.cuda.synchronize()
         seconds, total = time.perf_counter() - started, int(log.get("num_tokens") or tokens_by_step[-1])
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        if name == "reference":  # Or it and TRL would not fit one machine.
+        if kind in MODULES:  # Or they would not all fit one machine.
             ctypes.CDLL(None).malloc_trim(0)
         pipe.send(Round(seconds, side.sampling_seconds, side.lengths, total - tokens, peak, compiles_so_far(name)))
         pipe.recv()
         side.sampling_seconds, tokens, started = 0.0, total, time.perf_counter()
 
     tokens_by_step: list[int] = []
+    pipe.recv()
     pipe.send("imported")
     pipe.recv()
     started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
     side = Side(work, model, options | {"use_cpu": not on_gpu}, rollouts, after_step)
-    getattr(side, name.replace("-", "_"))() if kind in ("trl", "reference") else side.static(name, **static_options)
+    getattr(side, name.replace("-", "_"))() if kind in MODULES else side.static(name, **static_options)

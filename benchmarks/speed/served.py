@@ -38,13 +38,13 @@ def sampling_seconds(
     def rollout(rows: list[dict[str, Any]], work: Work) -> float:
         started, prompts = time.perf_counter(), [row["prompt"] for row in rows for _ in range(GROUP)]
         with ThreadPoolExecutor(len(prompts)) as pool:
-            list(pool.map(complete, prompts, work.completion_lengths))
+            list(pool.map(complete, prompts, work.lengths()))
         return time.perf_counter() - started
 
     found = {}
     with Server(python, str(folder), Path("reports/vllm-bench.log"), flags, threads, for_speed=True) as server:
         server.wait_until_up()
         for name, work in works.items():
-            rows, size = work.rows(tokenizer, rounds + 1), len(work.prompt_lengths)
+            rows, size = work.rows(tokenizer, rounds + 1), work.prompts
             found[name] = [rollout(rows[start : start + size], work) for start in range(0, len(rows), size)][1:]
     return found

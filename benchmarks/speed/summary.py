@@ -6,21 +6,21 @@ from statistics import median
 from typing import Any
 
 from .processes import Round
-from .works import Work
+from .works import GROUP, Plan
 
 BASELINE = "trl"
+PEERS = (BASELINE, "trl-compact", "trl-static", "trl-batching", "unsloth")
 
 
-def check_same_work(name: str, work: Work, rounds: dict[str, list[Round]]) -> None:
-    tokens = sum(work.completion_lengths) + sum(work.prompt_lengths) * len(work.completion_lengths) // len(
-        work.prompt_lengths
-    )
+def check_same_work(name: str, plan: Plan, rounds: dict[str, list[Round]]) -> None:
+    planned = sum(len(turn) for turns in plan.turns for turn in turns)  # As in TRL's count, without answers of tools
     for side, taken in rounds.items():
-        for each in taken:
-            if each.sampled_lengths != work.completion_lengths or each.trained_tokens != tokens:
+        for each, prompt_lengths in zip(taken, plan.prompt_lengths, strict=False):
+            tokens = planned + GROUP * sum(prompt_lengths)
+            if each.sampled_lengths != plan.completion_lengths or each.trained_tokens != tokens:
                 raise SystemExit(
                     f"{name}: {side} sampled {sum(each.sampled_lengths)} tokens and counted {each.trained_tokens} with "
-                    f"the prompts, not {sum(work.completion_lengths)} and {tokens}."
+                    f"the prompts, not {sum(plan.completion_lengths)} and {tokens}."
                 )
 
 
@@ -50,6 +50,9 @@ def figures(rounds: dict[str, list[Round]], least_seconds: float) -> dict[str, d
             result["peak_bytes"] / theirs["peak_bytes"],
         )
         result["ahead_from_step"] = 1 + max(math.ceil(debt / gain), 0) if gain > 0 else None
+    fastest = min((found[side]["step"]["median"] for side in PEERS if side in found), default=None)
+    for result in found.values() if fastest else ():
+        result["speedup_over_fastest_peer"] = fastest / result["step"]["median"]
     return found
 
 
@@ -60,9 +63,9 @@ def shown(result: dict[str, Any], name: str, template: str) -> str:
 
 def table(report: dict[str, Any]) -> str:
     lines = [
-        "| Work | Side | Step, s | Sampling | Update | Speed-up | First step | Ahead from step | Peak, GiB "
-        "| Of TRL's peak | Compiles | Of matmul rate |",
-        "|" + " --- |" * 12,
+        "| Work | Side | Step, s | Sampling | Update | Speed-up | Over the fastest peer | First step "
+        "| Ahead from step | Peak, GiB | Of TRL's peak | Compiles | Of matmul rate |",
+        "|" + " --- |" * 13,
     ]
     for work in report["works"].values():
         for index, (side, result) in enumerate(work["sides"].items()):
@@ -73,6 +76,7 @@ def table(report: dict[str, Any]) -> str:
                 f"{step['median']:.3g} ({step['least']:.3g} to {step['most']:.3g})",
                 *(f"{result[phase]['median']:.3g}" for phase in ("sampling", "update")),
                 shown(result, "speedup", "{:.1f}x"),
+                shown(result, "speedup_over_fastest_peer", "{:.1f}x"),
                 f"{result['first_step']:.0f}",
                 result.get("ahead_from_step") or "",
                 f"{result['peak_bytes'] / 2**30:.1f}",
@@ -82,7 +86,7 @@ def table(report: dict[str, Any]) -> str:
             ]
             lines.append(f"| {' | '.join(map(str, cells))} |")
         if "vllm_sampling" in work:
-            lines.append(f"| | vLLM | | {work['vllm_sampling']['median']:.3g} |" + " |" * 8)
+            lines.append(f"| | vLLM | | {work['vllm_sampling']['median']:.3g} |" + " |" * 9)
     return "\n".join(lines)
 
 

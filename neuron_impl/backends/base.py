@@ -1,12 +1,14 @@
 """What a back end offers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 Program = Callable[..., Any]
 T = TypeVar("T")
+Repeat = Callable[[Callable[[Any, Any], Any], Any, Any], Iterator[Any]]  # As `repeated`
 
 
 class NotStaticError(ValueError):
@@ -19,6 +21,7 @@ class Backend(Protocol):
     hardware: str  # CPU, CUDA, NEURON and so on
     device_name: str  # For people
     has_interconnect: bool  # Whether its devices exchange tensors by themselves, and not by the host
+    takes_any_shape: bool  # Whether a new shape costs nothing, so that no padding is needed
     on_compile: Callable[[str, str], None]  # Called with a program's name, and the cause if it was compiled before
 
     def follow(self, model: torch.nn.Module) -> None:
@@ -30,8 +33,11 @@ class Backend(Protocol):
         It may also run the model that is followed. The arguments at the positions in `donate` are donated to a call.
         """
 
-    def repeated(self, step: Callable[[T], T], carry: T, model: torch.nn.Module) -> Iterator[T]:
-        """Apply `step`, which calls a program of `model`, over and over. A result is valid until the next is taken."""
+    def replaying(self, model: torch.nn.Module) -> AbstractContextManager[Repeat]:
+        """Gives a way to apply a program of `model` over and over. A result is valid until the next is taken."""
+
+    def forget_graph(self) -> None:
+        """Let go of the tensors that `replaying` has captured."""
 
     def check_static(self, function: Callable[[], Any]) -> None:
         """Raise NotStaticError unless `function` can be a program. Compiles nothing if it can."""
@@ -52,7 +58,7 @@ class Backend(Protocol):
         """Until the device is idle."""
 
 
-def repeated(step: Callable[[T], T], carry: T) -> Iterator[T]:
+def repeated(step: Callable[[T, Any], T], carry: T, fixed: Any) -> Iterator[T]:
     while True:
-        carry = step(carry)
+        carry = step(carry, fixed)
         yield carry

@@ -1,8 +1,9 @@
 """Decoding as a CUDA graph. A token takes thousands of small kernels, and a replay launches them all in one call."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from grpo_runtime.devices import reads_on_the_host
 
 from ..torch_private import TorchDispatchMode, is_conversion, tree_leaves
-from .base import T, repeated
+from .base import T
 
 # Records the kernels that a function launches, without running them. Gives what launches them again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -55,28 +56,66 @@ def syncs_refused(device: torch.device) -> Iterator[None]:
         yield
 
 
-def replayed(step: Callable[[T], T], carry: T, capture: Capture, is_static: bool) -> Iterator[T]:
-    """As `repeated`, but each result overwrites the one before.
+@torch.no_grad()
+def overwrite(kept: Any, given: Any) -> None:
+    for old, new in zip(tree_leaves(kept), tree_leaves(given), strict=True):
+        if new is not old and new.data_ptr() != old.data_ptr():
+            old.copy_(new)
 
-    The graph holds the addresses of the weights and of the KV cache, so it is captured anew for each wave.
-    """
-    yield (carry := step(carry))  # It compiles, and the libraries choose their kernels, which they cannot in a capture.
-    watch = HostAccess()
-    try:
-        with nullcontext() if is_static else watch, syncs_refused(tree_leaves(carry)[0].device):
-            carry = step(carry)
-    except RuntimeError:  # Any other error comes again in the next step.
-        yield from repeated(step, carry)
-    yield carry
-    if watch.found:
-        yield from repeated(step, carry)
 
-    def in_place() -> None:
-        for old, new in zip(tree_leaves(carry), tree_leaves(step(carry)), strict=True):
-            if new.data_ptr() != old.data_ptr():
-                old.copy_(new)
+@dataclass
+class Captured:
+    replay: Callable[[], None]
+    carry: Any
+    fixed: Any
 
-    replay = capture(in_place)
-    while True:
-        replay()
-        yield carry
+
+@dataclass
+class Replayer:
+    """Holds one graph, which has the addresses of its inputs built in. Other inputs are copied to those."""
+
+    capture: Capture
+    is_static: bool  # Whether every step is known to stay on the device
+    model: Any = None  # All else that is built into a graph
+    stays_on_device: dict[Hashable, bool] = field(default_factory=dict)
+    warm: Hashable = None  # The step and the shapes that have last run
+    captured: Captured | None = None
+
+    def follow(self, model: Any) -> None:
+        if model != self.model:
+            self.model, self.stays_on_device, self.warm, self.captured = model, {}, None, None
+
+    def drop_if_over(self, most_bytes: int) -> None:
+        held = tree_leaves((self.captured.carry, self.captured.fixed)) if self.captured else []
+        if sum(tensor.nbytes for tensor in held) > most_bytes:
+            self.captured = None
+
+    def __call__(self, step: Callable[[T, Any], T], carry: T, fixed: Any) -> Iterator[T]:
+        """As `repeated`, but each result overwrites the one before."""
+        kind = step, tuple((each.shape, each.dtype) for each in tree_leaves((carry, fixed)))
+        if kind != self.warm:  # It compiles, and the libraries choose their kernels, which they cannot in a capture.
+            self.captured = None
+            carry, self.warm = step(carry, fixed), kind
+            yield carry
+        if not self.is_static and step not in self.stays_on_device:
+            yield (carry := self.watched(step, carry, fixed))
+        while not self.stays_on_device.get(step, True):
+            yield (carry := step(carry, fixed))
+        if self.captured:
+            overwrite((self.captured.carry, self.captured.fixed), (carry, fixed))
+        else:
+            self.captured = Captured(self.capture(lambda: overwrite(carry, step(carry, fixed))), carry, fixed)
+        replay, carry = self.captured.replay, self.captured.carry
+        while True:
+            replay()
+            yield carry
+
+    def watched(self, step: Callable[[T, Any], T], carry: T, fixed: Any) -> T:
+        self.stays_on_device[step] = False
+        try:
+            with HostAccess() as watch, syncs_refused(tree_leaves(carry)[0].device):
+                carry = step(carry, fixed)
+        except RuntimeError:  # Any other error comes again.
+            return step(carry, fixed)
+        self.stays_on_device[step] = not watch.found
+        return carry

@@ -3,7 +3,7 @@
 Dynamo never sees the model's Python or the autograd call, so there is nothing for it to break the graph on.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -24,8 +24,7 @@ from ..torch_private import (
     tree_flatten,
     tree_unflatten,
 )
-from .base import NotStaticError, Program, T, repeated
-from .capture import replayed
+from .base import NotStaticError, Program
 from .eager import EagerBackend
 from .inductor import check_cpp_compiler, safe_vectors
 from .traced import Signature, Tracing
@@ -39,6 +38,7 @@ class CompileBackend(Tracing, EagerBackend):
     def __init__(self, use_cpu: bool, compiler: str) -> None:
         Tracing.__init__(self)
         EagerBackend.__init__(self, use_cpu)
+        self.takes_any_shape = False
         # Inductor, the default, has no code for that device.
         self.compiler = compiler = "neuron" if (compiler, self.hardware) == ("inductor", "NEURON") else compiler
         check_compiler(compiler, on_cpu=self.hardware == "CPU")
@@ -48,9 +48,6 @@ class CompileBackend(Tracing, EagerBackend):
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return CompiledProgram(function, self)
-
-    def repeated(self, step: Callable[[T], T], carry: T, model: torch.nn.Module) -> Iterator[T]:
-        return replayed(step, carry, self.capture, is_static=True) if self.capture else repeated(step, carry)
 
     def check_static(self, function: Callable[[], Any]) -> None:
         traced(function)

@@ -1,6 +1,7 @@
 """Plain PyTorch: a program is the function itself, so a debugger can step into it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 from grpo_runtime.devices import device_name, free_bytes, open_device
 
 from ..torch_private import has_forward_hooks, tree_map_only
-from .base import Program, T, repeated
-from .capture import CAPTURES, replayed
+from .base import Program, Repeat, repeated
+from .capture import CAPTURES, Replayer
+from .fingerprint import fingerprint
 from .precompiling import extracts_graphs_only
+
+KEPT_SHARE = 1 / 16  # Of free memory. A graph whose KV cache takes no more is kept for the next rollout.
 
 
 class EagerBackend:
@@ -22,7 +26,9 @@ class EagerBackend:
         self.on_compile: Callable[[str, str], None] = lambda program, cause: None
         self.device = open_device(use_cpu)
         self.hardware, self.device_name = self.device.type.upper(), device_name(self.device)
-        self.capture = CAPTURES.get(self.device.type)
+        self.takes_any_shape = self.hardware != "NEURON"  # Which compiles each operator for its shapes
+        capture = CAPTURES.get(self.device.type)
+        self.replayer = Replayer(capture, is_static=self.name != "eager") if capture else None
 
     def follow(self, model: torch.nn.Module) -> None:
         """Eager PyTorch always does."""
@@ -30,11 +36,22 @@ class EagerBackend:
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return function
 
-    def repeated(self, step: Callable[[T], T], carry: T, model: torch.nn.Module) -> Iterator[T]:
+    @contextmanager
+    def replaying(self, model: torch.nn.Module) -> Iterator[Repeat]:
         # A replay runs no Python, and so no hook: not a user's, nor FSDP2's or DTensor's.
-        if self.capture is None or has_forward_hooks(model):
-            return repeated(step, carry)
-        return replayed(step, carry, self.capture, is_static=False)
+        if self.replayer is None or (has_forward_hooks(model) and not self.replayer.is_static):
+            yield repeated
+            return
+        addresses = [each.data_ptr() for each in (*model.parameters(), *model.buffers())]
+        self.replayer.follow((fingerprint(model), addresses))
+        try:
+            yield self.replayer
+        finally:
+            self.replayer.drop_if_over(int(KEPT_SHARE * (self.free_bytes() or 0)))
+
+    def forget_graph(self) -> None:
+        if self.replayer:
+            self.replayer.drop_if_over(0)
 
     def check_static(self, function: Callable[[], Any]) -> None:
         """Eager PyTorch runs anything."""

@@ -6,7 +6,7 @@ Lazy tensors would trace the Python again at every call, which takes longer than
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,13 +20,14 @@ from torch_xla.debug import metrics
 from ..topology import Topology
 from ..torch_private import TreeSpec, as_if_compiling, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from . import xla_private, xla_split  # noqa: F401
-from .base import NotStaticError, Program, T, repeated
+from .base import NotStaticError, Program, Repeat, repeated
 from .cpu_flags import cpu_flags
 from .traced import Signature, Tracing
 
 
 class XlaBackend(Tracing):
     name = "xla"
+    takes_any_shape = False
 
     def __init__(self, use_cpu: bool, topology: Topology, replay: bool = True) -> None:
         super().__init__()
@@ -50,8 +51,11 @@ class XlaBackend(Tracing):
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return ReplayedProgram(function, self, donate) if self.replays else partial(run_lazily, function)
 
-    def repeated(self, step: Callable[[T], T], carry: T, model: torch.nn.Module) -> Iterator[T]:
-        return repeated(step, carry)
+    def replaying(self, model: torch.nn.Module) -> AbstractContextManager[Repeat]:
+        return nullcontext(repeated)
+
+    def forget_graph(self) -> None:
+        """None is captured."""
 
     def check_static(self, function: Callable[[], Any]) -> None:
         try:

@@ -12,8 +12,10 @@ from ..options import NeuronOptions
 from ..parallel import open_placement
 from ..parallel.process_group import Ranks
 from ..param_names import unwrapped_name
+from ..sampling.cache_sizes import prompt_runs
 from ..sampling.decode import Decoder
-from ..sampling.scheduler import LocalSampler, prompt_runs
+from ..sampling.scheduler import LocalSampler
+from ..sampling.slots import SlotPrograms
 from ..topology import Topology, topology_of
 from ..trainer.build import build_run, build_updater, place_policy
 from ..trainer.warmup import Warmup
@@ -43,6 +45,6 @@ def graphs_of(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool)
     updater = build_updater(policy, facts, config, on_cpu=False)
     run = build_run(TrainerState(max_steps=max(config.max_steps, 1)), policy, reference_weights, config)
     runs = prompt_runs(config.generation_batch_size, config.num_generations, ranks.dp_size)
-    sampler = LocalSampler(Decoder(policy), ranks, facts, config, (), *runs)
+    sampler = LocalSampler(SlotPrograms(Decoder(policy)), ranks, facts, config, (), *runs)
     Warmup(updater, run, sampler, config.num_generations).compile_training([prompt_length])
     return backend.graphs

@@ -19,8 +19,7 @@ from ..packing.buckets import round_up
 from ..packing.planner import RowPlanner
 from ..parallel.tp_plan import split_axes, tensor_plan
 from ..rollout.prompts import PromptEncoder
-from ..sampling.decode import cache_width
-from ..sampling.scheduler import DEFAULT_CACHE_BYTES, prompt_runs, wave_shape
+from ..sampling.cache_sizes import DEFAULT_CACHE_BYTES, cache_width, pool_shape, prompt_runs
 from ..topology import topology_of
 from ..trainer.probe import position_limit
 from ..types import ModelFacts
@@ -89,13 +88,13 @@ def estimate(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool) 
     token_bytes = facts.bytes_per_token
     runs, run = prompt_runs(config.generation_batch_size, config.num_generations, topology.data_size)
     width = cache_width(round_up(prompt_length, config.prompt_buckets))
-    prompts, each = wave_shape(
+    prompts, slots = pool_shape(
         runs, run, width, length, (config.max_cache_bytes or DEFAULT_CACHE_BYTES) // max(token_bytes, 1)
     )
     sampling = {
         "gathered weights": unsharded if topology.fsdp else 0,
-        "KV cache": prompts * (width + each * length) * token_bytes // tensor,
-        "logits": prompts * each * sizes.vocab_size * FP32 * LOGIT_COPIES,
+        "KV cache": (prompts * width + slots * length) * token_bytes // tensor,
+        "logits": slots * sizes.vocab_size * FP32 * LOGIT_COPIES,
     }
 
     planner = RowPlanner.for_run(config, facts)

@@ -46,7 +46,7 @@ FUSED = Kernels(
 )
 BY_DEVICE = {
     "xla": STATIC,
-    "cpu": replace(FUSED, cache_scores=STATIC.cache_scores),
+    "cpu": replace(FUSED, cache_scores=fused.cache_scores_on_a_cpu),
     "cuda": replace(
         FUSED, query_block=1024, cache_scores=fused.cache_scores_on_cuda, cut_offs=CutOffs(fused.top_k, fused.top_p)
     ),

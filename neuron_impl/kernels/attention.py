@@ -64,7 +64,8 @@ def in_fp32(product: Callable[[Tensor, Tensor], Tensor], query: Tensor, key: Ten
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def shared_matmul(left_BghQx: Tensor, right_Bgxy: Tensor) -> Tensor:

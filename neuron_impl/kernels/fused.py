@@ -1,5 +1,7 @@
 """PyTorch's own kernels. The axes are those of `attention`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -9,6 +11,8 @@ from grpo_runtime.devices import has_bf16
 
 from ..torch_private import FakeTensor
 from .attention import AttentionRule, in_fp32, without_autocast
+
+LEAST_LOG_PROB = torch.finfo(torch.float16).min  # A token that the model rules out would have 0 x infinity.
 
 
 def attend(
@@ -32,6 +36,11 @@ def cache_scores(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
     return in_fp32(torch.matmul, queries_xQd, keys_xSd.mT)
 
 
+def cache_scores_on_a_cpu(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
+    """With the keys first, the library streams through them."""
+    return in_fp32(torch.matmul, keys_xSd, queries_xQd.mT).mT
+
+
 def cache_scores_on_cuda(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
     """cuBLAS gives fp32 from 16 bits, so the cache is read once and not copied. A traced graph takes the plain form."""
     has_out_dtype = torch.__version__ >= "2.8" and torch.version.hip is None
@@ -46,11 +55,27 @@ def cache_scores_on_cuda(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
     return scores.unflatten(0, keys_xSd.shape[:-2])
 
 
+class TargetLogProbs(torch.autograd.Function):
+    """Half the passes over the logits that autograd would make. The entropies get no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits_TV: Tensor, targets_T1: Tensor) -> Tensor:
+        log_probs_TV = logits_TV.log_softmax(-1)
+        log_probs_T, probs_TV = log_probs_TV.gather(-1, targets_T1)[:, 0], log_probs_TV.exp()
+        ctx.save_for_backward(probs_TV, targets_T1)
+        return torch.stack([log_probs_T, -log_probs_TV.clamp_(min=LEAST_LOG_PROB).mul_(probs_TV).sum(-1)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient_2T: Tensor) -> tuple[Tensor, None]:
+        (probs_TV, targets_T1), gradient_T1 = ctx.saved_tensors, gradient_2T[0][:, None]
+        return (probs_TV * -gradient_T1).scatter_add_(-1, targets_T1, gradient_T1), None
+
+
 def log_probs_and_entropy(logits_TV: Tensor, targets_T: Tensor, entropy_gradient: bool = False) -> Tensor:
+    if not entropy_gradient:
+        return TargetLogProbs.apply(logits_TV, targets_T[:, None])
     log_probs_TV = logits_TV.log_softmax(-1)
-    with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
-        # A token that the model rules out has 0 x infinity.
-        entropy_T = -(log_probs_TV.exp() * log_probs_TV.clamp(min=torch.finfo(torch.float16).min)).sum(-1)
+    entropy_T = -(log_probs_TV.exp() * log_probs_TV.clamp(min=LEAST_LOG_PROB)).sum(-1)
     return torch.stack([log_probs_TV.gather(-1, targets_T[:, None])[:, 0], entropy_T])
 
 

@@ -6,8 +6,8 @@ to each token's position in its sequence. A layout decides where the keys are.
 The axes are those of `kernels.attention`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..kernels import kernels_for
 from ..kernels.attention import AttentionRule, without_autocast
+from ..packing.pack import SHARED
 from ..types import PackedRow
 from .recurrent import Mixer, Sequences
 
@@ -47,6 +48,7 @@ class PackedLayout:
 
     row: PackedRow
     is_one_sequence: bool = False
+    masks: dict[Hashable, Tensor] = field(default_factory=dict)  # For all layers
 
     @cached_property
     def sequences(self) -> Sequences:
@@ -98,7 +100,10 @@ class PackedLayout:
     ) -> Tensor:
         row, end = self.row, start + query_BhQd.shape[2]
         of_queries = itemgetter((None, slice(start, end)))
-        visible_1QS = self.visible(rule, of_queries, row.segments_N[None, :end], row.positions_N[None, :end])
+        if (visible_1QS := self.masks.get((rule.mask_function, start, end))) is None:
+            visible_1QS = self.visible(rule, of_queries, row.segments_N[None, :end], row.positions_N[None, :end])
+            if len(row.ids_N) <= LONGEST_ROW_KEPT:
+                self.masks[rule.mask_function, start, end] = visible_1QS
         return attend(rule, query_BhQd, key_BgSd[:, :, :end], value_BgSd[:, :, :end], visible_1QS)
 
     def visible(
@@ -108,7 +113,7 @@ class PackedLayout:
         segment_KQ1, parent_KQ1, position_KQ1 = (
             of_queries(values_N)[..., None] for values_N in (row.segments_N, row.parents_N, row.positions_N)
         )
-        related_KQS = (segments_K1S == segment_KQ1) | (segments_K1S == parent_KQ1)
+        related_KQS = (segments_K1S == segment_KQ1) | (segments_K1S == parent_KQ1) | (segments_K1S == SHARED)
         return related_KQS & rule.is_visible(position_KQ1, positions_KS[:, None])
 
 

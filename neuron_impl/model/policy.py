@@ -1,28 +1,34 @@
 """The model as a policy: from a row of tokens to the log-probs of its completions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from grpo_runtime.pretrained import base_of
 
-from ..kernels import kernels_for
+from ..kernels import kernels_for, onednn
+from ..kernels.small_matmul import for_few_rows
 from ..kernels.static_top_k import StaticTopK
 from ..parallel.layout import Placement
 from ..param_names import Wrappers
+from ..torch_private import attribute_set_to
 from ..types import PackedRow
 from . import experts
 from .activation_checkpoint import Recompute, with_fused_backward
 from .attention import IMPLEMENTATION, Layout, PackedLayout, attention_in_fp32
+from .linear_layers import LinearLayers
 from .lm_head import Head
 from .offload import offloading
 from .recurrent import as_mixer, mixers_of
 from .transformers_private import attention_set_to, eager_attention_wrapped, experts_set_to
 from .wrapping import forwards_wrapped
+
+COPY_SHARE = 0.25  # Of free memory, the most that weights made for decoding may take
 
 
 class Policy(torch.nn.Module):
@@ -52,6 +58,9 @@ class Policy(torch.nn.Module):
         self.one_per_row = not packed or (bool(self.mixers) and not (self.backend.name == "eager" and resumes_scan))
         self.layouts: list[Layout] = []  # The latest, which a layer that is recomputed needs again
         self.router_logits: list[Tensor] | None = None
+        self.has_own_linears = self.backend.name == "eager" and not placement.topology.splits_weights
+        self.is_decoding = False
+        self.may_copy_weights: bool | None = None  # Settled once, so that all of a run is sampled alike
         if packed:
             with self.wrappers.left_out():
                 causal_lm = base_of(model)
@@ -87,12 +96,32 @@ class Policy(torch.nn.Module):
             if self.has_static_experts:
                 stack.enter_context(experts_set_to(experts.IMPLEMENTATION, self.model.config))
             stack.enter_context(forwards_wrapped(self.mixers, self.mix))
+            if self.has_own_linears and not self.is_decoding:
+                stack.enter_context(LinearLayers(self.model, self.half_type).for_training())
             stack.callback(self.layouts.clear)
             if offload and not self.recomputes_for_offload:
                 stack.enter_context(offloading(self.model, bool(self.half_type)))
             if checkpointing or (offload and self.recomputes_for_offload):
                 stack.enter_context(self.recompute.layers_of(self.model))
             yield
+
+    @contextmanager
+    def decoding(self) -> Iterator[list[Tensor]]:
+        """Around many passes with the same weights and no gradient. Gives any copies of weights that those use."""
+        if not self.has_own_linears:
+            yield []
+            return
+        layers = LinearLayers(self.model, self.half_type)
+        if self.may_copy_weights is None:
+            free = psutil.virtual_memory().available if self.backend.hardware == "CPU" else self.backend.free_bytes()
+            self.may_copy_weights = layers.bytes_to_decode() <= COPY_SHARE * (free or 0)
+        replaced, made = layers.for_decoding(self.may_copy_weights)
+        with replaced, attribute_set_to(self, "is_decoding", True):
+            yield made
+
+    def for_few_rows(self, rows: int) -> AbstractContextManager[Any]:
+        takes_onednn = self.has_own_linears and not self.half_type and onednn.is_usable(self.backend.device)
+        return nullcontext() if takes_onednn else for_few_rows(self.backend.hardware, rows)
 
     def forward(
         self, row: PackedRow, temperature: Tensor, entropy_gradient: bool = False, offload: bool = False

@@ -1,7 +1,7 @@
 """Changing what some modules do for the length of a call, so that the model stays an ordinary one outside it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,19 @@ import torch
 
 
 @contextmanager
-def forwards_wrapped(modules: Sequence[torch.nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`wrapper` takes a module's `forward`, and then its arguments."""
-    patched_before = [vars(module).get("forward") for module in modules]
-    for module in modules:
-        module.forward = partial(wrapper, module.forward)
+def forwards_replaced(forwards: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    patched_before = [vars(module).get("forward") for module in forwards]
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for module, before in zip(modules, patched_before, strict=True):
-            del module.forward
+        for module, before in zip(forwards, patched_before, strict=True):
+            del vars(module)["forward"]
             if before:
-                module.forward = before
+                vars(module)["forward"] = before
+
+
+def forwards_wrapped(modules: Sequence[torch.nn.Module], wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`wrapper` takes a module's `forward`, and then its arguments."""
+    return forwards_replaced({module: partial(wrapper, module.forward) for module in modules})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 SMALLEST = 16
 QUERY_BLOCK = 256
+FITTED_BLOCK = 128
 MAX_BLOCKS_WITHOUT_HISTORY = 4  # Each adds operators to compile.
 
 
@@ -49,3 +50,10 @@ def row_shape(tokens: int, targets: int, longest_sequence: int) -> RowShape:
     if block < SMALLEST or tokens <= longest_sequence + QUERY_BLOCK:
         return RowShape(tokens, targets, block=tokens, history=0)
     return RowShape(tokens, targets, block, history=longest_sequence)
+
+
+def fitted_shape(tokens: int, targets: int, longest_sequence: int) -> RowShape:
+    """For a back end that takes any shape. Only a row that attends to histories is padded, to whole blocks."""
+    if tokens <= max(2 * longest_sequence + FITTED_BLOCK, MAX_BLOCKS_WITHOUT_HISTORY * QUERY_BLOCK):
+        return RowShape(tokens, targets, block=tokens, history=0)
+    return RowShape(-(-tokens // FITTED_BLOCK) * FITTED_BLOCK, targets, FITTED_BLOCK, history=longest_sequence)

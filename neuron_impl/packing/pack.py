@@ -7,11 +7,13 @@ A row holds each prompt once, followed by its completions:
     predicts         | a0 a1 a2 | b0 b1 |
 
 Each completion starts from the last token of the prompt, so no two completions are predicted from one position.
+What all the prompts begin with, such as a system message, stands once at the start of the row.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, takewhile
+from operator import eq
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ from .buckets import RowShape
 
 PADDING = -1  # The segment of padding, which sees only itself
 NOWHERE = -2  # The segment of unused history, which nothing sees
+SHARED = -3  # The segment of the prompts' common prefix, which all see
 
 GROUPS_IN_VIEW = 16  # That a row is filled from, so that planning takes linear time
 
@@ -39,6 +42,14 @@ class RowPlan:
     @property
     def completions(self) -> list[int]:
         return [index for run in self.runs for index in run]
+
+
+def common_prefix(prompts: Sequence[Tokens]) -> int:
+    """The length of what different prompts all begin with, short of the last token of any."""
+    first, last = min(map(tuple, prompts)), max(map(tuple, prompts))
+    if first == last:
+        return 0
+    return min(sum(1 for _ in takewhile(bool, map(eq, first, last))), min(map(len, prompts)) - 1)
 
 
 def plan_rows(
@@ -118,19 +129,28 @@ def plan_by_size(prompts: Sequence[Tokens], completions: Sequence[Tokens], shape
 
 
 def build_row(
-    plan: RowPlan, prompts: Sequence[Tokens], completions: Sequence[Tokens], shape: RowShape, reads_last: bool = False
+    plan: RowPlan,
+    prompts: Sequence[Tokens],
+    completions: Sequence[Tokens],
+    shape: RowShape,
+    reads_last: bool = False,
+    shared: int = 0,
 ) -> PackedRow:
-    """With `reads_last`, a completion's last token is an input too, which predicts nothing. The plan must have room."""
-    tokens: list[tuple[int, int, int, int]] = []  # id, position, segment, parent
+    """With `reads_last`, a completion's last token is an input too, which predicts nothing. The plan must have room.
+
+    The first `shared` tokens of all the prompts are the same.
+    """
+    prefix = prompts[plan.runs[0][0]][:shared] if plan.runs else ()
+    tokens = [(token, position, SHARED, SHARED) for position, token in enumerate(prefix)]  # And the segment and parent
     logit_indices: list[int] = []
     for run in plan.runs:
-        *shared, last = prompts[run[0]]
+        *before, last = prompts[run[0]]
         parent = 2 * run[0]
-        tokens += [(token, position, parent, parent) for position, token in enumerate(shared)]
+        tokens += [(token, position, parent, parent) for position, token in enumerate(before[shared:], shared)]
         for index in run:
             inputs = [last, *completions[index]][: None if reads_last else -1]
             logit_indices += range(len(tokens), len(tokens) + len(completions[index]))
-            tokens += [(token, position, 2 * index + 1, parent) for position, token in enumerate(inputs, len(shared))]
+            tokens += [(token, position, 2 * index + 1, parent) for position, token in enumerate(inputs, len(before))]
     tokens += [(0, 0, PADDING, PADDING)] * (shape.tokens - len(tokens))
     ids_N, positions_N, segments_N, parents_N = (torch.tensor(column) for column in zip(*tokens, strict=True))
     targets = [token for index in plan.completions for token in completions[index]]
@@ -153,7 +173,8 @@ def block_histories(segments_N: Tensor, parents_N: Tensor, shape: RowShape) -> t
     indices, segments = [], []
     for start in range(0, shape.tokens, shape.block):
         earlier = segments_N[:start]
-        seen = ((earlier == segments_N[start]) | (earlier == parents_N[start])) & (earlier != PADDING)
+        seen = (earlier == segments_N[start]) | (earlier == parents_N[start]) | (earlier == SHARED)
+        seen &= earlier != PADDING
         indices.append(pad_to(seen.nonzero()[:, 0], shape.history))
         segments.append(pad_to(earlier[seen], shape.history, value=NOWHERE))
     return torch.stack(indices), torch.stack(segments)

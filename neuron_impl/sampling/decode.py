@@ -3,33 +3,31 @@
 A wave is as many completions as are decoded together, with one KV cache.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends import Program
-from ..backends.base import repeated
+from ..backends.base import Repeat, repeated
 from ..kernels import kernels_for
-from ..kernels.small_matmul import for_few_rows
 from ..kernels.token_sampling import RULED_OUT, filtered_probs, penalized, sample_tokens, square_side
 from ..model.policy import Policy
 from ..model.recurrent import State
 from ..ops import pad_to
-from ..packing.buckets import power_of_two
 from ..packing.pack import Tokens
 from ..torch_private import tree_map
 from ..types import ModelFacts, SamplingFilters
-from .kv_cache import DecodeLayout, KVCache, PrefillLayout
+from .cache_sizes import cache_width
+from .kv_cache import DecodeLayout, KVCache
 from .own_cache import OwnCache
+from .prefill import padded, prefill_packed, prefill_padded
 
-SMALLEST_PROMPT_CACHE = 128
-PREFILL_TOKENS = 16384
-
-T = TypeVar("T")
 Prefilled = tuple[list[KVCache], list[KVCache], list[State]]  # The prompts' caches, and the completions' own
 
 
@@ -48,11 +46,6 @@ class DecodeState(NamedTuple):
     tokens_BC: Tensor
     seen: tuple[Tensor, ...] = ()  # With that penalty, a mask of the tokens that each sequence has
     recurrent: Sequence[State] = ()
-
-
-def cache_width(prompt_width: int) -> int:
-    """Coarser than the prompt buckets, so that they share the graph that decodes."""
-    return power_of_two(max(prompt_width, SMALLEST_PROMPT_CACHE))
 
 
 def drawn(
@@ -88,12 +81,46 @@ def advance(state: DecodeState, logits_BV: Tensor, wave: Wave, filters: Sampling
     return DecodeState(state.step_1 + 1, latest_B, tokens_BC, with_seen(state.seen, latest_B), state.recurrent)
 
 
+@dataclass(frozen=True)
+class Step:
+    """Equal for equal programs, so that a captured graph is found again."""
+
+    program: Program
+
+    def __call__(self, carry: Any, fixed: Any) -> Any:
+        return self.program(*carry, *fixed[0])
+
+
 class Decoder:
     def __init__(self, policy: Policy, captures: bool = True) -> None:
-        self.captures = captures
         self.policy, self.placement, self.backend = policy, policy.placement, policy.backend
+        # A step that has collectives is never captured as a graph.
+        self.captures = captures and self.placement.topology.tensor_size == 1
+        self.packs_prompts = self.backend.takes_any_shape and not policy.mixers
         self.prefill_program = self.backend.program(self.prefill)
         self.step_programs: dict[SamplingFilters, Program] = {}
+        self.repeat: Repeat = repeated
+        self.weights: list[Tensor] = []  # Those that were made for decoding
+
+    @property
+    def reshapes_freely(self) -> bool:
+        return self.backend.takes_any_shape and self.repeat is repeated
+
+    @contextmanager
+    def sampling(self, captures: bool = True) -> Iterator[None]:
+        """Around the use of one KV cache. No weight may change inside it."""
+        with ExitStack() as stack:
+            if self.captures and captures:
+                self.repeat = stack.enter_context(self.backend.replaying(self.policy))
+            self.weights = stack.enter_context(self.policy.decoding())
+            try:
+                yield
+            finally:
+                self.repeat, self.weights = repeated, []
+
+    def repeated(self, program: Program, carry: Any, fixed: tuple[Any, ...]) -> Iterator[Any]:
+        """`program` takes the parts of `carry` and then those of `fixed`, and gives the next `carry`."""
+        return self.repeat(Step(program), carry, (fixed, self.weights))
 
     def step_program(self, filters: SamplingFilters) -> Program:
         if filters not in self.step_programs:
@@ -130,53 +157,42 @@ class Decoder:
         if self.policy.packed:
             prompt_caches, completion_caches, recurrent = self.prefilled(prompts, width, wave)
             carry = completion_caches, state._replace(recurrent=recurrent)
-            steps = self.repeated(lambda carry: step(*carry, prompt_caches, wave), carry)
+            steps = self.repeated(step, carry, (prompt_caches, wave))
         elif facts.own_cache_bytes:
             cache = OwnCache(self.policy, by_completion, max(map(len, prompts)))
-            steps = repeated(lambda carry: own_cache_step(carry[0], carry[1], wave, filters), (cache, state))
+            steps = self.repeated(partial(own_cache_step, filters), (cache, state), (wave,))
         else:
-            ids_BL = self.backend.upload(padded(by_completion, width + length - 1))
-            steps = repeated(lambda carry: step(*carry, wave), (ids_BL, state))
+            steps = self.repeated(
+                step, (self.backend.upload(padded(by_completion, width + length - 1)), state), (wave,)
+            )
         return (state.tokens_BC for _, state in islice(steps, length))
 
-    def repeated(self, step: Callable[[T], T], carry: T) -> Iterator[T]:
-        """A step that has collectives, as under tensor parallelism, is never captured as a graph."""
-        may_capture = self.captures and self.placement.topology.tensor_size == 1
-        return self.backend.repeated(step, carry, self.policy) if may_capture else repeated(step, carry)
-
     def prefilled(self, prompts: Sequence[Tokens], width: int, wave: Wave) -> Prefilled:
+        if self.packs_prompts:
+            caches = self.packed_prefill(prompts, width)
+            return caches, self.completion_caches(caches, *wave.uniforms_BC2.shape[:2]), []
         return self.prefill_program(self.backend.upload(padded(prompts, width)), wave)
 
-    def prefill(self, ids_PW: Tensor, wave: Wave) -> Prefilled:
-        stored, states = self.prompt_states(ids_PW, wave.cached_P)
-        completions, length, _ = wave.uniforms_BC2.shape
-        width = cache_width(ids_PW.shape[1])
+    def packed_prefill(self, prompts: Sequence[Tokens], width: int) -> list[KVCache]:
+        return prefill_packed(self.policy, prompts, width if self.reshapes_freely else cache_width(width))
 
+    def prefill(self, ids_PW: Tensor, wave: Wave) -> Prefilled:
+        caches, states = prefill_padded(self.policy, ids_PW, wave.cached_P)
+        completions, length, _ = wave.uniforms_BC2.shape
+
+        def for_each_completion(state: Tensor) -> Tensor:
+            return torch.stack([state] * (completions // len(state)), 1).flatten(0, 1)
+
+        empty = self.completion_caches(caches, completions, length)
+        return self.sharded(caches), self.sharded(empty), tree_map(for_each_completion, states)
+
+    def completion_caches(self, prompt_caches: list[KVCache], completions: int, length: int) -> list[KVCache]:
         def empty(like: Tensor) -> Tensor:
             return self.placement.merge_batch_and_heads(
                 like.new_zeros(completions, like.shape[1], length, like.shape[3])
             )
 
-        def for_each_completion(state: Tensor) -> Tensor:
-            return torch.stack([state] * (completions // len(state)), 1).flatten(0, 1)
-
-        return (
-            self.sharded([KVCache(*(pad_to(states, width, dim=2) for states in layer)) for layer in stored]),
-            self.sharded([KVCache(*map(empty, layer)) for layer in stored]),
-            tree_map(for_each_completion, states),
-        )
-
-    def prompt_states(self, ids_PW: Tensor, cached_P: Tensor) -> tuple[list[KVCache], list[State]]:
-        """A few prompts at a time, since a token's activations take several times the room of its keys and values."""
-        # Padding sits one past the last cached position, where no real token sees it.
-        positions_PW = torch.minimum(torch.arange(ids_PW.shape[1], device=ids_PW.device), cached_P[:, None])
-        at_once, parts = max(PREFILL_TOKENS // ids_PW.shape[1], 1), []
-        for some in (slice(start, start + at_once) for start in range(0, len(ids_PW), at_once)):
-            layout = PrefillLayout(positions_PW[some], cached_P[some])
-            with self.policy.running():
-                self.policy.hidden(ids_PW[some], layout.positions_PW, layout)
-            parts.append((layout.stored, layout.states))
-        return tree_map(lambda *states: torch.cat(states), *parts) if len(parts) > 1 else parts[0]
+        return tree_map(empty, prompt_caches)
 
     def sharded(self, caches: list[KVCache]) -> list[KVCache]:
         return [KVCache(*(self.placement.shard_batch(states, heads_axis=1) for states in layer)) for layer in caches]
@@ -190,7 +206,7 @@ class Decoder:
         wave: Wave,
     ) -> tuple[list[KVCache], DecodeState]:
         layout = DecodeLayout(prompt_caches, completion_caches, wave.cached_P, state.step_1, state.recurrent)
-        with self.policy.running(), for_few_rows(self.backend.hardware, len(state.latest_B)):
+        with self.policy.running(), self.policy.for_few_rows(len(state.latest_B)):
             hidden_B1D = self.policy.hidden(state.latest_B[:, None], positions(state, wave), layout)
             state = state._replace(recurrent=layout.states)
             return self.sharded(layout.stored), advance(state, self.policy.logits(hidden_B1D[:, 0]), wave, filters)
@@ -207,15 +223,11 @@ class Decoder:
 
 
 def own_cache_step(
-    cache: OwnCache, state: DecodeState, wave: Wave, filters: SamplingFilters
+    filters: SamplingFilters, cache: OwnCache, state: DecodeState, wave: Wave
 ) -> tuple[OwnCache, DecodeState]:
     state = advance(state, cache.next_logits(), wave, filters)
     cache.append(state.latest_B)
     return cache, state
-
-
-def padded(prompts: Sequence[Tokens], width: int) -> Tensor:
-    return torch.stack([pad_to(torch.tensor(prompt), width) for prompt in prompts])
 
 
 def positions(state: DecodeState, wave: Wave) -> Tensor:

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from ..backends import Program
-from ..kernels.small_matmul import for_few_rows
 from ..model.recurrent import State
 from ..ops import pad_to
 from ..types import SamplingFilters
 from .decode import Decoder, Prefilled, Wave, drawn, seen_in, with_seen
 from .kv_cache import DecodeLayout, KVCache
 from .scheduler import LocalSampler
+from .slot_layout import Seats, SlotLayout, SomeSlots
 
 READ_AT_ONCE = 16  # What is left over of an answer is read a token at a time, while the other slots sample.
 PATIENCE_IF_IDLE, PATIENCE_IF_BUSY = 0.05, 0.002  # Seconds to wait for tools
@@ -64,21 +64,39 @@ class TurnPrograms:
         return self.step_programs[filters]
 
     def feed(
-        self, caches: list[KVCache], slots: Slots, prompts: list[KVCache], wave: Wave, active_B: Tensor, count: int
+        self,
+        caches: list[KVCache],
+        slots: Slots,
+        prompts: list[KVCache],
+        wave: Wave,
+        active_B: Tensor,
+        count: int,
+        chosen: Tensor | None = None,
     ) -> tuple[Tensor, DecodeLayout]:
         """A slot that is not active writes past what it has read, where it will write again before anything looks."""
-        last = slots.tokens_BL.shape[1] - 2
-        places_BQ = (slots.cached_B[:, None] + torch.arange(count, device=active_B.device)).clamp(max=last)
-        layout = DecodeLayout(prompts, caches, wave.cached_P, places_BQ, slots.recurrent, active_B)
+        last, device = slots.tokens_BL.shape[1] - 2, active_B.device
+        places_BQ = (slots.cached_B[:, None] + torch.arange(count, device=device)).clamp(max=last)
+        fields = prompts, caches, wave.cached_P, places_BQ, slots.recurrent, active_B
+        in_order_B = torch.arange(len(active_B), device=device)
+        # It has half the operators, but a compiler does better without its indices.
+        layout = (
+            SlotLayout(*fields, seats=Seats(in_order_B, in_order_B))
+            if self.backend.takes_any_shape
+            else DecodeLayout(*fields)
+        )
         starts_B1 = wave.cached_P[:, None].expand(-1, len(active_B) // len(wave.cached_P)).reshape(-1, 1)
-        return self.policy.hidden(slots.tokens_BL.gather(1, places_BQ), starts_B1 + places_BQ, layout), layout
+        ids_BQ, positions_BQ = slots.tokens_BL.gather(1, places_BQ), starts_B1 + places_BQ
+        if chosen is None:
+            return self.policy.hidden(ids_BQ, positions_BQ, layout), layout
+        return self.policy.hidden(ids_BQ[chosen], positions_BQ[chosen], SomeSlots(layout, chosen)), layout
 
     def read(
         self, caches: list[KVCache], slots: Slots, prompts: list[KVCache], wave: Wave
     ) -> tuple[list[KVCache], Tensor, list[State]]:
         active_B = slots.is_running_B & (slots.known_B - slots.cached_B > READ_AT_ONCE)
+        chosen = active_B.nonzero()[:, 0] if self.decoder.packs_prompts else None
         with self.policy.running():
-            _, layout = self.feed(caches, slots, prompts, wave, active_B, READ_AT_ONCE)
+            _, layout = self.feed(caches, slots, prompts, wave, active_B, READ_AT_ONCE, chosen)
         return self.decoder.sharded(layout.stored), slots.cached_B + READ_AT_ONCE * active_B.long(), layout.states
 
     def step(
@@ -91,7 +109,7 @@ class TurnPrograms:
         stops_S: Tensor,
     ) -> tuple[list[KVCache], Slots]:
         tokens_BL, known_B, cached_B, is_running_B, seen, _ = slots
-        with self.policy.running(), for_few_rows(self.backend.hardware, len(known_B)):
+        with self.policy.running(), self.policy.for_few_rows(len(known_B)):
             hidden_B1D, layout = self.feed(caches, slots, prompts, wave, is_running_B, 1)
             uniforms_B2 = wave.uniforms_BC2.gather(1, layout.places[:, :, None].expand(-1, -1, 2))[:, 0]
             sampled_B = drawn(self.policy.logits(hidden_B1D[:, 0]), uniforms_B2, wave, filters, seen)
@@ -144,12 +162,12 @@ class EpisodeWave:
     def start(self, least_reads: int = 0) -> Iterator[tuple[list[KVCache], Slots]]:
         """From the host's copy, as it now stands."""
         state, fixed = self.on_device(), (self.prompt_caches, self.wave)
-        unread = max(len(each.completion) - each.cached for each in self.slots)
+        unread = max((len(each.completion) - each.cached for each in self.slots if each.is_running), default=0)
         for _ in range(max(unread // READ_AT_ONCE, least_reads) if self.sampler.facts.resumes_scan else 0):
             self.caches, cached_B, recurrent = self.programs.read_program(self.caches, state, *fixed)
             state = state._replace(cached_B=cached_B, recurrent=recurrent)
         step = self.programs.step_program(SamplingFilters.of(self.config))
-        return self.programs.decoder.repeated(lambda carry: step(*carry, *fixed, self.stops_S), (self.caches, state))
+        return self.programs.decoder.repeated(step, (self.caches, state), (*fixed, self.stops_S))
 
     def run(self, episodes: Episodes) -> None:
         by_episode = {slot.episode: slot for slot in self.slots if slot.is_running}
@@ -185,20 +203,22 @@ class EpisodeSampler:
 
     def __call__(self, episodes: Episodes) -> None:
         for prompts, width, indices in self.sampler.waves(episodes.prompts):
-            uniforms_BC2 = self.sampler.uniforms([episodes.seeds[index] for index in indices])
-            self.wave_of(prompts, width, indices, uniforms_BC2).run(episodes)
+            with self.sampler.decoder.sampling():
+                self.wave_of(prompts, width, indices, [episodes.seeds[index] for index in indices]).run(episodes)
 
     def warm_up(self, prompt_length: int) -> None:
         width, prompts, per_prompt = self.sampler.shape_for(prompt_length)
         indices = list(range(prompts * per_prompt))
-        wave = self.wave_of([[0] * prompt_length] * prompts, width, indices, self.sampler.uniforms(indices))
-        next(wave.start(least_reads=1))
+        least_reads = int(not self.sampler.decoder.packs_prompts)
+        with self.sampler.decoder.sampling():
+            next(self.wave_of([[0] * prompt_length] * prompts, width, indices, indices).start(least_reads))
 
-    def wave_of(self, prompts: list[list[int]], width: int, indices: list[int], uniforms_BC2: Tensor) -> EpisodeWave:
+    def wave_of(self, prompts: list[list[int]], width: int, indices: list[int], seeds: list[int]) -> EpisodeWave:
         """An index that comes again only fills the wave."""
-        decoder, per_prompt = self.sampler.decoder, len(indices) // len(prompts)
-        wave = decoder.begin(
-            prompts, uniforms_BC2, self.sampler.config.temperature, self.sampler.config.repetition_penalty
+        decoder, per_prompt, wave = (
+            self.sampler.decoder,
+            len(indices) // len(prompts),
+            self.sampler.begin(prompts, seeds),
         )
         slots = [
             Slot(index, prompts[place // per_prompt], indices.index(index) == place)

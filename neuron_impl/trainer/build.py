@@ -108,6 +108,11 @@ def build_updater(policy: Policy, facts: ModelFacts, config: NeuronOptions, on_c
         config.max_completion_length + bool(coefficient),
     )
     packer = Packer(planner, placement.backend, placement.ranks, config.micro_batch_size if coefficient else 0)
+    packer.shares_prefix = facts.packed and not policy.mixers
+    # Sharded weights need the same passes on every rank, and whoever lists the sizes of rows gets those.
+    packer.fits_rows = placement.backend.takes_any_shape and not (
+        placement.topology.splits_weights or config.row_buckets
+    )
     return Updater(config, Learner(policy, config), packer, coefficient)
 
 

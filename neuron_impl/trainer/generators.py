@@ -10,8 +10,10 @@ from ..options import NeuronOptions
 from ..rollout.generate import RolloutFunc, RolloutGenerator
 from ..rollout.prompts import PromptEncoder, find_stop_ids
 from ..rollout.vllm import OverlappingSampler
+from ..sampling.cache_sizes import cache_bytes_in, prompt_runs
 from ..sampling.decode import Decoder
-from ..sampling.scheduler import LocalSampler, cache_bytes_in, prompt_runs
+from ..sampling.scheduler import LocalSampler
+from ..sampling.slots import SlotPrograms
 from ..sampling.turns import EpisodeSampler, TurnPrograms
 from ..types import ModelFacts, Sampler
 from .survey import Survey
@@ -37,7 +39,7 @@ class GeneratorFactory:
     def __post_init__(self) -> None:
         self.placement = self.policy.placement
         self.decoder = Decoder(self.policy, self.config.capture_graphs)  # One for all, so that they share its graphs
-        self.turn_programs = TurnPrograms(self.decoder)
+        self.slot_programs, self.turn_programs = SlotPrograms(self.decoder), TurnPrograms(self.decoder)
         if self.encoder.environments and self.placement.ranks.tp_size > 1 and not self.server:
             raise ValueError(
                 "Under tensor parallelism, each rank of a group would run every tool and environment. Sample from "
@@ -59,7 +61,9 @@ class GeneratorFactory:
         stop_ids, ranks = stop_ids_for(data, self.policy.model, self.encoder), self.placement.ranks
         runs = prompt_runs(prompts * group_size, group_size, ranks.dp_size)
         strings = self.encoder.stop_strings
-        local = LocalSampler(self.decoder, ranks, self.facts, self.config, stop_ids, *runs, self.cache_bytes, strings)
+        local = LocalSampler(
+            self.slot_programs, ranks, self.facts, self.config, stop_ids, *runs, self.cache_bytes, strings
+        )
         # The device tells the end of a turn by its stop token alone.
         keeps_cache = (
             self.encoder.has_tools and self.facts.packed and not (self.sampler or self.server or strings.strings)

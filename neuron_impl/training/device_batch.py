@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ..algorithm.objective import LossInputs, TokenValues
 from ..backends import Backend
 from ..ops import pad_to
-from ..packing.pack import RowPlan, build_row, plan_cheapest
+from ..packing.buckets import RowShape, fitted_shape
+from ..packing.pack import RowPlan, build_row, common_prefix, plan_cheapest
 from ..packing.planner import RowPlanner
 from ..parallel.process_group import Ranks
 from ..torch_private import tree_map
@@ -95,6 +96,8 @@ class Packer:
     backend: Backend
     ranks: Ranks
     micro_batch_size: int = 0  # Over all ranks, if the run has a balancing loss, which counts every token of each
+    shares_prefix: bool = False  # Whether a row holds once what all its prompts begin with
+    fits_rows: bool = False  # Whether a row is only as long as its tokens
 
     def pack(self, trajectories: list[Trajectory], flat_apart: bool = False) -> PackedBatch:
         """With `flat_apart`, those with no advantage may get rows of their own."""
@@ -105,18 +108,27 @@ class Packer:
         planned = [[*tokens, 0] for tokens in completions] if size else completions
         shape, shards = planner.shape_for(prompts, planned), self.ranks.dp_slices(len(trajectories))
         flat = [flat_apart and not trajectory.advantage for trajectory in trajectories]
-        plans = [plan_cheapest(prompts[each], planned[each], flat[each], shape, planner.one_per_row) for each in shards]
-        row_count, shard, local_plans = max(map(len, plans)), shards[self.ranks.dp_rank], plans[self.ranks.dp_rank]
+        shared = common_prefix(prompts) if self.shares_prefix and not size else 0
+        rests, room = [prompt[shared:] for prompt in prompts], shape._replace(tokens=shape.tokens - shared)
+        plans = [plan_cheapest(rests[each], planned[each], flat[each], room, planner.one_per_row) for each in shards]
+        row_count, shard = max(map(len, plans)), shards[self.ranks.dp_rank]
         max_completions = min(shape.targets, max(planner.batch_size, -(-len(trajectories) // len(shards))))
+        longest = max(len(prompt) - 1 + len(tokens) for prompt, tokens in zip(prompts, planned, strict=True))
+
+        def shape_of(plan: RowPlan) -> RowShape:
+            if not self.fits_rows:
+                return shape
+            fitted = fitted_shape(max(shared + plan.tokens, 1), max(plan.targets, 1), longest)
+            return fitted if fitted.tokens <= shape.tokens else shape
 
         def device_row(plan: RowPlan) -> DeviceRow:
-            packed = build_row(plan, prompts[shard], completions[shard], shape, reads_last=bool(size))
+            packed = build_row(plan, prompts[shard], completions[shard], shape_of(plan), bool(size), shared)
             routers = []
             if size:
                 micro_batch_of = {index: (shard.start + index) // size for index in plan.completions}
                 routers.append(occurrences(packed, micro_batch_of, -(-len(trajectories) // size)))
             packed, old_T, ref_T, on_device = self.backend.upload(
-                (packed, torch.zeros(shape.targets), torch.zeros(shape.targets), tuple(routers))
+                (packed, torch.zeros(len(packed.targets_T)), torch.zeros(len(packed.targets_T)), tuple(routers))
             )
             return DeviceRow(
                 [trajectories[shard][index] for index in plan.completions],
@@ -131,9 +143,11 @@ class Packer:
             )
 
         # FSDP needs every rank to make the same calls, so one with fewer rows adds empty ones.
-        rows = list(map(device_row, local_plans + [RowPlan()] * (row_count - len(local_plans))))
-        used = sum(plan.tokens for each in plans for plan in each)
-        return PackedBatch(trajectories, rows, used, shape.tokens * row_count * len(shards), self.ranks)
+        plans = [each + [RowPlan()] * (row_count - len(each)) for each in plans]
+        every_plan = [plan for each in plans for plan in each]
+        used = sum(shared + plan.tokens for plan in every_plan if plan.runs)
+        tokens = sum(shape_of(plan).tokens for plan in every_plan)
+        return PackedBatch(trajectories, list(map(device_row, plans[self.ranks.dp_rank])), used, tokens, self.ranks)
 
 
 def split(values: Tensor, trajectories: list[Trajectory]) -> list[Tensor]:

@@ -10,7 +10,6 @@ from ..algorithm.losses import loss_of
 from ..algorithm.objective import LossInputs, LossSpec, TokenValues, loss_scalars, loss_spec, token_values
 from ..backends.base import Program
 from ..kernels import kernels_for
-from ..kernels.small_matmul import for_few_rows
 from ..kernels.token_sampling import kept_log_mass
 from ..model.policy import Policy
 from ..options import NeuronOptions
@@ -117,7 +116,7 @@ class Learner:
         return self.backend.upload(torch.tensor([float(number) for number in numbers]))
 
     def scored(self, row: PackedRow, temperature_1: Tensor) -> tuple[Tensor, Tensor]:
-        with self.policy.running(), for_few_rows(self.backend.hardware, len(row.ids_N)):
+        with self.policy.running(), self.policy.for_few_rows(len(row.ids_N)):
             return self.policy(row, temperature_1)
 
     def kept(self, filters: SamplingFilters, row: PackedRow, temperature_1: Tensor) -> Tensor:

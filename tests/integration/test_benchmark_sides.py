@@ -21,6 +21,6 @@ def test_a_side_samples_the_lengths_of_its_work_and_times_that(run, tmp_path):
     options = work.config(1, bf16=False) | {"output_dir": str(tmp_path), "use_cpu": True}
     side = Side(work, saved_model(Model(vocabulary=FILLER + 1))[0], options, 1, logs.append)
     run(side)
-    assert side.lengths == work.completion_lengths
+    assert side.lengths == work.lengths()
     assert side.sampling_seconds > 0
     assert [log["num_tokens"] for log in logs] == [sum(side.lengths) + GROUP * sum(work.prompt_lengths)]

@@ -9,7 +9,9 @@ from transformers import LlamaConfig
 from benchmarks.speed.__main__ import check_names, check_nothing_is_lost, open_report, parse_options
 from benchmarks.speed.processes import Round
 from benchmarks.speed.summary import check_same_work, figures
-from benchmarks.speed.works import LONG_PROMPTS
+from benchmarks.speed.works import Plan
+
+PLAN = Plan([], [[256], [256]], [[[None] * 32]] * 8, [32] * 8)
 
 
 def round_of(seconds=1.0, lengths=(32,) * 8, tokens=8 * (256 + 32), peak=1):
@@ -18,9 +20,9 @@ def round_of(seconds=1.0, lengths=(32,) * 8, tokens=8 * (256 + 32), peak=1):
 
 @pytest.mark.parametrize("other", [round_of(lengths=[32] * 7 + [31]), round_of(tokens=256 + 8 * 32)])
 def test_a_side_that_does_other_work_stops_the_benchmark(other):
-    check_same_work("long-prompts", LONG_PROMPTS, {"trl": [round_of()]})
+    check_same_work("long-prompts", PLAN, {"trl": [round_of()]})
     with pytest.raises(SystemExit, match="xla sampled"):
-        check_same_work("long-prompts", LONG_PROMPTS, {"trl": [round_of()], "xla": [round_of(), other]})
+        check_same_work("long-prompts", PLAN, {"trl": [round_of()], "xla": [round_of(), other]})
 
 
 def test_the_warm_up_counts_only_towards_the_step_from_which_a_side_is_ahead():

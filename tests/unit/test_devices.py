@@ -10,7 +10,7 @@ import reference
 from grpo_cli.check import main
 from grpo_runtime import devices
 from neuron_impl import backends
-from neuron_impl.sampling.scheduler import cache_bytes_in
+from neuron_impl.sampling.cache_sizes import cache_bytes_in
 from neuron_impl.topology import Topology
 
 

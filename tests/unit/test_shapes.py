@@ -14,8 +14,8 @@ from neuron_impl.model.policy import Policy
 from neuron_impl.packing.planner import RowPlanner
 from neuron_impl.parallel.layout import Placement
 from neuron_impl.parallel.process_group import Ranks
+from neuron_impl.sampling.cache_sizes import wave_shape
 from neuron_impl.sampling.decode import Decoder
-from neuron_impl.sampling.scheduler import wave_shape
 from neuron_impl.topology import Topology
 from neuron_impl.training.device_batch import Packer
 from neuron_impl.training.programs import Learner
