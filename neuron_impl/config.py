@@ -48,7 +48,7 @@ class StaticOptions(TrlConfig):
     max_row_tokens: int | None = option(None, "The most tokens in a packed row. Lower it to save memory.")
     logit_chunk_tokens: int = option(256, "The tokens whose logits are held at once.")
     sampling_chunk_tokens: int = option(16, "The tokens sampled between two reads of the device.")
-    max_cache_bytes: int | None = option(None, "For a wave's KV cache. By default from free memory, or else 2 GiB.")
+    max_cache_bytes: int | None = option(None, "For the KV cache. By default from free memory, or else 2 GiB.")
     bf16: bool | None = switch("Compute in bf16. By default on, unless the device is a CPU.")
     disable_dropout: bool = option(True, "Dropout is always off.")
     experimental: bool = option(False, "Accepted, and not needed.")
@@ -69,6 +69,9 @@ class StaticOptions(TrlConfig):
     max_skipped_steps: int = option(3, "The steps in a row that may be skipped for a gradient that is not finite.")
     save_minutes: float | None = option(30.0, "Also save a checkpoint once this long has passed since the last.")
     save_logs: bool | None = switch("Write the log, completions and a plot. By default unless nothing is saved.")
+    skip_flat_groups: bool | None = switch(
+        "No backward pass for a group of equal rewards. By default on 'eager', and in runs of 20 steps or more."
+    )
     try_largest_first: bool = option(True, "Run the largest bucket before step 1, so that a lack of memory shows then.")
     verify_model: bool = option(True, "Check log-probs and a gradient on the device against the model's own.")
     eval_pass_threshold: float = option(1.0, "The least total reward of a completion that passes, for pass@k.")

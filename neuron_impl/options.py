@@ -54,6 +54,7 @@ class CheckedOptions(GRPOOptions, RLOOOptions, Protocol):
     logit_chunk_tokens: PositiveCount
     sampling_chunk_tokens: PositiveCount
     max_cache_bytes: PositiveCount | None
+    skip_flat_groups: bool | None
     try_largest_first: bool
     verify_model: bool
 

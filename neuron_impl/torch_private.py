@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.fx import Node
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
@@ -105,6 +106,19 @@ def scaled_copies(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
 
 def is_mutating(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+def written_arguments(node: Node) -> list[Node]:
+    """Those that the node's operator changes in place."""
+    declared = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []
+    given = dict(zip((each.name for each in declared), node.args, strict=False)) | dict(node.kwargs)
+    written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    return [each for each in tree_leaves(written) if isinstance(each, Node)]
+
+
+def shares_memory(operator: Any) -> bool:
+    """Whether it gives views of its first argument."""
+    return getattr(operator, "is_view", False) or operator is torch.ops.aten._unsafe_view.default
 
 
 def is_conversion(operator: Any) -> bool:

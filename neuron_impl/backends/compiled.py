@@ -1,4 +1,4 @@
-"""torch.compile. A program is traced to one graph of ATen operators, backward pass included, and that is compiled.
+"""torch.compile. A program is traced to one graph of ATen operators, backward pass included, and compiled by layer.
 
 Dynamo never sees the model's Python or the autograd call, so there is nothing for it to break the graph on.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..torch_private import (
@@ -27,9 +27,10 @@ from ..torch_private import (
 from .base import NotStaticError, Program
 from .eager import EagerBackend
 from .inductor import check_cpp_compiler, safe_vectors
+from .layer_graphs import Piece, by_layer, inputs_of, layers_of_weights
 from .traced import Signature, Tracing
 
-MAX_SHARED_GRAPHS = 64  # A run has about a dozen.
+MAX_SHARED_GRAPHS = 128  # A run has a few dozen.
 
 
 class CompileBackend(Tracing, EagerBackend):
@@ -39,12 +40,17 @@ class CompileBackend(Tracing, EagerBackend):
         Tracing.__init__(self)
         EagerBackend.__init__(self, use_cpu)
         self.takes_any_shape = False
+        self.layers: list[int] = []  # Of each weight
         # Inductor, the default, has no code for that device.
         self.compiler = compiler = "neuron" if (compiler, self.hardware) == ("inductor", "NEURON") else compiler
         check_compiler(compiler, on_cpu=self.hardware == "CPU")
         self.compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
         if (compiler, self.hardware) == ("inductor", "CPU"):
             self.compiling = safe_vectors
+
+    def follow(self, model: torch.nn.Module) -> None:
+        super().follow(model)
+        self.layers = layers_of_weights(model, self.weights)
 
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return CompiledProgram(function, self)
@@ -89,9 +95,15 @@ class CompiledProgram:
         live = [*map(Tensor.detach, tensors), *self.backend.weights]  # A tensor that is given twice stays two inputs.
         graph = traced(flat, *live)
         constants = lift_constants(graph)
-        kinds = tuple((type(each), each.shape, each.dtype, each.requires_grad) for each in (*constants, *live))
-        key = GraphKey(graph.code, kinds, self.backend.device, graph)
-        return compiled_once(key, self.backend.compiler), constants, structures[0]
+        given = dict(zip(inputs_of(graph.graph), (*constants, *live), strict=True))
+
+        def compiled(piece: Piece) -> Callable[..., Any]:
+            kinds = tuple((type(given[each]), given[each].requires_grad) for each in piece.inputs if each in given)
+            key = GraphKey(piece.code, (piece.kinds, kinds), self.backend.device, piece.graph)
+            return compiled_once(key, self.backend.compiler)
+
+        layer_of = dict(zip(list(given)[len(constants) + len(tensors) :], self.backend.layers, strict=True))
+        return by_layer(graph.graph, layer_of, compiled).forward, constants, structures[0]
 
 
 @dataclass(frozen=True)
@@ -99,13 +111,15 @@ class GraphKey:
     code: str
     inputs: Hashable
     device: torch.device
-    graph: GraphModule = field(compare=False)
+    graph: Graph = field(compare=False)
 
 
 @lru_cache(MAX_SHARED_GRAPHS)
 def compiled_once(key: GraphKey, compiler: str) -> Callable[..., Any]:
     """A second trainer in one process compiles nothing anew. A program keeps its graphs, whatever is evicted here."""
-    return torch.compile(key.graph.forward, backend=compiler, dynamic=False, fullgraph=True)
+    return torch.compile(
+        GraphModule(torch.nn.Module(), key.graph).forward, backend=compiler, dynamic=False, fullgraph=True
+    )
 
 
 def traced(function: Callable[..., Any], *tensors: Tensor) -> GraphModule:
@@ -137,8 +151,6 @@ def lift_constants(module: GraphModule) -> list[Tensor]:
     for node in graph.find_nodes(op="get_attr"):
         constants.append(getattr(module, node.target))
         with graph.inserting_before(first):
-            node.replace_all_uses_with(graph.placeholder(f"constant_{len(constants)}"))
+            node.replace_all_uses_with(graph.placeholder(f"constant_{len(constants)}"), propagate_meta=True)
         graph.erase_node(node)
-    graph.set_codegen(torch.fx.graph.CodeGen())
-    module.recompile()
     return constants

@@ -28,7 +28,7 @@ class Kernels:
     cache_scores: Callable[[Tensor, Tensor], Tensor]  # A few queries times a KV cache's keys, in fp32
     log_probs_and_entropy: Callable[[Tensor, Tensor, bool], Tensor]
     cut_offs: CutOffs
-    adamw: Callable[..., None] | None  # For eager mode
+    adamw: Callable[..., None] | None  # Outside a graph
 
     def queries_at_once(self, rule: AttentionRule) -> int | None:
         return self.query_block if rule.is_plain or not self.query_block else STORED_SCORES_BLOCK

@@ -7,6 +7,8 @@ import torch
 from ..algorithm.objective import LossInputs, LossSpec, loss_scalars, loss_spec, token_values
 from ..options import NeuronOptions
 
+STEPS_THAT_REPAY_A_GRAPH = 20  # On a traced back end, scoring is one more to compile.
+
 
 def needs_advantage(config: NeuronOptions) -> bool:
     """Whether the loss has no gradient without one. A KL term, an entropy bonus or a fork's loss type may."""

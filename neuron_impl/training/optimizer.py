@@ -1,7 +1,7 @@
 """Gradient clipping and the SGD or AdamW step, as one program.
 
-PyTorch's optimizers keep the learning rate and the step count in Python, which a traced graph would freeze. So only
-eager mode takes PyTorch's fused AdamW.
+PyTorch's optimizers keep the learning rate and the step count in Python, which a traced graph would freeze. So
+PyTorch's fused AdamW runs outside any graph, on a device that needs none.
 """
 
 import math
@@ -44,8 +44,8 @@ class StaticOptimizer(torch.optim.Optimizer):
         # Made now: state that appeared during the first step would give the second another graph.
         self.moments = [] if config.optim == "sgd" else [self.zero_moments(), self.zero_moments()]
         self.program = self.backend.program(self.updated, donate=[0])
-        is_eager_adamw = self.backend.name == "eager" and self.moments
-        self.fused_adamw = kernels_for(self.backend.device).adamw if is_eager_adamw else None
+        needs_graph = self.backend.name == "compile" and self.backend.hardware == "NEURON"
+        self.fused_adamw = kernels_for(self.backend.device).adamw if self.moments and not needs_graph else None
 
     # ZeRO-1 keeps less than the placement's shard of each weight, and replaces these five.
 

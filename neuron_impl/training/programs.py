@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,13 @@ from ..torch_private import tree_map
 from ..types import PackedRow, SamplingFilters
 from .device_batch import DeviceRow
 from .router_loss import routing
+
+
+class Scored(NamedTuple):
+    log_probs_T: Tensor
+    entropy_T: Tensor
+    old_log_probs_T: Tensor
+    ref_log_probs_T: Tensor
 
 
 class Learner:
@@ -59,45 +67,31 @@ class Learner:
         key = loss_spec(config, row.has_sampler_log_probs), row.max_completions
         if key not in self.gradient_programs:
             self.gradient_programs[key] = self.backend.program(partial(self.with_gradient_added, *key), donate=[0])
-        inputs, vector = self.loss_arguments(row, entropy_coef, loss_scale)
+        inputs = self.backend.upload(row.loss_inputs(loss_of(config).whole_completions))
+        vector = self.vector(loss_scalars(config, row.temperature, row.has_old, entropy_coef, loss_scale).values())
         gradients, values = self.gradient_programs[key](
             gradients, row.packed, inputs, row.old_log_probs_T, row.ref_log_probs_T, vector, row.routers
         )
         row.keep_as_old(values.log_prob)
         return gradients, values
 
-    def without_gradient(self, row: DeviceRow) -> TokenValues:
-        """The values that `accumulate` would give. It is no program, and so is for eager mode."""
-        spec, (inputs, vector) = loss_spec(self.config, row.has_sampler_log_probs), self.loss_arguments(row)
-        numbers, fixed = (
-            dict(zip(spec.scalar_names, vector.unbind(), strict=True)),
-            (row.old_log_probs_T, row.ref_log_probs_T),
-        )
-        values = token_values(*self.score(row), *fixed, inputs, row.max_completions, spec, numbers)
-        row.keep_as_old(values.log_prob)
-        return values
+    def without_gradient(self, row: DeviceRow) -> Scored:
+        log_probs_T, entropy_T = self.score(row)
+        row.keep_as_old(log_probs_T)
+        return Scored(log_probs_T, entropy_T, row.old_log_probs_T, row.ref_log_probs_T)
 
-    def loss_arguments(
-        self, row: DeviceRow, entropy_coef: float = 0.0, loss_scale: float = 1.0
-    ) -> tuple[LossInputs, Tensor]:
-        scalars = loss_scalars(self.config, row.temperature, row.has_old, entropy_coef, loss_scale)
-        return self.backend.upload(row.loss_inputs(loss_of(self.config).whole_completions)), self.vector(
-            scalars.values()
-        )
+    def values_on_the_host(self, row: DeviceRow, read: Scored, entropy_coef: float) -> TokenValues:
+        """Those that `accumulate` would give."""
+        config = self.config
+        scalars = loss_scalars(config, row.temperature, True, entropy_coef)
+        numbers = {name: torch.tensor(float(value)) for name, value in scalars.items()}
+        inputs, spec = row.loss_inputs(loss_of(config).whole_completions), loss_spec(config, row.has_sampler_log_probs)
+        return token_values(*read, inputs, row.max_completions, spec, numbers)
 
     def measure(self, rows: list[DeviceRow], entropy_coef: float) -> list[TokenValues]:
-        """The values of an update on fresh rows, worked out on the host from one read."""
-        config = self.config
-        numbers = {
-            name: torch.tensor(float(value)) for name, value in loss_scalars(config, 1, False, entropy_coef).items()
-        }
-        read = self.backend.download([(*self.score(row), row.old_log_probs_T, row.ref_log_probs_T) for row in rows])
-        all_inputs = [row.loss_inputs(loss_of(config).whole_completions) for row in rows]
-        spec = loss_spec(config, rows[0].has_sampler_log_probs)
-        return [
-            token_values(log_probs_T, entropy_T, old_T, ref_T, inputs, row.max_completions, spec, numbers)
-            for (log_probs_T, entropy_T, old_T, ref_T), row, inputs in zip(read, rows, all_inputs, strict=True)
-        ]
+        """The values of an update on fresh rows, from one read."""
+        read = self.backend.download(list(map(self.without_gradient, rows)))
+        return [self.values_on_the_host(*each, entropy_coef) for each in zip(rows, read, strict=True)]
 
     def routing_sums(self, row: DeviceRow) -> Tensor:
         """Of `routing`, over the row's part of each micro-batch: 2ME."""

@@ -1,10 +1,10 @@
 """One optimizer step: take rollouts as they are needed, accumulate their gradients, and update the weights."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,10 +18,11 @@ from ..algorithm.objective import TokenValues, loss_spec
 from ..options import NeuronOptions
 from ..packing.planner import micro_batches_packed_together
 from ..rollout.generate import Rollout
+from ..torch_private import tree_leaves
 from ..types import SamplingFilters, Trajectory
-from .device_batch import PackedBatch, Packer, trajectories_of, unpack
-from .flat_groups import needs_advantage
-from .programs import Learner
+from .device_batch import DeviceRow, PackedBatch, Packer, trajectories_of, unpack
+from .flat_groups import STEPS_THAT_REPAY_A_GRAPH, needs_advantage
+from .programs import Learner, Scored
 from .router_loss import balance
 from .state import RunState
 
@@ -45,15 +46,19 @@ class Updater:
     router_coef: float = 0.0
     zeros: list[Tensor] = field(default_factory=list)  # From the last step, to accumulate the next gradient in
     has_mixed: bool = False
+    shapes_met: set[Hashable] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.placement, self.backend = self.learner.placement, self.learner.backend
 
-    @property
-    def skips_flat_rows(self) -> bool:
-        """A traced back end would need one more graph, and sharded weights need the same passes on every rank."""
-        can_skip = self.backend.name == "eager" and not self.placement.topology.splits_weights
-        return can_skip and not self.router_coef and needs_advantage(self.config)
+    def skips_flat_rows(self, run: RunState) -> bool:
+        """Sharded weights need the same passes in every process."""
+        config, topology = self.config, self.placement.topology
+        is_wanted = config.skip_flat_groups
+        if is_wanted is None:
+            is_wanted = self.backend.name == "eager" or run.progress.max_steps >= STEPS_THAT_REPAY_A_GRAPH
+        can_skip = not (self.router_coef or (topology.splits_weights and topology.processes > 1))
+        return is_wanted and can_skip and needs_advantage(config)
 
     def update(self, run: RunState, next_rollout: Callable[[], Rollout], before_step: Callable[[], None]) -> Update:
         config = self.config
@@ -99,20 +104,35 @@ class Updater:
         self, run: RunState, batches: Iterable[PackedBatch], loss_scale: float, before_step: Callable[[], None]
     ) -> tuple[float, list[list[TokenValues]]]:
         """Gives the gradient's norm. If that is not finite, no weight has moved."""
-        placement, values = self.placement, list[list[TokenValues]]()
+        placement, learner, entropy_coef = self.placement, self.learner, run.entropy.applied(self.config)
+        rows, values, skips = list[list[DeviceRow]](), list[list[Any]](), self.skips_flat_rows(run)
         # Taken, not shared: they are donated to a program, and an error could leave them half summed.
         gradients, self.zeros = self.zeros or placement.zeros(), []
         for batch in batches:
+            rows.append(batch.rows)
             values.append([])
             for row in batch.rows:
-                if not any(each.advantage for each in row.trajectories) and self.skips_flat_rows:
-                    values[-1].append(self.learner.without_gradient(row))
+                if skips and self.can_skip(row):
+                    values[-1].append(learner.without_gradient(row))
                     continue
-                gradients, found = self.learner.accumulate(gradients, row, run.entropy.applied(self.config), loss_scale)
+                gradients, found = learner.accumulate(gradients, row, entropy_coef, loss_scale)
                 values[-1].append(found)
         gradients = placement.expose_gradients(placement.all_reduce_gradients(gradients), before_step)
         norm, values, self.zeros = run.optimizer.step_and_read(gradients, values)
-        return norm, values
+
+        def finished(row: DeviceRow, read: TokenValues | Scored) -> TokenValues:
+            return learner.values_on_the_host(row, read, entropy_coef) if isinstance(read, Scored) else read
+
+        return norm, [list(map(finished, *each)) for each in zip(rows, values, strict=True)]
+
+    def can_skip(self, row: DeviceRow) -> bool:
+        """The first row of a shape takes both passes on a traced back end, so that neither compiles in mid-run."""
+        shape = tuple(each.shape for each in tree_leaves(row.packed))
+        if self.backend.name != "eager" and shape not in self.shapes_met:
+            self.shapes_met.add(shape)
+            self.learner.score(row)
+            return False
+        return not any(each.advantage for each in row.trajectories)
 
     def weigh_routers(self, batch: PackedBatch) -> list[float]:
         """Gives the balancing loss of each micro-batch, if the run has one."""
@@ -165,7 +185,7 @@ class Updater:
         kl_in_reward = config.algorithm == "rloo" and config.beta > 0
         if not kl_in_reward:
             rollout.set_advantages(config, None)
-        batches = [self.packer.pack(each, self.skips_flat_rows) for each in chunks_of(trajectories, batch_size)]
+        batches = [self.packer.pack(each, self.skips_flat_rows(run)) for each in chunks_of(trajectories, batch_size)]
         rows = [row for batch in batches for row in batch.rows]
         if run.reference_weights:  # Also while beta is 0, as a callback may raise it before the rollout is used up
             with self.placement.swapped_in(run.reference_weights):
