@@ -145,9 +145,9 @@ class Side:
     def static(self, backend: str, **overrides: Any) -> None:
         from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 
-        options: dict[str, Any] = (
-            self.options | QUIET | {"backend": backend, "activation_checkpointing": False} | overrides
-        )
+        as_in_a_long_run = {"skip_flat_groups": True}
+        options: dict[str, Any] = self.options | QUIET | as_in_a_long_run | overrides
+        options |= {"backend": backend, "activation_checkpointing": False}
         trainer = NeuronGRPOTrainer(
             self.model, args=NeuronGRPOConfig(**options), callbacks=[self.callback()], **self.arguments
         )

@@ -47,18 +47,15 @@ def best_backend(use_cpu: bool, topology: Topology) -> str:
     # TorchNeuron's eager mode compiles and launches each operator alone. A GPU's kernels are fused without a compile.
     if (kind := device_type(use_cpu)) != "cpu":
         return "compile" if kind == "neuron" else "eager"
-    if not find_spec("torch_xla"):
-        return "eager"
+    # On a CPU, eager mode computes no padding and compiles nothing.
     has_accelerator = has_neuron_device() or os.environ.get("PJRT_DEVICE", "CPU") not in ("CPU", "NEURON")
-    splits_across_processes = topology.splits_weights and topology.processes > 1
-    return "eager" if splits_across_processes and (use_cpu or not has_accelerator) else "xla"
+    needs_xla = (has_accelerator and not use_cpu) or extracts_graphs_only()
+    return "xla" if needs_xla and find_spec("torch_xla") else "eager"
 
 
-def eager_in_place_of(backend: Backend, topology: Topology) -> Backend | None:
-    """On the same hardware, for a model that `backend` cannot run."""
-    if backend.name == "eager" or topology.is_spmd or (backend.name == "xla" and backend.hardware != "CPU"):
-        return None
-    return EagerBackend(use_cpu=backend.hardware == "CPU")
+def eager_in_place_of(backend: Backend) -> Backend | None:
+    """On the same hardware, for a model that `backend` cannot run. XLA's devices have no eager mode."""
+    return EagerBackend(use_cpu=backend.hardware == "CPU") if backend.name == "compile" else None
 
 
 def device_at_launch() -> str | None:

@@ -30,7 +30,8 @@ class Backend(Protocol):
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         """Make a program of `function`, which takes and gives pytrees of device tensors and changes none of them.
 
-        It may also run the model that is followed. The arguments at the positions in `donate` are donated to a call.
+        It may also run the model that is followed, unless it is given weights of that. The arguments at the positions
+        in `donate` are donated to a call.
         """
 
     def replaying(self, model: torch.nn.Module) -> AbstractContextManager[Repeat]:

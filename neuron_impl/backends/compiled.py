@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ..layers import layers_of_weights
 from ..torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -27,7 +28,7 @@ from ..torch_private import (
 from .base import NotStaticError, Program
 from .eager import EagerBackend
 from .inductor import check_cpp_compiler, safe_vectors
-from .layer_graphs import Piece, by_layer, inputs_of, layers_of_weights
+from .layer_graphs import Piece, by_layer, inputs_of
 from .traced import Signature, Tracing
 
 MAX_SHARED_GRAPHS = 128  # A run has a few dozen.

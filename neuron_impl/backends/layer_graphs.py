@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..layers import LEAST_REPEATS
 from ..torch_private import shares_memory, tree_leaves, written_arguments
-
-LEAST_REPEATS = 3  # Each graph has a fixed cost, which fewer would not repay.
 
 
 @dataclass(frozen=True)
@@ -28,13 +26,6 @@ class Piece:
     inputs: list[Node] = field(compare=False)  # These three are nodes of the whole graph.
     nodes: list[Node] = field(compare=False)
     outputs: list[Node] = field(compare=False)
-
-
-def layers_of_weights(model: torch.nn.Module, weights: Iterable[Tensor]) -> list[int]:
-    """-1 for a weight outside the layers."""
-    layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
-    layer_of = {weight: index for index, layer in enumerate(layers) for weight in layer.parameters()}
-    return [layer_of.get(weight, -1) for weight in weights]
 
 
 def by_layer(

@@ -141,7 +141,8 @@ class ReplayedProgram:
 
     def __call__(self, *args: Any) -> Any:
         tensors = tree_leaves(args)
-        live = tensors + self.backend.weights
+        is_given_weights = any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
+        live = tensors if is_given_weights else tensors + self.backend.weights
         materialize(live)
         key = self.backend.signature(
             self.function, tensors, tuple(map(sharding_of, live)) if self.backend.is_spmd else ()

@@ -16,6 +16,7 @@ from torch import Tensor
 from grpo_runtime.pretrained import weights_unused_by_text
 
 from ..backends import Backend
+from ..layers import layers_of_weights
 from ..param_names import NameOf
 from ..torch_private import buffers_of, gradient_hooks_of, is_functionalized, parameters_of
 from .collectives import open_collectives
@@ -31,6 +32,7 @@ class Placement:
         self.devices_per_row = self.topology.data_size // ranks.dp_size  # Above 1 under SPMD, which shards a row
         self.collectives = open_collectives(backend, [list(range(ranks.world_size))])
         self.weights: list[Tensor] = []  # The trainable ones
+        self.layers: list[int] = []  # Of each
         self.unused_by_text: set[Tensor] = set()
 
     def place(self, model: Any, casts: Casts, keep_copy: bool = False) -> list[Tensor]:
@@ -38,6 +40,7 @@ class Placement:
         on_host = [weight.detach() for weight in model.parameters() if weight.requires_grad and keep_copy]
         self.distribute(model, casts)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.layers = layers_of_weights(model, self.weights)
         self.unused_by_text = weights_unused_by_text(model)
         return self.initial_copy(on_host) if keep_copy else []
 

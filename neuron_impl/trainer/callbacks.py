@@ -30,6 +30,7 @@ PROGRAMS = {
     "Learner.scored": "scoring",
     "Learner.with_gradient_added": "the gradient",
     "StaticOptimizer.updated": "the optimizer's step",
+    "StaticOptimizer.layer_updated": "the optimizer's step for a layer",
 }
 
 

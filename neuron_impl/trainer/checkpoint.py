@@ -24,7 +24,7 @@ from grpo_runtime.rewards.functions import RewardFunctions
 from ..algorithm.entropy import EntropyControl
 from ..backends import Backend
 from ..options import NeuronOptions
-from ..training.device_batch import PackedBatch
+from ..training.device_batch import PackedBatch, Packer
 from ..training.loss_scale import LossScale
 from ..training.state import RunState
 from ..training.step import Updater
@@ -83,7 +83,7 @@ def load_run(folder: Path, run: RunState, updater: Updater, rewards: RewardFunct
     run.unlogged.take()
     run.unlogged.entries.update(state["unlogged"])
     run.rollouts_taken, run.batches_used = state["rollouts_taken"], state["parts_used"]
-    run.batches = [loaded_batch(batch, updater) for batch in state["rollout"]]
+    run.batches = [loaded_batch(batch, updater.packer, updater.skips_flat_rows(run)) for batch in state["rollout"]]
     if run.server:
         run.server.load_state_dict(state.get("ahead"))
 
@@ -115,9 +115,8 @@ def saved_batch(batch: PackedBatch, backend: Backend) -> dict[str, Any]:
     }
 
 
-def loaded_batch(saved: dict[str, Any], updater: Updater) -> PackedBatch:
-    packer = updater.packer
-    batch = packer.pack([Trajectory(**fields) for fields in saved["samples"]], updater.skips_flat_rows)
+def loaded_batch(saved: dict[str, Any], packer: Packer, flat_apart: bool) -> PackedBatch:
+    batch = packer.pack([Trajectory(**fields) for fields in saved["samples"]], flat_apart)
     old, ref = packer.ranks.dp_shard(saved["old"]), packer.ranks.dp_shard(saved["ref"])
     for row in batch.rows:
         on_host = [row.target_values(kind[index].tolist() for index in row.indices) for kind in (old, ref)]

@@ -13,13 +13,10 @@ from grpo_runtime.devices import has_bf16
 from grpo_runtime.launch import launched_in_bf16
 
 from ..backends import Backend, NotStaticError, eager_in_place_of
-from ..model.experts import has_experts
 from ..model.quantized import dequantized, quantized_layers
-from ..model.recurrent import mixers_of
 from ..model.reduced import one_layer_of_weights
 from ..options import NeuronOptions
 from ..parallel.process_group import Ranks
-from ..training.bitsandbytes_optimizer import CLASSES as BITSANDBYTES
 from ..training.router_loss import check_formula, router_coefficient
 from ..types import ModelFacts
 from .build import HostModel
@@ -36,26 +33,25 @@ def half_type_of(config: NeuronOptions, backend: Backend) -> torch.dtype | None:
     return torch.bfloat16 if (by_default if config.bf16 is None else config.bf16) else None
 
 
-def backend_for(model: Any, backend: Backend, ranks: Ranks, config: NeuronOptions) -> Backend:
+def backend_for(model: Any, backend: Backend, eager: Backend | None, config: NeuronOptions) -> Backend:
     """By what can be told without running the model."""
-    eager = eager_in_place_of(backend, ranks.topology) if config.backend == "auto" else None
     cannot = {
         "bitsandbytes' quantized weights": backend.name != "eager" and quantized_layers(model),
         "fp16": backend.name == "xla" and config.fp16,
     }
-    if (what := next(filter(cannot.get, cannot), None)) and not eager:
+    if not (what := next(filter(cannot.get, cannot), None)):
+        return backend
+    if not eager:
         raise ValueError(f"backend={backend.name!r} cannot run {what}. Set backend='eager', or train without.")
-    # Static shapes would send every token to every expert, and pack nothing for a recurrent layer.
-    is_better_eager = has_experts(model) or mixers_of(model) or any(config.optim == name for name in BITSANDBYTES)
-    return eager if eager and (what or (backend.hardware == "CPU" and is_better_eager)) else backend
+    return eager
 
 
 def fit(
     host: HostModel, half: torch.dtype | None, backend: Backend, ranks: Ranks, config: NeuronOptions
 ) -> tuple[ModelFacts, Backend]:
     """`auto` turns to eager mode for a model that the fastest back end cannot run."""
-    backend = backend_for(model := host.model, backend, ranks, config)
-    eager = eager_in_place_of(backend, ranks.topology) if config.backend == "auto" else None
+    eager = eager_in_place_of(backend) if config.backend == "auto" else None
+    backend = backend_for(model := host.model, backend, eager, config)
 
     def probed() -> tuple[ModelFacts, str]:
         if not config.disable_tqdm:
@@ -78,7 +74,6 @@ def fit(
         facts, refusal = ranks.on_rank_zero(probed)
     if eager and refusal:
         warnings.warn(f"backend='auto' takes 'eager', and not {backend.name!r}: {refusal}", stacklevel=3)
-    if eager and (refusal or (facts.own_cache_bytes and backend.hardware == "CPU")):
         backend = eager
     if backend.name != "eager":
         facts = replace(facts, own_cache_bytes=0)

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from .best_model import is_best_so_far
 from .callbacks import Callbacks
 from .checkpoint import load_weights
 from .evaluation import EvalSet, evaluate
+from .host_memory import freed_memory_kept
 from .runner import TrainerHooks
 from .warmup import Warmup
 
@@ -51,6 +52,7 @@ class TrainingLoop:
             self.checkpoints.running(self.hooks.save_checkpoint, self.run.skips),
             self.ranks.together("the training loop"),
             self.serving(),
+            freed_memory_kept() if self.updater.backend.device.type == "cpu" else nullcontext(),
         ):
             return self.run_epochs()
 

@@ -1,21 +1,26 @@
-"""Gradient clipping and the SGD or AdamW step, as one program.
+"""Gradient clipping and the SGD or AdamW step.
 
 PyTorch's optimizers keep the learning rate and the step count in Python, which a traced graph would freeze. So
 PyTorch's fused AdamW runs outside any graph, on a device that needs none.
 """
 
 import math
-from collections.abc import Callable
-from itertools import compress
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from itertools import chain, compress
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..kernels import kernels_for
+from ..layers import LEAST_REPEATS
 from ..options import NeuronOptions
 from ..parallel.layout import Placement
 from ..torch_private import scaled_copies
+
+T = TypeVar("T")
+ByKind = list[list[Tensor]]  # For each kind of tensor, one for each weight
 
 
 class Hyperparameters(NamedTuple):
@@ -43,7 +48,10 @@ class StaticOptimizer(torch.optim.Optimizer):
         self.decays = [weight.ndim > 1 and weight not in placement.unused_by_text for weight in self.weights]
         # Made now: state that appeared during the first step would give the second another graph.
         self.moments = [] if config.optim == "sgd" else [self.zero_moments(), self.zero_moments()]
+        self.alike = [] if self.backend.name == "eager" else alike_layers(placement, self.decays)
+        self.others = sorted(set(range(len(self.weights))).difference(*self.alike))
         self.program = self.backend.program(self.updated, donate=[0])
+        self.layer_program = self.backend.program(self.layer_updated, donate=[0])
         needs_graph = self.backend.name == "compile" and self.backend.hardware == "NEURON"
         self.fused_adamw = kernels_for(self.backend.device).adamw if self.moments and not needs_graph else None
 
@@ -92,7 +100,13 @@ class StaticOptimizer(torch.optim.Optimizer):
         numbers = [self.param_groups[0]["lr"], config.weight_decay, config.max_grad_norm or math.inf, beta1, beta2]
         numbers += [1 - beta1, 1 - beta2, 1 - beta1**count, math.sqrt(1 - beta2**count), config.adam_epsilon]
         vector = self.backend.upload(torch.tensor(numbers, dtype=torch.float32))
-        self.moments, values, norm_1, zeros = self.program(self.moments, gradients, vector)
+        results, norm_1 = self.program([at(self.others, kind) for kind in self.moments], gradients, vector)
+        for layer in self.alike:
+            moments, weights = [at(layer, kind) for kind in self.moments], at(layer, self.weights)
+            found = self.layer_program(moments, weights, at(layer, gradients), vector, norm_1)
+            results = [before + new for before, new in zip(results, found, strict=True)]
+        order = list(chain(self.others, *self.alike))
+        values, zeros, *self.moments = (at(sorted(range(len(order)), key=order.__getitem__), kind) for kind in results)
         self.store(values)
         return norm_1, zeros
 
@@ -134,25 +148,61 @@ class StaticOptimizer(torch.optim.Optimizer):
             self.steps_taken = int(saved[0]["step"])
 
     @torch.no_grad()
-    def updated(
-        self, moments: list[list[Tensor]], gradients: list[Tensor], vector: Tensor
-    ) -> tuple[list[list[Tensor]], list[Tensor], Tensor, list[Tensor]]:
-        scalars = Hyperparameters(*vector.unbind())
+    def updated(self, moments: ByKind, gradients: list[Tensor], vector: Tensor) -> tuple[ByKind, Tensor]:
+        """Of the weights that are in no layer like the others. Also gives the norm of the whole gradient."""
         norm = self.placement.norm(gradients)
+        weights, gradients, decays = (
+            at(self.others, each) for each in (self.placement.shards(), gradients, self.decays)
+        )
+        results = self.stepped(moments, weights, gradients, decays, vector, norm)
+        return list(map(self.placement.sharded_like_weights, results)), norm[None]
+
+    @torch.no_grad()
+    def layer_updated(
+        self, moments: ByKind, weights: list[Tensor], gradients: list[Tensor], vector: Tensor, norm_1: Tensor
+    ) -> ByKind:
+        return self.stepped(moments, weights, gradients, at(self.alike[0], self.decays), vector, norm_1[0])
+
+    def stepped(
+        self,
+        moments: ByKind,
+        shards: list[Tensor],
+        gradients: list[Tensor],
+        all_decays: list[bool],
+        vector: Tensor,
+        norm: Tensor,
+    ) -> ByKind:
+        """The new weights, zeros to sum the next gradient in, and each kind of moment."""
+        scalars = Hyperparameters(*vector.unbind())
         finite, scale = norm < math.inf, (scalars.max_norm / (norm + 1e-6)).clamp(max=1)
-        values, new_moments = [], []
-        for shard, decays, summed, *state in zip(
-            self.placement.shards(), self.decays, gradients, *moments, strict=True
-        ):
+        results: ByKind = [[] for _ in range(2 + len(moments))]
+        for shard, decays, summed, *state in zip(shards, all_decays, gradients, *moments, strict=True):
             weight, gradient = self.local_slice(shard), self.local_slice(summed) * scale
             direction, new = adam_direction(gradient, state, scalars) if state else (gradient, ())
             if decays:
                 direction = direction + scalars.weight_decay * weight
-            values.append(torch.where(finite, weight - scalars.learning_rate * direction, weight))
-            new_moments.append([torch.where(finite, *pair) for pair in zip(new, state, strict=True)])
-        zeros, constrained = [torch.zeros_like(gradient) for gradient in gradients], self.placement.sharded_like_weights
-        moments = [constrained(list(kind)) for kind in zip(*new_moments, strict=True)]
-        return moments, constrained(values), norm[None], constrained(zeros)
+            value = torch.where(finite, weight - scalars.learning_rate * direction, weight)
+            kept = [torch.where(finite, *pair) for pair in zip(new, state, strict=True)]
+            for kind, each in zip(results, (value, torch.zeros_like(summed), *kept), strict=True):
+                kind.append(each)
+        return results
+
+
+def at(places: list[int], items: list[T]) -> list[T]:
+    return [items[place] for place in places]
+
+
+def alike_layers(placement: Placement, decays: list[bool]) -> list[list[int]]:
+    """The places of the weights of each layer of the commonest kind. One small graph updates each in turn."""
+    by_layer, by_kind = defaultdict[int, list[int]](list), defaultdict[Hashable, list[list[int]]](list)
+    for place, layer in enumerate(placement.layers):
+        by_layer[layer].append(place)
+    for places in by_layer.values():
+        by_kind[tuple((placement.weights[n].shape, placement.weights[n].dtype, decays[n]) for n in places)] += [places]
+    most = max(by_kind.values(), key=len, default=[])
+    # torch-xla folds a weight with no axes into the graph, and a sharded one has a layout of its own.
+    suits = all(weight.ndim for weight in placement.weights) and not placement.topology.splits_weights
+    return most if len(most) >= LEAST_REPEATS and suits and not placement.topology.is_spmd else []
 
 
 def adam_direction(

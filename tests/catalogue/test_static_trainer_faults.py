@@ -13,7 +13,7 @@ from neuron_impl.model import activation_checkpoint, policy, recurrent
 from neuron_impl.packing import pack
 from neuron_impl.parallel import layout
 from neuron_impl.rollout import vllm
-from neuron_impl.sampling import decode, kv_cache, scheduler
+from neuron_impl.sampling import decode, kv_cache, scheduler, slot_layout, slots
 from scenarios import CATALOGUE
 
 
@@ -72,6 +72,14 @@ def no_gradient_without_checkpointing(patch):
 
 
 def position_stuck(patch):
+    def at_the_start(hidden, self, ids, positions, layout):
+        return hidden(self, ids, getattr(layout, "starts_B1", positions), layout)
+
+    wrap(patch, policy.Policy, "hidden", at_the_start)
+
+
+def position_stuck_in_a_wave(patch):
+    patch.setattr(scheduler.LocalSampler, "pool_for", lambda *_: None)
     wrap(patch, decode, "positions", lambda positions, state, wave: positions(state, wave) - state.step_1)
 
 
@@ -82,17 +90,11 @@ def cache_not_written(patch):
         self.stored[-1] = before
         return output
 
-    wrap(patch, kv_cache.DecodeLayout, "attend", forget)
+    wrap(patch, slot_layout.SlotLayout, "attend", forget)
 
 
-def first_prompt_in_every_wave(patch):
-    first = []
-    wrap(
-        patch,
-        scheduler.LocalSampler,
-        "sample_wave",
-        lambda sample, self, prompts, *rest: sample(self, first.append(prompts) or first[0], *rest),
-    )
+def next_prompt_not_stored(patch):
+    patch.setattr(slots.SlotPrograms, "store", lambda self, kept, *_: kept)
 
 
 def two_versions_behind(patch):
@@ -117,12 +119,12 @@ IN_THE_STATIC_TRAINER = [
     ("logprobs/long-rows", "log-probs", history_dropped),
     ("invariance/small-rows", "gradient", chunks_detached),
     ("invariance/no-checkpointing", "gradient", no_gradient_without_checkpointing),
-    ("sampling/small-waves", "sampling", first_prompt_in_every_wave),
+    ("sampling/small-waves", "sampling", next_prompt_not_stored),
     ("sampling/greedy-mistral", "sampling", window_ignored),
     ("sampling/greedy-qwen2", "sampling", window_ignored),
     ("sampling/greedy-gemma2", "sampling", window_ignored),
     ("sampling/greedy-gpt2", "sampling", position_stuck),
-    ("sampling/greedy-qwen3", "sampling", position_stuck),
+    ("sampling/greedy-qwen3", "sampling", position_stuck_in_a_wave),
     ("sampling/greedy-granite", "sampling", cache_not_written),
     ("sampling/greedy-lfm2", "sampling", prompts_state_not_passed_on),
 ]

@@ -97,7 +97,7 @@ def test_the_model_reads_no_history_again_and_timing_changes_no_token(monkeypatc
 
     monkeypatch.setattr(Policy, "hidden", noted)
     quick = episodes(look)
-    assert fed.count("PrefillLayout") == 1 and max(counted.count(False) for _, counted in quick) > 16
+    assert fed.count("PackedPrefillLayout") == 1 and max(counted.count(False) for _, counted in quick) > 16
     assert quick == episodes(as_look(lambda words: (threading.Event().wait(next(delays) % 3 * 0.03), look(words))[1]))
 
 

@@ -220,8 +220,8 @@ def after_the_import(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("has_device", "use_cpu", "expected"), [(1, 0, "NEURON"), (0, 0, "CPU"), (1, 1, "CPU")])
 def test_auto_takes_neuron_only_where_there_is_a_device(has_device, use_cpu, expected, after_the_import):
     after_the_import(has_device, has_libraries=True)
-    assert (backends.best_backend(use_cpu, Topology(processes=2, tensor_size=2)) == "xla") == (expected == "NEURON")
-    assert backends.best_backend(use_cpu, Topology()) == "xla"  # On a CPU too, where it is the faster
+    for topology in (Topology(), Topology(processes=2, tensor_size=2)):
+        assert backends.best_backend(use_cpu, topology) == ("xla" if expected == "NEURON" else "eager")
     backends.choose_xla_device(use_cpu)
     assert os.environ["PJRT_DEVICE"] == expected
 

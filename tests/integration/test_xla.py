@@ -220,11 +220,6 @@ def test_lazy_tensors_give_the_update_of_a_replay_and_settle_on_their_graphs():
     torch.testing.assert_close(trained(replay=False), trained(replay=True))
 
 
-def test_auto_turns_to_eager_mode_for_a_model_that_xla_cannot_run(capsys):
-    model = build_model(Model())
-    norm = model.model.norm
-    norm.forward = lambda hidden, forward=norm.forward: forward(hidden) * (hidden.sum().item() != 0)
-    with pytest.warns(UserWarning, match="takes 'eager', and not 'xla'"):
-        trainer = neuron_trainer({"backend": "auto"}, model=model)
-    assert trainer.backend.name == "eager"
+def test_auto_takes_eager_mode_on_a_cpu_though_xla_is_installed(capsys):
+    assert neuron_trainer({"backend": "auto"}).backend.name == "eager"
     assert "Training with backend='eager' on the CPU, in fp32." in capsys.readouterr().err

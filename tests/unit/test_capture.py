@@ -57,12 +57,12 @@ def outcome(trainer):
 @pytest.mark.parametrize(
     "options", [{"top_k": 20, "bf16": True}, evidence({"backend": "compile", "compiler": "eager"})]
 )
-def test_a_replayed_wave_has_the_same_tokens_after_the_weights_have_moved(options, replays, monkeypatch):
+def test_a_replayed_graph_has_the_same_tokens_after_the_weights_have_moved(options, replays, monkeypatch):
     if "compiler" in options:  # Dynamo would refuse to run under the stand-in's mode.
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     options = options | {"optim": "sgd", "learning_rate": 0.5}
     captured = outcome(neuron_trainer(options))
-    assert replays == [4, 4]  # In each step, all tokens but the first two
+    assert replays == [10 + ("compiler" in options)]  # One graph for both steps, after the tokens that warm it up
     monkeypatch.delitem(capture.CAPTURES, "cpu")
     assert captured == outcome(neuron_trainer(options))
 

@@ -42,7 +42,7 @@ def test_the_cpu_is_used_if_it_is_asked_for_or_the_gpu_is_hidden(machine_with, m
 def test_auto_leaves_no_accelerator_to_xla(kind, expected, machine_with, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: SimpleNamespace(type=kind))
-    assert [backends.best_backend(use_cpu, Topology()) for use_cpu in (False, True)] == [expected, "xla"]
+    assert [backends.best_backend(use_cpu, Topology()) for use_cpu in (False, True)] == [expected, "eager"]
     with pytest.raises(ValueError, match=f"torch-xla cannot use this machine's {kind} device"):
         backends.open_backend("xla", use_cpu=False)
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 from helpers import ROWS, neuron_trainer, weights_of
 
+from conformance.fixtures.models import build_model
 from neuron_impl.algorithm.losses import LOSS_TYPES, LossType
 from neuron_impl.training.programs import Learner
-from neuron_impl.training.step import Updater
+from scenarios.kinds import Model
+from scenarios.vocabulary import EOS, ORDINARY
 
 FOUR_GROUPS = {"per_device_train_batch_size": 16, "max_row_tokens": 64, "optim": "sgd", "learning_rate": 0.1}
 TIMES_AND_SHAPES = ("step_time", "padding_ratio")
@@ -26,9 +28,8 @@ def trained(options, monkeypatch, skips=True):
 
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "accumulate", noted)
-        if not skips:
-            patch.setattr(Updater, "skips_flat_rows", False)
-        trainer = neuron_trainer(FOUR_GROUPS | {"try_largest_first": False} | options, every_other_group_flat, ROWS * 2)
+        options = FOUR_GROUPS | {"try_largest_first": False, "skip_flat_groups": bool(skips)} | options
+        trainer = neuron_trainer(options, every_other_group_flat, ROWS * 2)
         trainer.train()
     log = [{key: each[key] for key in each if key not in TIMES_AND_SHAPES} for each in trainer.state.log_history[:-1]]
     return weights_of(trainer.model), log, rows
@@ -48,6 +49,37 @@ def test_they_get_one_if_the_loss_has_a_gradient_without_an_advantage(options, m
     pulled = LossType(lambda slots, numbers: slots.log_ratio_T**2 - slots.ratio() * slots.advantages_T, "own tokens")
     monkeypatch.setitem(LOSS_TYPES, "pulled", pulled)
     assert sum(map(len, trained(options | {"max_steps": 1}, monkeypatch)[2])) == 16
+
+
+def test_on_xla_only_the_first_row_of_a_shape_gets_one(monkeypatch):
+    options = {"prompt_buckets": [16], "verify_model": False, "num_iterations": 2, "max_steps": 3}
+    weights, log, rows = trained(options | {"backend": "xla"}, monkeypatch)
+    all_weights, all_log, all_rows = trained(options, monkeypatch, skips=False)
+    assert all(map(any, rows[1:])) and sum(map(len, rows)) < sum(map(len, all_rows))
+    torch.testing.assert_close(weights, all_weights)
+    assert log == [pytest.approx(each, rel=1e-4, abs=1e-6) for each in all_log]
+
+
+def test_a_long_run_on_xla_compiles_both_passes_in_its_first_step():
+    rewards = iter([[0] * 8, [*range(8)], [0] * 8])
+    options = {"backend": "xla", "prompt_buckets": [16], "verify_model": False, "max_steps": 20}
+    trainer, compiled = neuron_trainer(options, lambda **_: next(rewards, [0] * 8)), {}
+    trainer.backend.on_compile = lambda program, _: compiled.update({program: trainer.state.global_step})
+    trainer.train()
+    assert "Learner.scored" in compiled and set(compiled.values()) == {0}
+
+
+def test_in_eager_mode_the_model_reads_a_shared_prefix_once_and_no_padding():
+    """Counted at the embedding, on completions that stop early."""
+    rows = [{"prompt": f"w40 w41 w42 w43 w44 {row['prompt']}"} for row in ROWS]
+    model = build_model(Model(stop_ids=(EOS, *ORDINARY[:5])))
+    trainer, read = neuron_trainer({"max_steps": 1, "max_completion_length": 20}, rows=rows, model=model), []
+    embedding = trainer.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, ids, output: read.extend(ids[0][0]) if output.requires_grad else None)
+    trainer.train()
+    samples = trainer.last_update.samples
+    prompts, lengths = {tuple(each.prompt_ids) for each in samples}, [len(each.completion_ids) for each in samples]
+    assert len(set(lengths)) > 2 and len(read) == 5 + sum(len(prompt) - 6 for prompt in prompts) + sum(lengths)
 
 
 def test_a_dataset_is_gone_through_once_before_the_first_step():
