@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import evidence, neuron_trainer, weights_of
+from peft import LoraConfig
 
 from conformance.fixtures.models import build_model
 from neuron_impl.backends import compiled, open_backend
@@ -11,8 +12,14 @@ from scenarios.kinds import Model
 OPTIONS = {"verify_model": False, "prompt_buckets": [16], "weight_decay": 0.1, "max_grad_norm": 0.1}
 
 
+def deep(layers, options, lora=True):
+    adapter = LoraConfig(r=2, target_modules="all-linear") if lora else None
+    model = build_model(Model().but(num_hidden_layers=layers))
+    return neuron_trainer(OPTIONS | options, model=model, peft_config=adapter)
+
+
 def trained(layers, options, lora=True):
-    trainer = neuron_trainer(OPTIONS | options, model=build_model(Model(lora=lora).but(num_hidden_layers=layers)))
+    trainer = deep(layers, options, lora)
     trainer.train()
     return [each.completion_ids for each in trainer.last_update.samples], weights_of(trainer.model)
 
@@ -42,10 +49,10 @@ def test_a_deeper_model_gives_the_compiler_no_more_to_do(options, operators):
 @pytest.mark.parametrize(
     ("options", "lora"),
     [
-        ({"backend": "compile", "compiler": "aot_eager"}, False),
+        ({"backend": "compile", "compiler": "aot_eager"}, True),
         ({"backend": "xla", "optim": "adamw_torch", "adam_epsilon": 1e-3}, False),
         evidence({"backend": "xla"}, True),
-        evidence({"backend": "compile"}, True),
+        evidence({"backend": "compile"}, False),
     ],
 )
 def test_a_deep_model_trains_as_in_eager_mode(options, lora):
@@ -57,11 +64,10 @@ def test_a_deep_model_trains_as_in_eager_mode(options, lora):
 
 
 def test_xla_compiles_the_optimizers_step_for_one_layer():
-    model = build_model(Model(lora=True).but(num_hidden_layers=4))
-    optimizer = neuron_trainer(OPTIONS | {"backend": "xla"}, model=model).optimizer
+    optimizer = deep(4, {"backend": "xla"}).optimizer
     optimizer.step(optimizer.placement.zeros())
     (layer,) = optimizer.layer_program.graphs.values()
-    assert 4 * layer.structure.num_leaves == 4 * len(optimizer.weights)  # A weight, zeros and two moments
+    assert layer.structure.num_leaves == 4 * 14  # For each of a layer's matrices: a weight, zeros and two moments
 
 
 def test_no_read_is_moved_ahead_of_a_write(operators):

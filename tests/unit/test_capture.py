@@ -3,10 +3,12 @@
 import pytest
 import torch
 from helpers import evidence, neuron_trainer, weights_of
+from peft import LoraConfig
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from neuron_impl.backends import capture
+from neuron_impl.backends.eager import EagerBackend
 
 
 class Recording(TorchDispatchMode):
@@ -61,10 +63,12 @@ def test_a_replayed_graph_has_the_same_tokens_after_the_weights_have_moved(optio
     if "compiler" in options:  # Dynamo would refuse to run under the stand-in's mode.
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     options = options | {"optim": "sgd", "learning_rate": 0.5}
-    captured = outcome(neuron_trainer(options))
+    monkeypatch.setattr(EagerBackend, "free_bytes", lambda _: 1 << 30)
+    adapter = LoraConfig(r=2, target_modules="all-linear")
+    captured = outcome(neuron_trainer(options, peft_config=adapter))
     assert replays == [10 + ("compiler" in options)]  # One graph for both steps, after the tokens that warm it up
     monkeypatch.delitem(capture.CAPTURES, "cpu")
-    assert captured == outcome(neuron_trainer(options))
+    assert captured == outcome(neuron_trainer(options, peft_config=adapter))
 
 
 def test_a_hook_is_called_for_every_token(replays):

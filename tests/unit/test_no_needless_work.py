@@ -70,7 +70,7 @@ def test_a_long_run_on_xla_compiles_both_passes_in_its_first_step():
 
 
 def test_in_eager_mode_the_model_reads_a_shared_prefix_once_and_no_padding():
-    """Counted at the embedding, on completions that stop early."""
+    """Counted at the embedding, on completions that stop early. With BOS, the prefix has 6 tokens."""
     rows = [{"prompt": f"w40 w41 w42 w43 w44 {row['prompt']}"} for row in ROWS]
     model = build_model(Model(stop_ids=(EOS, *ORDINARY[:5])))
     trainer, read = neuron_trainer({"max_steps": 1, "max_completion_length": 20}, rows=rows, model=model), []
@@ -79,7 +79,7 @@ def test_in_eager_mode_the_model_reads_a_shared_prefix_once_and_no_padding():
     trainer.train()
     samples = trainer.last_update.samples
     prompts, lengths = {tuple(each.prompt_ids) for each in samples}, [len(each.completion_ids) for each in samples]
-    assert len(set(lengths)) > 2 and len(read) == 5 + sum(len(prompt) - 6 for prompt in prompts) + sum(lengths)
+    assert len(set(lengths)) > 2 and len(read) == 6 + sum(len(prompt) - 7 for prompt in prompts) + sum(lengths)
 
 
 def test_a_dataset_is_gone_through_once_before_the_first_step():
