@@ -1,6 +1,6 @@
 """Teach a small model to answer sums with the bare number, and test it on sums that it has not seen.
 
-python examples/arithmetic.py neuron --backend xla
+python examples/arithmetic.py neuron
 python examples/arithmetic.py reference
 """
 
@@ -16,6 +16,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 6
 SAMPLES = 16
+OPTIONS: dict[str, Any] = {
+    "num_generations": 8,
+    "per_device_train_batch_size": 32,
+    "max_completion_length": LENGTH,
+    "learning_rate": 5e-4,
+}
+LORA = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
 
 
 def split_sums() -> tuple[list[dict[str, str]], list[dict[str, str]]]:
@@ -34,13 +41,14 @@ def accuracy(folder: str, rows: list[dict[str, str]]) -> float:
     """The fraction of sampled answers that are exactly right. transformers samples them, and neither trainer does."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    torch.manual_seed(0)
     rewards = []
-    for row in rows:
-        inputs = tokenizer(row["prompt"], return_tensors="pt")
-        output = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=LENGTH, num_return_sequences=SAMPLES)
-        texts = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        rewards += bare_answer(texts, [row["answer"]] * SAMPLES)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        for row in rows:
+            inputs = tokenizer(row["prompt"], return_tensors="pt")
+            ids = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=LENGTH, num_return_sequences=SAMPLES)
+            texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+            rewards += bare_answer(texts, [row["answer"]] * SAMPLES)
     return sum(reward >= 1 for reward in rewards) / len(rewards)
 
 
@@ -57,27 +65,18 @@ def main() -> None:
     train_rows, held_out = split_sums()
     print(f"Accuracy on {len(held_out)} held-out sums before: {accuracy(arguments.model, held_out):.1%}", flush=True)
 
-    options: dict[str, Any] = {
-        "output_dir": arguments.output_dir,
-        "seed": arguments.seed,
-        "max_steps": arguments.steps,
-        "num_generations": 8,
-        "per_device_train_batch_size": 32,
-        "max_completion_length": LENGTH,
-        "learning_rate": 5e-4,
-    }
-    lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
+    options = OPTIONS | {"output_dir": arguments.output_dir, "seed": arguments.seed, "max_steps": arguments.steps}
     if arguments.impl == "reference":
         from reference import GRPOConfig, GRPOTrainer
 
-        reference = GRPOTrainer(arguments.model, bare_answer, GRPOConfig(**options), train_rows, peft_config=lora)
+        reference = GRPOTrainer(arguments.model, bare_answer, GRPOConfig(**options), train_rows, peft_config=LORA)
         reference.train(lambda log: print(f"step {log['step']}: reward {log['reward']:.2f}", flush=True))
         reference.save_model()
     else:
         from neuron_impl import NeuronGRPOConfig, NeuronGRPOTrainer
 
         config = NeuronGRPOConfig(**options, backend=arguments.backend, logging_steps=5, save_strategy="no")
-        trainer = NeuronGRPOTrainer(arguments.model, bare_answer, config, train_rows, peft_config=lora)
+        trainer = NeuronGRPOTrainer(arguments.model, bare_answer, config, train_rows, peft_config=LORA)
         trainer.train()
         trainer.save_model()
 

@@ -36,13 +36,8 @@ class ContinuousBatch:
     def __init__(self, programs: SlotPrograms, request: Request, shape: PoolShape, wave: Wave, vocabulary: int) -> None:
         """`wave` has the uniform numbers of the whole request."""
         self.programs, self.decoder, self.backend = programs, programs.decoder, programs.backend
-        self.request, self.config, self.shape, self.wave, self.vocabulary = (
-            request,
-            request.config,
-            shape,
-            wave,
-            vocabulary,
-        )
+        self.request, self.config, self.shape = request, request.config, shape
+        self.wave, self.vocabulary = wave, vocabulary
         self.unloaded = deque(request.runs(shape.seats))
         self.waiting = deque[Running]()  # Those whose prompts are in the cache
         self.running: list[Running | None] = [None] * shape.slots
@@ -69,7 +64,8 @@ class ContinuousBatch:
         self.admit()
         if not self.backend.takes_any_shape:
             self.load([0])
-        self.advance(most=1)
+        self.filled = self.to_read(1)
+        next(self.start())
 
     def prefilled(self, places: range | list[int], size: int) -> Prompts:
         """The next prompts, for those places in the cache. Repeats make them up to `size`."""
@@ -111,10 +107,8 @@ class ContinuousBatch:
         share = SHRINK_AT if self.decoder.reshapes_freely else 0.5 * (self.backend.takes_any_shape and is_long)
         if self.unloaded or len(in_use) > share * len(self.running):
             return
-        slots, places = (
-            [slot for slot, each in enumerate(self.running) if each],
-            sorted({each.place for each in in_use}),
-        )
+        slots = [slot for slot, each in enumerate(self.running) if each]
+        places = sorted({each.place for each in in_use})
         slots_B, places_P = self.backend.upload((torch.tensor(slots), torch.tensor(places)))
         self.steps = None
         self.backend.forget_graph()
@@ -129,9 +123,9 @@ class ContinuousBatch:
         self.cached = [self.cached[place] for place in places]
         self.shape = self.shape._replace(seats=max(Counter(each.place for each in in_use).values()))
 
-    def advance(self, most: int | None = None) -> None:
+    def advance(self) -> None:
         lengths = [len(self.request.tokens[each.index]) for each in self.in_use]
-        steps = min(most or self.config.sampling_chunk_tokens, self.request.length - max(lengths))
+        steps = min(self.config.sampling_chunk_tokens, self.request.length - max(lengths))
         if self.waiting or self.unloaded:
             steps = min(steps, max(int(self.request.mean_length() / READS_IN_A_COMPLETION), 1))
         if (filled := self.to_read(max(lengths) + steps)) != self.filled or self.steps is None:

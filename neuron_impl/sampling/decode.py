@@ -111,7 +111,7 @@ class Decoder:
         """Around the use of one KV cache. No weight may change inside it."""
         with ExitStack() as stack:
             if self.captures and captures:
-                self.repeat = stack.enter_context(self.backend.replaying(self.policy))
+                self.repeat = stack.enter_context(self.backend.replaying(self.policy.model))
             self.weights = stack.enter_context(self.policy.decoding())
             try:
                 yield
@@ -141,10 +141,8 @@ class Decoder:
     ) -> Iterator[Tensor]:
         """Gives the tokens so far, on the device, after each step."""
         completions, length, _ = wave.uniforms_BC2.shape
-        step, by_completion = (
-            self.step_program(filters),
-            [p for p in prompts for _ in range(completions // len(prompts))],
-        )
+        step = self.step_program(filters)
+        by_completion = [prompt for prompt in prompts for _ in range(completions // len(prompts))]
         start = DecodeState(
             torch.zeros(1, dtype=torch.long),
             torch.tensor([prompt[-1] for prompt in by_completion]),

@@ -337,6 +337,7 @@ AXES: dict[str, Axis] = {
         "offloaded": value("activation_offloading", activation_offloading=True),
         "small-chunks": value("small chunks and waves", tuning={
             "logit_chunk_tokens": 24, "sampling_chunk_tokens": 3, "max_cache_bytes": 400_000, "pad_to_multiple_of": 16,
+            "skip_flat_groups": True,
         }),
         "buckets": value("the user's own buckets", {"prompt_length": ("short",), "completion_length": ("8", "5")},
                          tuning={"prompt_buckets": [24, 112], "row_buckets": [64, 128], "max_row_tokens": 128}),

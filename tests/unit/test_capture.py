@@ -57,16 +57,21 @@ def outcome(trainer):
 
 
 @pytest.mark.parametrize(
-    "options", [{"top_k": 20, "bf16": True}, evidence({"backend": "compile", "compiler": "eager"})]
+    ("options", "expected"),
+    [
+        ({"top_k": 20, "bf16": True}, [10]),  # One graph for both steps, after the two tokens that warm it up
+        ({"bf16": True, "optim": "sgd"}, [4, 4]),  # Which puts the weights at new addresses
+        evidence({"backend": "compile", "compiler": "eager"}, [11]),
+    ],
 )
-def test_a_replayed_graph_has_the_same_tokens_after_the_weights_have_moved(options, replays, monkeypatch):
+def test_a_replayed_graph_has_the_same_tokens_after_the_weights_have_moved(options, expected, replays, monkeypatch):
     if "compiler" in options:  # Dynamo would refuse to run under the stand-in's mode.
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    options = options | {"optim": "sgd", "learning_rate": 0.5}
+    options = options | {"learning_rate": 0.5}
     monkeypatch.setattr(EagerBackend, "free_bytes", lambda _: 1 << 30)
     adapter = LoraConfig(r=2, target_modules="all-linear")
     captured = outcome(neuron_trainer(options, peft_config=adapter))
-    assert replays == [10 + ("compiler" in options)]  # One graph for both steps, after the tokens that warm it up
+    assert replays == expected
     monkeypatch.delitem(capture.CAPTURES, "cpu")
     assert captured == outcome(neuron_trainer(options, peft_config=adapter))
 

@@ -16,7 +16,7 @@ from neuron_impl.kernels.token_sampling import filtered_probs
 from neuron_impl.model import attention
 from neuron_impl.packing.buckets import RowShape
 from neuron_impl.packing.pack import build_row, plan_rows
-from neuron_impl.sampling import decode
+from neuron_impl.sampling import prefill
 from neuron_impl.types import SamplingFilters
 
 CUDA = BY_DEVICE["cuda"]
@@ -81,7 +81,7 @@ def test_a_run_with_a_gpus_kernels_is_the_run_with_the_static_ones(monkeypatch):
         return [each.completion_ids for each in trainer.last_update.samples], weights_of(trainer.model)
 
     static_tokens, static_weights = trained(STATIC)
-    monkeypatch.setattr(decode, "PREFILL_TOKENS", 16)  # A prompt at a time
+    monkeypatch.setattr(prefill, "PREFILL_TOKENS", 16)  # A prompt at a time
     tokens, weights = trained(CUDA)
     assert tokens == static_tokens
     torch.testing.assert_close(weights, static_weights, atol=1e-6, rtol=0)
