@@ -48,7 +48,9 @@ class StaticOptions(TrlConfig):
     max_row_tokens: int | None = option(None, "The most tokens in a packed row. Lower it to save memory.")
     logit_chunk_tokens: int = option(256, "The tokens whose logits are held at once.")
     sampling_chunk_tokens: int = option(16, "The tokens sampled between two reads of the device.")
-    max_cache_bytes: int | None = option(None, "For the KV cache. By default from free memory, or else 2 GiB.")
+    max_cache_bytes: int | None = option(
+        None, "For the KV cache, and for any copy of the weights. By default from free memory, or else 2 GiB."
+    )
     bf16: bool | None = switch("Compute in bf16. By default on, unless the device is a CPU.")
     disable_dropout: bool = option(True, "Dropout is always off.")
     experimental: bool = option(False, "Accepted, and not needed.")

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from neuron_impl.kernels import onednn
 
-from .works import Plan, Work
+from .works import GROUP, Plan, Work
 
 
 def description() -> str:
@@ -40,12 +40,19 @@ def matmul_rate(bf16: bool) -> float:
 
 
 def least_operations(work: Work, plan: Plan, model: str) -> float:
-    """In the frozen matrices, with each prompt computed once and logits for completion tokens alone."""
+    """In the frozen matrices. A pass has each prompt and any shared prefix once, and logits for completions alone."""
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
     layers = [module for module in empty.modules() if isinstance(module, GradientCheckpointingLayer)]
     body = sum(weight.numel() for layer in layers for weight in layer.parameters())
-    head, completions = empty.get_output_embeddings().weight.numel(), sum(plan.completion_lengths)
-    one_pass = 2 * (body * (fmean(map(sum, plan.prompt_lengths[1:])) + completions) + head * completions)
+    head, has_kl = empty.get_output_embeddings().weight.numel(), bool(work.options.get("beta"))
+
+    def one_pass(groups: list[int]) -> float:
+        prompts = fmean(sum(each[n] - plan.shared_prefix for n in groups) for each in plan.prompt_lengths[1:])
+        completions = sum(sum(plan.completion_lengths[n * GROUP : (n + 1) * GROUP]) for n in groups)
+        return 2 * (body * (plan.shared_prefix + prompts + completions) + head * completions)
+
+    every = list(range(work.prompts))
+    with_gradient = [n for n in every if has_kl or len({work.reward(n * GROUP + each) for each in range(GROUP)}) > 1]
     # Sampling, the reference policy, and for each update a forward pass and the gradient of the activations
-    return one_pass * (1 + bool(work.options.get("beta")) + 2 * work.updates)
+    return one_pass(every) * (1 + has_kl + work.updates) + one_pass(with_gradient) * work.updates

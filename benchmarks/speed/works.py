@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 from runpy import run_path
 from statistics import NormalDist
@@ -20,6 +21,7 @@ class Plan:
     prompt_lengths: list[list[int]]  # In each rollout
     turns: list[list[Turn]]  # Of each completion
     completion_lengths: list[int]  # With any answers of tools
+    shared_prefix: int = 0  # Of all the prompts
 
 
 def words_of(tokenizer: Any) -> list[str]:
@@ -75,9 +77,13 @@ class Work:
 
     def plan(self, tokenizer: Any, rollouts: int) -> Plan:
         rows, (turns, answers) = self.rows(tokenizer, rollouts), self.turns(tokenizer)
-        lengths = [len(self.prompt_ids(tokenizer, row["prompt"])) for row in rows]
+        prompts = [self.prompt_ids(tokenizer, row["prompt"]) for row in rows]
+        lengths, shared = (
+            list(map(len, prompts)),
+            next(n for n, each in enumerate(zip_longest(*prompts)) if len(set(each)) > 1),
+        )
         by_rollout = [lengths[start : start + self.prompts] for start in range(0, len(rows), self.prompts)]
-        return Plan(rows, by_rollout, turns, [sum(map(len, each)) + answers for each in turns])
+        return Plan(rows, by_rollout, turns, [sum(map(len, each)) + answers for each in turns], shared)
 
     def config(self, rollouts: int, bf16: bool) -> dict[str, Any]:
         """Under the names that all sides share."""

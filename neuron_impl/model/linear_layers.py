@@ -1,7 +1,6 @@
 """Faster forward passes for plain linear layers and their LoRA adapters, in eager mode. A compiler finds its own."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +11,11 @@ from torch.nn.functional import linear
 
 from ..kernels import onednn
 from ..torch_private import has_hooks, onednn_linear, packed_for_onednn
-from .wrapping import forwards_replaced
 
 SMALLEST_FOR_ONEDNN = 16  # Of a matrix's sides
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Forwards = dict[torch.nn.Module, Callable[[Tensor], Tensor]]
 
 
 class Weights(NamedTuple):
@@ -86,12 +85,12 @@ class LinearLayers:
     def suits_onednn(self, weight: Tensor) -> bool:
         return not self.half and min(weight.shape) >= SMALLEST_FOR_ONEDNN and onednn.is_usable(weight.device)
 
-    def for_training(self) -> AbstractContextManager[None]:
-        forwards = {}
+    def for_training(self) -> Forwards:
+        forwards = Forwards()
         for layer, weights in self.layers.items():
             product = onednn.Linear.apply if self.suits_onednn(weights.weight) else linear
             forwards[layer] = partial(forward, layer, product, self.half, weights)
-        return forwards_replaced(forwards)
+        return forwards
 
     def bytes_to_decode(self) -> int:
         """Of the copies that `for_decoding` may make."""
@@ -100,14 +99,14 @@ class LinearLayers:
         return sum(matrix.numel() for matrix in matrices) * dtype.itemsize
 
     @torch.no_grad()
-    def for_decoding(self, may_copy: bool) -> tuple[AbstractContextManager[None], list[Tensor]]:
+    def for_decoding(self, may_copy: bool) -> tuple[Forwards, list[Tensor]]:
         """Does once what every token would do again. Also gives the tensors that it has made."""
-        forwards, made = {}, list[Tensor]()
+        forwards, made = Forwards(), list[Tensor]()
         for layer, given in self.layers.items():
             product, weights = self.prepared(given, may_copy)
             forwards[layer] = partial(forward, layer, product, self.half, weights)
             made += [each for each in weights.tensors if not any(each is other for other in given.tensors)]
-        return forwards_replaced(forwards), made
+        return forwards, made
 
     def prepared(self, weights: Weights, may_copy: bool) -> tuple[Product, Weights]:
         weight, bias, down, up, scaling = weights

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -21,14 +20,12 @@ from ..types import PackedRow
 from . import experts
 from .activation_checkpoint import Recompute, with_fused_backward
 from .attention import IMPLEMENTATION, Layout, PackedLayout, attention_in_fp32
-from .linear_layers import LinearLayers
+from .linear_layers import Forwards, LinearLayers
 from .lm_head import Head
 from .offload import offloading
 from .recurrent import as_mixer, mixers_of
 from .transformers_private import attention_set_to, eager_attention_wrapped, experts_set_to
-from .wrapping import forwards_wrapped
-
-COPY_SHARE = 0.25  # Of free memory, the most that weights made for decoding may take
+from .wrapping import forwards_replaced, forwards_wrapped
 
 
 class Policy(torch.nn.Module):
@@ -59,8 +56,7 @@ class Policy(torch.nn.Module):
         self.layouts: list[Layout] = []  # The latest, which a layer that is recomputed needs again
         self.router_logits: list[Tensor] | None = None
         self.has_own_linears = self.backend.name == "eager" and not placement.topology.splits_weights
-        self.is_decoding = False
-        self.may_copy_weights: bool | None = None  # Settled once, so that all of a run is sampled alike
+        self.decoding_forwards: Forwards | None = None
         if packed:
             with self.wrappers.left_out():
                 causal_lm = base_of(model)
@@ -96,8 +92,9 @@ class Policy(torch.nn.Module):
             if self.has_static_experts:
                 stack.enter_context(experts_set_to(experts.IMPLEMENTATION, self.model.config))
             stack.enter_context(forwards_wrapped(self.mixers, self.mix))
-            if self.has_own_linears and not self.is_decoding:
-                stack.enter_context(LinearLayers(self.model, self.half_type).for_training())
+            if self.has_own_linears:
+                forwards = self.decoding_forwards or LinearLayers(self.model, self.half_type).for_training()
+                stack.enter_context(forwards_replaced(forwards))
             stack.callback(self.layouts.clear)
             if offload and not self.recomputes_for_offload:
                 stack.enter_context(offloading(self.model, bool(self.half_type)))
@@ -106,17 +103,17 @@ class Policy(torch.nn.Module):
             yield
 
     @contextmanager
-    def decoding(self) -> Iterator[list[Tensor]]:
-        """Around many passes with the same weights and no gradient. Gives any copies of weights that those use."""
+    def decoding(self, most_copied_bytes: int) -> Iterator[list[Tensor]]:
+        """Around many passes with the same weights and no gradient. Gives any copies of weights that those use.
+
+        Between two passes the model is as it was, for a tool that calls it.
+        """
         if not self.has_own_linears:
             yield []
             return
         layers = LinearLayers(self.model, self.half_type)
-        if self.may_copy_weights is None:
-            free = psutil.virtual_memory().available if self.backend.hardware == "CPU" else self.backend.free_bytes()
-            self.may_copy_weights = layers.bytes_to_decode() <= COPY_SHARE * (free or 0)
-        replaced, made = layers.for_decoding(self.may_copy_weights)
-        with replaced, attribute_set_to(self, "is_decoding", True):
+        forwards, made = layers.for_decoding(layers.bytes_to_decode() <= most_copied_bytes)
+        with attribute_set_to(self, "decoding_forwards", forwards):
             yield made
 
     def for_few_rows(self, rows: int) -> AbstractContextManager[Any]:

@@ -80,7 +80,12 @@ def plan_fewest_rows(
 
 
 def plan_cheapest(
-    prompts: Sequence[Tokens], completions: Sequence[Tokens], flat: Sequence[bool], shape: RowShape, one_per_row: bool
+    prompts: Sequence[Tokens],
+    completions: Sequence[Tokens],
+    flat: Sequence[bool],
+    shape: RowShape,
+    one_per_row: bool,
+    is_padded: bool,
 ) -> list[RowPlan]:
     """A row of `flat` completions alone gets no backward pass, which halves its cost."""
 
@@ -90,7 +95,8 @@ def plan_cheapest(
         return [replace(row, runs=[[places[n] for n in run] for run in row.runs]) for row in rows]
 
     def cost(rows: list[RowPlan]) -> int:
-        return sum(1 if all(flat[index] for index in row.completions) else 2 for row in rows)
+        passes = [1 if all(flat[index] for index in row.completions) else 2 for row in rows]
+        return sum(count * (shape.tokens if is_padded else row.tokens) for count, row in zip(passes, rows, strict=True))
 
     mixed = plan_fewest_rows(prompts, completions, shape, one_per_row)
     return min(mixed, rows_of(False) + rows_of(True), key=cost) if len(set(flat)) > 1 else mixed

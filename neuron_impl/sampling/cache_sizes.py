@@ -9,6 +9,7 @@ SMALLEST_PROMPT_CACHE = 128
 DEFAULT_CACHE_BYTES = 2 << 30
 # The rest is for the logits, and for the prefill, which holds the prompts' keys and values twice for a moment.
 CACHE_SHARE = 0.4
+COPY_SHARE = 0.25
 # A prompt stays in the cache for its longest completion, which may be this many times as long as the mean.
 LONGEST_TO_MEAN = 4
 LEAST_SHARE_OF_SLOTS = 0.75  # That is kept, when slots are given up to make room for those prompts
@@ -28,6 +29,13 @@ def cache_bytes_in(free_bytes: int | None) -> int:
         if free_bytes is None
         else 1 << max(int(CACHE_SHARE * max(free_bytes, 0)).bit_length() - 1, 0)
     )
+
+
+def copy_bytes_in(free_bytes: int | None, max_cache_bytes: int | None) -> int:
+    """The most for a copy of the weights that is prepared for decoding."""
+    if free_bytes is None:
+        return max_cache_bytes or DEFAULT_CACHE_BYTES
+    return min(int(COPY_SHARE * free_bytes), max_cache_bytes or free_bytes)
 
 
 def cache_width(prompt_width: int) -> int:

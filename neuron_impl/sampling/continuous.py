@@ -19,7 +19,7 @@ from .cache_sizes import PoolShape
 from .decode import Wave, seen_in
 from .request import Request
 from .slot_layout import Seats
-from .slots import Assignment, Prompts, SlotPrograms, Slots
+from .slots import Assignment, Prompts, SlotPrograms, SlotState
 
 READS_IN_A_COMPLETION = 4  # At least, while others wait. A slot then idles for an eighth of its time, at most.
 SHRINK_AT = 0.75  # Of the slots still in use
@@ -162,4 +162,4 @@ class ContinuousBatch:
         )
         step = self.programs.step_program(SamplingFilters.of(self.config), self.filled)
         fixed = self.prompts.caches, self.wave._replace(cached_P=cached_P), assignment
-        return self.decoder.repeated(step, (self.caches, Slots(steps_B, tokens_BK, self.memory)), fixed)
+        return self.decoder.repeated(step, (self.caches, SlotState(steps_B, tokens_BK, self.memory)), fixed)

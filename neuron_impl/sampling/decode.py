@@ -32,7 +32,7 @@ Prefilled = tuple[list[KVCache], list[KVCache], list[State]]  # The prompts' cac
 
 
 class Wave(NamedTuple):
-    """What stays fixed while a wave of P x G completions is sampled."""
+    """What stays fixed while a wave of P x G completions is sampled, or a whole request by continuous batching."""
 
     cached_P: Tensor  # All of a prompt but its last token, which is the first input of each completion
     uniforms_BC2: Tensor
@@ -92,10 +92,11 @@ class Step:
 
 
 class Decoder:
-    def __init__(self, policy: Policy, captures: bool = True) -> None:
+    def __init__(self, policy: Policy, captures: bool = True, most_copied_bytes: int = 0) -> None:
         self.policy, self.placement, self.backend = policy, policy.placement, policy.backend
         # A step that has collectives is never captured as a graph.
         self.captures = captures and self.placement.topology.tensor_size == 1
+        self.most_copied_bytes = most_copied_bytes  # For weights that are prepared for decoding
         self.packs_prompts = self.backend.takes_any_shape and not policy.mixers
         self.prefill_program = self.backend.program(self.prefill)
         self.step_programs: dict[SamplingFilters, Program] = {}
@@ -112,7 +113,7 @@ class Decoder:
         with ExitStack() as stack:
             if self.captures and captures:
                 self.repeat = stack.enter_context(self.backend.replaying(self.policy.model))
-            self.weights = stack.enter_context(self.policy.decoding())
+            self.weights = stack.enter_context(self.policy.decoding(self.most_copied_bytes))
             try:
                 yield
             finally:

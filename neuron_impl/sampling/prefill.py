@@ -52,9 +52,14 @@ class PackedPrefillLayout(PackedLayout):
 
 
 def prefill_packed(policy: Policy, prompts: Sequence[Tokens], width: int) -> list[KVCache]:
-    """With no padding, and what all the prompts begin with only once in a row."""
-    parts = [prefill_row(policy, some, width) for some in in_rows(prompts)]
-    return tree_map(lambda *each: torch.cat(each), *parts) if len(parts) > 1 else parts[0]
+    """With no padding, equal prompts once, and what all the prompts begin with only once in a row."""
+    distinct = list(dict.fromkeys(map(tuple, prompts)))
+    parts = [prefill_row(policy, some, width) for some in in_rows(distinct)]
+    caches = tree_map(lambda *each: torch.cat(each), *parts) if len(parts) > 1 else parts[0]
+    if len(distinct) == len(prompts):
+        return caches
+    places_P = policy.backend.upload(torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts]))
+    return tree_map(lambda each: each.index_select(0, places_P), caches)
 
 
 def in_rows(prompts: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:

@@ -33,7 +33,7 @@ class Prompts(NamedTuple):
     memory: Memory
 
 
-class Slots(NamedTuple):
+class SlotState(NamedTuple):
     steps_B: Tensor
     tokens_BK: Tensor  # The latest, which is the next input, is last.
     memory: Memory
@@ -92,11 +92,11 @@ class SlotPrograms:
         filters: SamplingFilters,
         filled: int | None,
         caches: list[KVCache],
-        slots: Slots,
+        slots: SlotState,
         prompt_caches: list[KVCache],
         wave: Wave,
         assignment: Assignment,
-    ) -> tuple[list[KVCache], Slots]:
+    ) -> tuple[list[KVCache], SlotState]:
         """A slot whose completion has ended goes on, and nothing reads what it gives."""
         length, seats = wave.uniforms_BC2.shape[1], assignment.seats
         places_B1 = slots.steps_B.clamp(max=(filled or length) - 1)[:, None]
@@ -112,4 +112,4 @@ class SlotPrograms:
         latest_B = drawn(logits_BV, uniforms_B2, wave, filters, slots.memory.seen)
         tokens_BK = torch.cat([slots.tokens_BK[:, 1:], latest_B[:, None]], 1)
         memory = Memory(with_seen(slots.memory.seen, latest_B), layout.states)
-        return layout.stored, Slots(slots.steps_B + 1, tokens_BK, memory)
+        return layout.stored, SlotState(slots.steps_B + 1, tokens_BK, memory)

@@ -94,7 +94,8 @@ class TurnPrograms:
         self, caches: list[KVCache], slots: Slots, prompts: list[KVCache], wave: Wave
     ) -> tuple[list[KVCache], Tensor, list[State]]:
         active_B = slots.is_running_B & (slots.known_B - slots.cached_B > READ_AT_ONCE)
-        chosen = active_B.nonzero()[:, 0] if self.decoder.packs_prompts else None
+        takes_some = self.decoder.backend.takes_any_shape and not self.policy.mixers
+        chosen = active_B.nonzero()[:, 0] if takes_some else None
         with self.policy.running():
             _, layout = self.feed(caches, slots, prompts, wave, active_B, READ_AT_ONCE, chosen)
         return self.decoder.sharded(layout.stored), slots.cached_B + READ_AT_ONCE * active_B.long(), layout.states

@@ -10,7 +10,7 @@ from ..options import NeuronOptions
 from ..rollout.generate import RolloutFunc, RolloutGenerator
 from ..rollout.prompts import PromptEncoder, find_stop_ids
 from ..rollout.vllm import OverlappingSampler
-from ..sampling.cache_sizes import cache_bytes_in, prompt_runs
+from ..sampling.cache_sizes import cache_bytes_in, copy_bytes_in, prompt_runs
 from ..sampling.decode import Decoder
 from ..sampling.scheduler import LocalSampler
 from ..sampling.slots import SlotPrograms
@@ -38,7 +38,11 @@ class GeneratorFactory:
 
     def __post_init__(self) -> None:
         self.placement = self.policy.placement
-        self.decoder = Decoder(self.policy, self.config.capture_graphs)  # One for all, so that they share its graphs
+        free = self.free_while_sampling()
+        # One for all, so that they share its graphs
+        self.decoder = Decoder(
+            self.policy, self.config.capture_graphs, copy_bytes_in(free, self.config.max_cache_bytes)
+        )
         self.slot_programs, self.turn_programs = SlotPrograms(self.decoder), TurnPrograms(self.decoder)
         if self.encoder.environments and self.placement.ranks.tp_size > 1 and not self.server:
             raise ValueError(
@@ -46,7 +50,7 @@ class GeneratorFactory:
                 "vLLM, or shard with fsdp alone."
             )
         # The least of any rank's, since those of a tensor-parallel group must sample the same waves
-        self.cache_bytes = min(self.placement.ranks.all_gather(cache_bytes_in(self.free_while_sampling())))
+        self.cache_bytes = min(self.placement.ranks.all_gather(cache_bytes_in(free)))
 
     def free_while_sampling(self) -> int | None:
         placement, topology = self.placement, self.placement.topology

@@ -110,7 +110,10 @@ class Packer:
         flat = [flat_apart and not trajectory.advantage for trajectory in trajectories]
         shared = common_prefix(prompts) if self.shares_prefix and not size else 0
         rests, room = [prompt[shared:] for prompt in prompts], shape._replace(tokens=shape.tokens - shared)
-        plans = [plan_cheapest(rests[each], planned[each], flat[each], room, planner.one_per_row) for each in shards]
+        plans = [
+            plan_cheapest(rests[each], planned[each], flat[each], room, planner.one_per_row, not self.fits_rows)
+            for each in shards
+        ]
         row_count, shard = max(map(len, plans)), shards[self.ranks.dp_rank]
         max_completions = min(shape.targets, max(planner.batch_size, -(-len(trajectories) // len(shards))))
         longest = max(len(prompt) - 1 + len(tokens) for prompt, tokens in zip(prompts, planned, strict=True))
@@ -122,7 +125,7 @@ class Packer:
             return fitted if fitted.tokens <= shape.tokens else shape
 
         def device_row(plan: RowPlan) -> DeviceRow:
-            packed = build_row(plan, prompts[shard], completions[shard], shape_of(plan), bool(size), shared)
+            packed = build_row(plan, prompts[shard], completions[shard], shape_of(plan), bool(size), shared=shared)
             routers = []
             if size:
                 micro_batch_of = {index: (shard.start + index) // size for index in plan.completions}

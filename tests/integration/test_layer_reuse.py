@@ -36,23 +36,23 @@ def operators(monkeypatch):
     compiled.compiled_once.cache_clear()
 
 
-@pytest.mark.parametrize("options", [{"activation_checkpointing": True}, evidence({"bf16": True})])
-def test_a_deeper_model_gives_the_compiler_no_more_to_do(options, operators):
+@pytest.mark.parametrize(("options", "lora"), [({}, False), evidence({"bf16": True}, True)])
+def test_a_deeper_model_gives_the_compiler_no_more_to_do(options, lora, operators):
     options = options | {"backend": "compile", "compiler": "eager", "max_steps": 1}
-    trained(5, options)
+    trained(5, options, lora)
     shallow, operators[:] = sorted(operators), []
     compiled.compiled_once.cache_clear()
-    trained(7, options)
+    trained(6, options, lora)
     assert len(operators) == len(shallow) > 6 and sum(operators) == pytest.approx(sum(shallow), rel=0.01)
 
 
 @pytest.mark.parametrize(
     ("options", "lora"),
     [
-        ({"backend": "compile", "compiler": "aot_eager"}, True),
+        ({"backend": "compile", "compiler": "aot_eager"}, False),
         ({"backend": "xla", "optim": "adamw_torch", "adam_epsilon": 1e-3}, False),
         evidence({"backend": "xla"}, True),
-        evidence({"backend": "compile"}, False),
+        evidence({"backend": "compile"}, True),
     ],
 )
 def test_a_deep_model_trains_as_in_eager_mode(options, lora):

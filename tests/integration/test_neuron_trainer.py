@@ -188,14 +188,14 @@ def test_a_default_config_trains(backend, tmp_path, monkeypatch):
 
 
 def test_the_logged_padding_is_what_the_model_was_given():
-    trainer = neuron_trainer({"max_steps": 1, "activation_checkpointing": False})
+    trainer = neuron_trainer({"max_steps": 1, "activation_checkpointing": False, "row_buckets": [64]})
     computed = []
     trainer.model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, output: computed.append(inputs[0].numel() * torch.is_grad_enabled())
     )
     trainer.train()
     samples = trainer.last_update.samples
-    needed = sum(len(prompt) - 1 for prompt in {tuple(sample.prompt_ids) for sample in samples})
+    needed = 1 + sum(len(prompt) - 2 for prompt in {tuple(sample.prompt_ids) for sample in samples})  # BOS once
     needed += sum(len(sample.completion_ids) for sample in samples)
     assert trainer.state.log_history[0]["padding_ratio"] == pytest.approx(1 - needed / sum(computed))
 

@@ -54,6 +54,8 @@ def test_a_run_draws_the_same_tokens_and_ends_on_the_same_weights(name, resumed,
     trainer.train(resume_from_checkpoint=str(STORED / name / f"checkpoint-{runs.SAVED_STEP}") if resumed else None)
     found = runs.outcome(trainer, rollouts)
     assert found["rollouts"] == stored["rollouts"][resumed:]
+    for entry, before in zip(found["log"], stored["log"], strict=True):
+        assert entry.pop("padding_ratio", 0) <= before.pop("padding_ratio", 0) + 1e-9  # It is a cost, and may fall.
     assert found["log"] == [approx(entry, rel=1e-3, abs=1e-5) for entry in stored["log"]]
     assert found["weights"] == approx(stored["weights"], abs=1e-5)
 

@@ -101,6 +101,13 @@ def test_a_prefix_that_all_prompts_share_is_computed_once(monkeypatch):
     assert {ids.shape[1] for ids in fed[1:]} == {1}
 
 
+def test_a_request_for_fewer_prompts_than_the_cache_holds_computes_no_more(monkeypatch):
+    sampler, fed, hidden = sampler_of({}), [], Policy.hidden
+    monkeypatch.setattr(Policy, "hidden", lambda self, ids, *rest: fed.append(ids) or hidden(self, ids, *rest))
+    sampler(PROMPT_IDS[-GROUP:], list(range(GROUP)))
+    assert fed[0].numel() == len(PROMPT_IDS[-1]) - 1
+
+
 def test_slots_that_nothing_waits_for_are_dropped(monkeypatch):
     sampler, slots, hidden = sampler_of({"sampling_chunk_tokens": 2}), [], Policy.hidden
     monkeypatch.setattr(Policy, "hidden", lambda self, ids, *rest: slots.append(len(ids)) or hidden(self, ids, *rest))

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from helpers import neuron_trainer
 from peft import LoraConfig, inject_adapter_in_model
 
 from neuron_impl.model.linear_layers import LinearLayers
+from neuron_impl.model.wrapping import forwards_replaced
 
 
 def adapted(**options):
@@ -23,7 +25,7 @@ def with_gradients(model):
 @pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}])
 def test_outputs_and_gradients_are_those_of_peft(options):
     expected = with_gradients(model := adapted(**options))
-    with LinearLayers(model, None).for_training():
+    with forwards_replaced(LinearLayers(model, None).for_training()):
         torch.testing.assert_close(with_gradients(model), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -32,8 +34,8 @@ def test_outputs_and_gradients_are_those_of_peft(options):
 def test_decoding_merges_the_adapter_into_a_copy_if_there_is_room(may_copy):
     model, inputs = adapted(), torch.randn(3, 32)
     expected, before = model(inputs), [weight.clone() for weight in model.parameters()]
-    replaced, made = LinearLayers(model, None).for_decoding(may_copy)
-    with replaced:
+    forwards, made = LinearLayers(model, None).for_decoding(may_copy)
+    with forwards_replaced(forwards):
         torch.testing.assert_close(model(inputs), expected)
     assert bool(made) == may_copy and all(map(torch.equal, model.parameters(), before))
 
@@ -45,7 +47,8 @@ def test_an_update_that_16_bits_would_round_away_still_reaches_decoding():
     model[0].base_layer.bias.zero_()
     model[0].lora_B["default"].weight.mul_(1e-4)
     expected = model[0](inputs)
-    with LinearLayers(model, torch.bfloat16).for_decoding(True)[0], torch.autocast("cpu", torch.bfloat16):
+    forwards, _ = LinearLayers(model, torch.bfloat16).for_decoding(True)
+    with forwards_replaced(forwards), torch.autocast("cpu", torch.bfloat16):
         assert (model[0](inputs) - expected).norm() < 0.05 * expected.norm()
 
 
@@ -53,5 +56,18 @@ def test_a_hook_on_a_part_of_the_layer_still_runs():
     model, inputs = adapted(), torch.randn(3, 32)
     model[0].lora_A["default"].register_forward_hook(lambda _, __, output: 0 * output)
     expected = model(inputs)
-    with LinearLayers(model, None).for_training():
+    with forwards_replaced(LinearLayers(model, None).for_training()):
         torch.testing.assert_close(model(inputs), expected)
+
+
+@pytest.mark.parametrize(("most_bytes", "is_copied"), [(None, True), (1000, False)])
+@torch.no_grad()
+def test_between_two_tokens_the_model_is_as_it_was(most_bytes, is_copied):
+    """A tool may call it there, as with its adapter off."""
+    adapter = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    trainer = neuron_trainer({"max_cache_bytes": most_bytes, "verify_model": False}, peft_config=adapter)
+    model, decoder, ids = trainer.model, trainer.generator.sampler.decoder, torch.tensor([[10, 11, 12]])
+    with model.disable_adapter():
+        expected = model(ids).logits
+    with decoder.sampling(), model.disable_adapter():
+        assert bool(decoder.weights) == is_copied and torch.equal(model(ids).logits, expected)

@@ -51,6 +51,10 @@ def test_they_get_one_if_the_loss_has_a_gradient_without_an_advantage(options, m
     assert sum(map(len, trained(options | {"max_steps": 1}, monkeypatch)[2])) == 16
 
 
+def test_they_get_none_though_the_whole_batch_would_fit_one_row(monkeypatch):
+    assert [all(row) for row in trained({"max_row_tokens": 512, "max_steps": 1}, monkeypatch)[2]] == [True]
+
+
 def test_on_xla_only_the_first_row_of_a_shape_gets_one(monkeypatch):
     options = {"prompt_buckets": [16], "verify_model": False, "num_iterations": 2, "max_steps": 3}
     weights, log, rows = trained(options | {"backend": "xla"}, monkeypatch)
@@ -73,7 +77,8 @@ def test_in_eager_mode_the_model_reads_a_shared_prefix_once_and_no_padding():
     """Counted at the embedding, on completions that stop early. With BOS, the prefix has 6 tokens."""
     rows = [{"prompt": f"w40 w41 w42 w43 w44 {row['prompt']}"} for row in ROWS]
     model = build_model(Model(stop_ids=(EOS, *ORDINARY[:5])))
-    trainer, read = neuron_trainer({"max_steps": 1, "max_completion_length": 20}, rows=rows, model=model), []
+    options = {"max_steps": 1, "max_completion_length": 20, "skip_flat_groups": False}
+    trainer, read = neuron_trainer(options, rows=rows, model=model), []
     embedding = trainer.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, ids, output: read.extend(ids[0][0]) if output.requires_grad else None)
     trainer.train()
