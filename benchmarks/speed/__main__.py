@@ -17,7 +17,7 @@ from .summary import PEERS, chart, check_same_work, figures, spread, table
 from .works import MODEL, WORKS, Episodes, Rlvr, Work
 
 SIDES = (*PEERS, "reference", "auto", "eager", "compile", "xla")
-DEFAULT_SIDES = ("trl", "trl-compact", "reference", "eager", "compile", "xla")
+DEFAULT_SIDES = ("trl", "trl-compact", "trl-static", "trl-batching", "auto", "xla")
 CPU_ONLY = ("trl-compact", "xla")
 WITHOUT_TOOLS = ("trl-batching", "unsloth", "reference")  # Whose turns cannot be planned
 
@@ -28,11 +28,14 @@ def measure(work: Work, options: argparse.Namespace) -> dict[str, list[Round]]:
     with ExitStack() as stack:
         arguments = work, options.model, options.rounds + 1, options.bf16, {"compiler": options.compiler}
         pythons = dict.fromkeys(sides, sys.executable) | {"unsloth": options.unsloth}
-        processes = [stack.enter_context(closing(SideProcess(side, *arguments, pythons[side]))) for side in sides]
+        processes = []
+        for side in sides:
+            warms_up = not (options.cold_peers and side in PEERS)
+            processes.append(stack.enter_context(closing(SideProcess(side, *arguments, pythons[side], warms_up))))
         for process in processes:
             process.wait_for_imports()
-        for _ in range(options.rounds + 1):
-            for process in processes:
+        for index in range(options.rounds + 1):
+            for process in (each for each in processes if index or each.warms_up):
                 rounds[process.side].append(found := process.next_round())
                 print(f"{work.title}: {process.side} took {found.seconds:.1f} s", flush=True)
     return rounds
@@ -45,6 +48,9 @@ def parse_options() -> argparse.Namespace:
         "--sides", nargs="+", choices=(*SIDES, "vllm"), help=f"default: those that suit of {', '.join(DEFAULT_SIDES)}"
     )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="after the warm-up")
+    parser.add_argument(
+        "--cold-peers", action="store_true", help="no warm-up for peers, which compile nothing on a CPU"
+    )
     parser.add_argument("--model", default=MODEL, help="a name or a folder; default: %(default)s")
     parser.add_argument("--compiler", default="inductor", help="for the side compile; default: %(default)s")
     parser.add_argument("--bf16", action="store_true", help="every side computes in bf16")
@@ -139,7 +145,7 @@ def main() -> None:
         report["works"][name] = {
             "title": work.title,
             "matmul_rate": rate,
-            "sides": figures(rounds, least_seconds),
+            "sides": figures(rounds, least_seconds, options.rounds),
             "rounds": {side: list(map(asdict, taken)) for side, taken in rounds.items()},
         }
         options.json.write_text(json.dumps(report, indent=1))

@@ -37,15 +37,23 @@ class Round:
 
 class SideProcess:
     def __init__(
-        self, side: str, work: Work, model: str, rollouts: int, bf16: bool, static_options: Options, python: str
+        self,
+        side: str,
+        work: Work,
+        model: str,
+        rollouts: int,
+        bf16: bool,
+        static_options: Options,
+        python: str,
+        warms_up: bool,
     ) -> None:
-        self.side, (self.pipe, theirs) = side, multiprocessing.Pipe()
+        self.side, self.warms_up, (self.pipe, theirs) = side, warms_up, multiprocessing.Pipe()
         self.folder = tempfile.TemporaryDirectory()  # Removed from here, as the process is killed
         command = f"from {__name__} import main; main({theirs.fileno()})"
         self.process = subprocess.Popen([python, "-c", command], pass_fds=[theirs.fileno()])
         theirs.close()
         options = work.config(rollouts, bf16) | {"output_dir": self.folder.name}
-        self.pipe.send((side, work, model, rollouts, options, static_options))
+        self.pipe.send((side, work, model, rollouts, options, static_options, warms_up))
 
     def wait_for_imports(self) -> None:
         self.ask("import")
@@ -72,7 +80,14 @@ def main(descriptor: int) -> None:
 
 
 def serve(
-    pipe: Connection, name: str, work: Work, model: str, rollouts: int, options: Options, static_options: Options
+    pipe: Connection,
+    name: str,
+    work: Work,
+    model: str,
+    rollouts: int,
+    options: Options,
+    static_options: Options,
+    warms_up: bool,
 ) -> None:
     os.environ |= {"USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # TRL takes one.
@@ -101,10 +116,14 @@ def serve(
         pipe.recv()
         side.sampling_seconds, tokens, started = 0.0, total, time.perf_counter()
 
+    def on_train_begin() -> None:
+        nonlocal started
+        started = started if warms_up else time.perf_counter()
+
     tokens_by_step: list[int] = []
     pipe.recv()
     pipe.send("imported")
     pipe.recv()
     started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
-    side = Side(work, model, options | {"use_cpu": not on_gpu}, rollouts, after_step)
+    side = Side(work, model, options | {"use_cpu": not on_gpu}, rollouts, after_step, int(not warms_up), on_train_begin)
     getattr(side, name.replace("-", "_"))() if kind in MODULES else side.static(name, **static_options)

@@ -28,6 +28,8 @@ class Side:
     options: dict[str, Any]
     rollouts: int
     after_step: Callable[[dict[str, float]], None]
+    first_rollout: int = 0
+    on_train_begin: Callable[[], None] = lambda: None
     sampling_seconds: float = 0.0
     lengths: list[int] = field(default_factory=list)  # Of the completions that were last rewarded
 
@@ -37,7 +39,7 @@ class Side:
         self.plan = self.work.plan(self.tokenizer, self.rollouts)
         self.arguments: dict[str, Any] = self.work.trainer_arguments(self.tokenizer) | {
             "reward_funcs": self.reward,
-            "train_dataset": self.plan.rows,
+            "train_dataset": self.plan.rows[self.first_rollout * self.work.prompts :],
             "processing_class": self.tokenizer,
             "peft_config": LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
         }
@@ -64,6 +66,7 @@ class Side:
     def callback(self) -> Any:
         callback = TrainerCallback()
         callback.on_log = lambda *_, logs, **__: self.after_step(logs) if "loss" in logs else None
+        callback.on_train_begin = lambda *_, **__: self.on_train_begin()
         return callback
 
     def trl(self, load: Callable[[str], Any] = str, **options: Any) -> None:
@@ -73,7 +76,7 @@ class Side:
         has_new_name = "activation_checkpointing" in {each.name for each in fields(GRPOConfig)}
         options["activation_checkpointing" if has_new_name else "gradient_checkpointing"] = False
         config = GRPOConfig(**self.options | QUIET | options, disable_dropout=True)
-        arguments = self.arguments | {"train_dataset": Dataset.from_list(self.plan.rows)}
+        arguments = self.arguments | {"train_dataset": Dataset.from_list(self.arguments["train_dataset"])}
         trainer = GRPOTrainer(load(self.model), args=config, callbacks=[self.callback()], **arguments)
         trainer.remove_callback(PrinterCallback)
         generate, by_turn = trainer.model.generate, cycle(map(list, zip(*self.plan.turns, strict=True)))

@@ -15,7 +15,7 @@ PEERS = (BASELINE, "trl-compact", "trl-static", "trl-batching", "unsloth")
 def check_same_work(name: str, plan: Plan, rounds: dict[str, list[Round]]) -> None:
     planned = sum(len(turn) for turns in plan.turns for turn in turns)  # As in TRL's count, without answers of tools
     for side, taken in rounds.items():
-        for each, prompt_lengths in zip(taken, plan.prompt_lengths, strict=False):
+        for each, prompt_lengths in zip(taken[::-1], plan.prompt_lengths[::-1], strict=False):
             tokens = planned + GROUP * sum(prompt_lengths)
             if each.sampled_lengths != plan.completion_lengths or each.trained_tokens != tokens:
                 raise SystemExit(
@@ -28,10 +28,11 @@ def spread(values: list[float]) -> dict[str, float]:
     return {"median": median(values), "least": min(values), "most": max(values)}
 
 
-def figures(rounds: dict[str, list[Round]], least_seconds: float) -> dict[str, dict[str, Any]]:
-    """A side's first round is its warm-up, from the building of its trainer on."""
+def figures(rounds: dict[str, list[Round]], least_seconds: float, timed: int) -> dict[str, dict[str, Any]]:
+    """The last rounds are `timed`. One before those is the warm-up, from the building of the trainer on."""
     found: dict[str, dict[str, Any]] = {}
-    for side, (first, *warm) in rounds.items():
+    for side, taken in rounds.items():
+        first, warm = taken[0], taken[-timed:]
         found[side] = {
             "step": spread([each.seconds for each in warm]),
             "sampling": spread([each.sampling_seconds for each in warm]),

@@ -24,3 +24,14 @@ def test_a_side_samples_the_lengths_of_its_work_and_times_that(run, tmp_path):
     assert side.lengths == work.lengths()
     assert side.sampling_seconds > 0
     assert [log["num_tokens"] for log in logs] == [sum(side.lengths) + GROUP * sum(work.prompt_lengths)]
+
+
+def test_a_peer_with_no_warm_up_begins_with_the_first_rollout_that_is_timed(tmp_path):
+    class Growing(Work):
+        def rows(self, tokenizer, rollouts):
+            return [{"prompt": " ".join(["w9"] * length)} for length in (3, 5)]
+
+    work, logs = Growing("tiny", (0,), longest=2), []
+    options = work.config(1, bf16=False) | {"output_dir": str(tmp_path), "use_cpu": True}
+    Side(work, saved_model(Model(vocabulary=FILLER + 1))[0], options, 2, logs.append, first_rollout=1).trl()
+    assert [log["num_tokens"] for log in logs] == [GROUP * (5 + 2)]

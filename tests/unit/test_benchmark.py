@@ -27,7 +27,7 @@ def test_a_side_that_does_other_work_stops_the_benchmark(other):
 
 def test_the_warm_up_counts_only_towards_the_step_from_which_a_side_is_ahead():
     trl, xla = ([round_of(each, peak=peak) for each in steps] for steps, peak in (((12, 10, 10), 8), ((32, 2, 2), 2)))
-    found = figures({"trl": trl, "xla": xla}, least_seconds=1)["xla"]
+    found = figures({"trl": trl, "xla": xla}, least_seconds=1, timed=2)["xla"]
     # After three steps it is 32 s against 36, and after four 42 against 38.
     assert (found["speedup"], found["memory_share"], found["ahead_from_step"]) == (5, 0.25, 4)
 
