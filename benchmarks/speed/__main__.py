@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from proofs.gpu import has_gpu
 
 from .processes import Round, SideProcess
 from .summary import PEERS, chart, check_same_work, figures, spread, table
-from .works import MODEL, WORKS, Episodes, Rlvr, Work
+from .works import MODEL, WORKS, Episodes, Work, with_its_data
 
 SIDES = (*PEERS, "reference", "auto", "eager", "compile", "xla")
 DEFAULT_SIDES = ("trl", "trl-compact", "trl-static", "trl-batching", "auto", "xla")
@@ -99,18 +99,6 @@ def check_names(options: argparse.Namespace) -> None:
         check_compiler(options.compiler, on_cpu="compile" in (options.sides or DEFAULT_SIDES) and not has_gpu())
     except (OSError, ValueError) as error:
         raise SystemExit(f"--model or --compiler is wrong: {error}") from None
-
-
-def with_its_data(work: Work, gsm8k: str | None) -> Work:
-    from datasets import load_dataset
-
-    if not isinstance(work, Rlvr):
-        return work
-    try:
-        data = load_dataset("json", data_files=gsm8k) if gsm8k else load_dataset("openai/gsm8k", "main")
-        return replace(work, questions=tuple(data["train"]["question"]))
-    except Exception as error:  # datasets has many kinds.
-        raise SystemExit(f"GSM8K could not be read for rlvr ({error}). Give --gsm8k, or choose --works.") from None
 
 
 def main() -> None:

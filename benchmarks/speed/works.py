@@ -139,6 +139,18 @@ class Rlvr(Work):
         return [{"prompt": text} for text in texts]
 
 
+def with_its_data(work: Work, gsm8k: str | None) -> Work:
+    from datasets import load_dataset
+
+    if not isinstance(work, Rlvr):
+        return work
+    try:
+        data = load_dataset("json", data_files=gsm8k) if gsm8k else load_dataset("openai/gsm8k", "main")
+        return replace(work, questions=tuple(data["train"]["question"]))
+    except Exception as error:  # datasets has many kinds.
+        raise SystemExit(f"GSM8K could not be read for rlvr ({error}). Give --gsm8k, or choose --works.") from None
+
+
 ANSWER = "That line was changed last spring. It is now answered by the front desk, on working days from nine to five."
 TURNS, SHORTEST_TURN, LONGEST_TURN = 3, 8, 48
 
