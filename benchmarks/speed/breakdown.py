@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import count
 from pkgutil import resolve_name
 from typing import Any
 from unittest.mock import patch
@@ -52,21 +51,19 @@ def seconds_by_part(work: Work, model: str) -> dict[str, float]:
         timed = {part: watch.seconds.pop(part, 0.0) for part in parts}
         return timed | {rest: seconds - sum(timed.values())}
 
-    def after_step(log: dict[str, float]) -> None:
+    def after_rollout(log: dict[str, float]) -> None:
         nonlocal started
-        if not next(updates) % work.updates:
-            update_seconds = time.perf_counter() - started - side.sampling_seconds
-            found.update(with_the_rest(SAMPLING, "Decoding: the rest", side.sampling_seconds))
-            found.update(with_the_rest(UPDATE, "Update: the rest", update_seconds))
-            side.sampling_seconds, started = 0.0, time.perf_counter()
+        update_seconds = time.perf_counter() - started - side.sampling_seconds
+        found.update(with_the_rest(SAMPLING, "Decoding: the rest", side.sampling_seconds))
+        found.update(with_the_rest(UPDATE, "Update: the rest", update_seconds))
+        side.sampling_seconds, started = 0.0, time.perf_counter()
 
-    updates = count(1)
     with ExitStack() as stack:
         for part, names in (SAMPLING | UPDATE).items():
             for name in (f"neuron_impl.{each}" for each in names):
                 stack.enter_context(patch(name, watch.timed(part, resolve_name(name))))
         options = {"output_dir": stack.enter_context(tempfile.TemporaryDirectory()), "use_cpu": True}
-        side = Side(work, model, work.config(2, bf16=False) | options, 2, after_step)
+        side = Side(work, model, work.config(2, bf16=False) | options, 2, after_rollout)
         side.static("eager", verify_model=False)
     return found
 

@@ -98,17 +98,13 @@ def serve(
     import_module(MODULES.get(kind, "neuron_impl.trainer"))
     from .sides import Side, compiles_so_far
 
-    steps, tokens, started, on_gpu = 0, 0, 0.0, torch.cuda.is_available()
+    tokens, started, on_gpu = 0, 0.0, torch.cuda.is_available()
 
-    def after_step(log: dict[str, float]) -> None:
-        nonlocal steps, tokens, started
-        steps += 1
-        if steps % work.updates:
-            tokens_by_step.append(int(log["num_tokens"]))
-            return
+    def after_rollout(log: dict[str, float]) -> None:
+        nonlocal tokens, started
         if on_gpu:
             torch.cuda.synchronize()
-        seconds, total = time.perf_counter() - started, int(log.get("num_tokens") or tokens_by_step[-1])
+        seconds, total = time.perf_counter() - started, int(log["num_tokens"])
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         if kind in MODULES:  # Or they would not all fit one machine.
             ctypes.CDLL(None).malloc_trim(0)
@@ -120,10 +116,11 @@ def serve(
         nonlocal started
         started = started if warms_up else time.perf_counter()
 
-    tokens_by_step: list[int] = []
     pipe.recv()
     pipe.send("imported")
     pipe.recv()
     started = time.perf_counter()  # So the first round has the loading, the checks and the compiling.
-    side = Side(work, model, options | {"use_cpu": not on_gpu}, rollouts, after_step, int(not warms_up), on_train_begin)
+    side = Side(
+        work, model, options | {"use_cpu": not on_gpu}, rollouts, after_rollout, int(not warms_up), on_train_begin
+    )
     getattr(side, name.replace("-", "_"))() if kind in MODULES else side.static(name, **static_options)

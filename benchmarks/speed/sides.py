@@ -1,4 +1,4 @@
-"""Each trainer, set up to do a work and to report after each step. This runs in the side's own process."""
+"""Each trainer, set up to do a work and to report after each rollout. This runs in the side's own process."""
 
 import os
 import time
@@ -27,13 +27,14 @@ class Side:
     model: str
     options: dict[str, Any]
     rollouts: int
-    after_step: Callable[[dict[str, float]], None]
+    after_rollout: Callable[[dict[str, float]], None]  # Takes the latest of each metric, once the updates are done
     first_rollout: int = 0
     on_train_begin: Callable[[], None] = lambda: None
     sampling_seconds: float = 0.0
     lengths: list[int] = field(default_factory=list)  # Of the completions that were last rewarded
 
     def __post_init__(self) -> None:
+        self.steps, self.log = 0, dict[str, float]()
         self.tokenizer = AutoTokenizer.from_pretrained(self.model, padding_side="left")
         self.stop = self.tokenizer.eos_token_id
         self.plan = self.work.plan(self.tokenizer, self.rollouts)
@@ -47,6 +48,11 @@ class Side:
     def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
         self.lengths = list(map(len, completion_ids))
         return list(map(self.work.reward, range(len(completion_ids))))
+
+    def after_step(self, log: dict[str, float]) -> None:
+        self.steps, self.log = self.steps + 1, self.log | log
+        if self.steps % self.work.updates == 0:
+            self.after_rollout(self.log)
 
     def timed(self, sample: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

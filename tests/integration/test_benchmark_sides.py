@@ -19,8 +19,9 @@ class TinyWork(Work):
 @pytest.mark.parametrize(
     "run", [Side.trl, Side.reference, lambda side: side.static("eager")], ids=["trl", "reference", "static"]
 )
-def test_a_side_samples_the_lengths_of_its_work_and_times_that(run, tmp_path):
-    work, logs = TinyWork("tiny", (3, 5), longest=6, shortest=2), []
+@pytest.mark.parametrize("updates", [1, 2])
+def test_a_side_samples_the_lengths_of_its_work_and_times_that(run, updates, tmp_path):
+    work, logs = TinyWork("tiny", (3, 5), longest=6, shortest=2, options={"num_iterations": updates}), []
     options = work.config(1, bf16=False) | {"output_dir": str(tmp_path), "use_cpu": True}
     side = Side(work, saved_model(Model(vocabulary=FILLER + 1))[0], options, 1, logs.append)
     run(side)
