@@ -4,25 +4,25 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
-    FakeTensor,
     FakeTensorMode,
 )
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.nn import Module
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "DataDependentOutputException",
     "DynamicOutputShapeException",
-    "FakeTensor",
     "FakeTensorMode",
     "TorchDispatchMode",
     "TreeSpec",
@@ -82,6 +82,20 @@ def convert_tensors(module: Module, convert: Callable[[Tensor], Tensor]) -> None
 
 
 # Tensors and operators
+
+
+class TensorWithoutData(Tensor):
+    """A subclass says what an operator does with it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+    def change_geometry(self, shape: Any, strides: Any, offset: int) -> None:
+        with no_dispatch(), torch._C._PreserveDispatchKeyGuard():
+            torch._C._set_meta_in_tls_dispatch_include(True)
+            self.as_strided_(shape, strides, offset)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -193,3 +207,26 @@ def inductor_tiling_wrapped(wrapper: Callable[..., tuple[Any, ...]]) -> Abstract
     return attribute_set_to(
         TilingSelect, "select_tiling", lambda self, functions, sizes: wrapper(select(self, functions, sizes), sizes)
     )
+
+
+def inductor_kernel_builder() -> Callable[[list[str], str], Callable[[], Callable[..., None]]]:
+    """It takes the types of a C++ function's arguments, and its source. It gives what waits for the function."""
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    return partial(CppPythonBindingsCodeCache.load_pybinding_async, submit_fn=AsyncCompile.submit)
+
+
+def inductor_kernels_wrapped(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`wrapper` takes what would build a C++ kernel, its arguments' types and its source. It gives the kernel."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    build = AsyncCompile.cpp_pybinding
+    return attribute_set_to(
+        AsyncCompile, "cpp_pybinding", lambda self, *kernel: wrapper(partial(build, self, *kernel), *kernel)
+    )
+
+
+def compiled_by_inductor(module: GraphModule, examples: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    inductor: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")
+    return inductor(module, examples, config_patches=options)

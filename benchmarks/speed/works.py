@@ -80,7 +80,7 @@ class Work:
         prompts = [self.prompt_ids(tokenizer, row["prompt"]) for row in rows]
         lengths, shared = (
             list(map(len, prompts)),
-            next(n for n, each in enumerate(zip_longest(*prompts)) if len(set(each)) > 1),
+            next((n for n, each in enumerate(zip_longest(*prompts)) if len(set(each)) > 1), 0),
         )
         by_rollout = [lengths[start : start + self.prompts] for start in range(0, len(rows), self.prompts)]
         return Plan(rows, by_rollout, turns, [sum(map(len, each)) + answers for each in turns], shared)

@@ -16,7 +16,13 @@ __all__ = ["Backend", "NotStaticError", "Program", "extracts_graphs_only", "open
 
 
 def open_backend(
-    name: str, use_cpu: bool, topology: Topology | None = None, compiler: str = "inductor", *, replay: bool = True
+    name: str,
+    use_cpu: bool,
+    topology: Topology | None = None,
+    compiler: str = "inductor",
+    *,
+    replay: bool = True,
+    verify: bool = False,
 ) -> Backend:
     topology = topology or Topology()
     if name == "auto":
@@ -28,7 +34,10 @@ def open_backend(
     if name == "compile":
         from .compiled import CompileBackend
 
-        return CompileBackend(use_cpu, compiler)
+        # A graph that has collectives cannot be tried by one process alone.
+        return CompileBackend(
+            use_cpu, compiler, checks_kernels=verify and not (topology.splits_weights or topology.zero1)
+        )
     choose_xla_device(use_cpu)
     if find_spec("torch_xla") is None:
         raise ModuleNotFoundError(

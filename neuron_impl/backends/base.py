@@ -34,6 +34,9 @@ class Backend(Protocol):
         in `donate` are donated to a call.
         """
 
+    def probe_program(self, function: Program) -> Program:
+        """One that runs once, to check the model on the device."""
+
     def replaying(self, model: torch.nn.Module) -> AbstractContextManager[Repeat]:
         """Gives a way to apply a program of `model` over and over. A result is valid until the next is taken."""
 

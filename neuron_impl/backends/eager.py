@@ -36,6 +36,9 @@ class EagerBackend:
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return function
 
+    def probe_program(self, function: Program) -> Program:
+        return self.program(function)
+
     @contextmanager
     def replaying(self, model: torch.nn.Module) -> Iterator[Repeat]:
         # A replay runs no Python, and so no hook: not a user's, nor FSDP2's or DTensor's.

@@ -1,11 +1,39 @@
 """What inductor needs on a CPU."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import GraphModule
 
-from ..torch_private import inductor_cpp_compiler, inductor_tiling_wrapped
+from ..torch_private import compiled_by_inductor, inductor_cpp_compiler, inductor_tiling_wrapped
+from .cpp_kernels import kernels_built_together
+from .kernel_check import checked
+
+COMPILES_ONLY = ContextVar("compiles_only", default=False)
+
+
+def inductor_on_a_cpu(module: GraphModule, examples: list[Any], checks_kernels: bool) -> Callable[..., Any]:
+    """A back end for `torch.compile`."""
+    nothing = [None] * len(module.graph.find_nodes(op="output")[0].args[0])
+    with safe_vectors(), kernels_built_together():
+        # Its patterns take seconds to load, and are for attention and products that the programs call fused already.
+        run = compiled_by_inductor(module, examples, {"pattern_matcher": False})
+    run = checked(run, module) if checks_kernels else run
+    return lambda *tensors: nothing if COMPILES_ONLY.get() else run(*tensors)
+
+
+def compile_ahead(function: Callable[..., Any], examples: Sequence[Tensor]) -> None:
+    """Without running it, so that its kernels are built while the next graph is compiled."""
+    token = COMPILES_ONLY.set(True)
+    try:
+        with torch.no_grad():
+            function(*examples)
+    finally:
+        COMPILES_ONLY.reset(token)
 
 
 def check_cpp_compiler() -> None:

@@ -51,6 +51,9 @@ class XlaBackend(Tracing):
     def program(self, function: Program, donate: Sequence[int] = ()) -> Program:
         return ReplayedProgram(function, self, donate) if self.replays else partial(run_lazily, function)
 
+    def probe_program(self, function: Program) -> Program:
+        return self.program(function)
+
     def replaying(self, model: torch.nn.Module) -> AbstractContextManager[Repeat]:
         return nullcontext(repeated)
 

@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw as functional_adamw
 
 from grpo_runtime.devices import has_bf16
 
-from ..torch_private import FakeTensor
+from ..backends.tracer import TracedTensor
 from .attention import AttentionRule, in_fp32, without_autocast
 
 LEAST_LOG_PROB = torch.finfo(torch.float16).min  # A token that the model rules out would have 0 x infinity.
@@ -46,7 +46,7 @@ def cache_scores_on_cuda(queries_xQd: Tensor, keys_xSd: Tensor) -> Tensor:
     has_out_dtype = torch.__version__ >= "2.8" and torch.version.hip is None
     if (
         keys_xSd.itemsize > 2
-        or isinstance(queries_xQd, FakeTensor)
+        or isinstance(queries_xQd, TracedTensor)
         or not (has_out_dtype and has_bf16(keys_xSd.device))
     ):
         return cache_scores(queries_xQd, keys_xSd)

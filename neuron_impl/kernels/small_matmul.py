@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..torch_private import FakeTensor
+from ..backends.tracer import TracedTensor
 
 MAX_ROWS = 128
 MIN_SIDE = 128  # Smaller matrices, such as an adapter's, stay in the processor's cache either way.
@@ -31,7 +31,7 @@ class WeightsFirst(TorchFunctionMode):
 
 
 def are_plain(args: tuple[Any, ...]) -> bool:
-    return all(type(each) in (Tensor, torch.nn.Parameter, FakeTensor) for each in args[:2])
+    return all(type(each) in (Tensor, torch.nn.Parameter, TracedTensor) for each in args[:2])
 
 
 def weights_first(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

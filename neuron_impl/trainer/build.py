@@ -70,7 +70,9 @@ def open_devices(config: NeuronOptions, topology: Topology) -> tuple[Ranks, Back
     """The processes are joined first, as TorchNeuron requires. XLA's collectives do not go through their group."""
     name = best_backend(config.use_cpu, topology) if config.backend == "auto" else config.backend
     ranks = Ranks(topology, config.ddp_timeout, use_cpu=config.use_cpu or name == "xla")
-    return ranks, open_backend(name, config.use_cpu, topology, config.compiler, replay=config.xla_replay)
+    return ranks, open_backend(
+        name, config.use_cpu, topology, config.compiler, replay=config.xla_replay, verify=config.verify_model
+    )
 
 
 def load_on_host(

@@ -22,12 +22,12 @@ from ..parallel.process_group import Ranks
 from ..param_names import Wrappers
 from ..topology import Topology
 from ..types import ModelFacts
-from .probe import Upcast, class_name_of, unpacked, vocabulary_of
+from ..upcast import ROUNDING_MARGIN, Upcast
+from .probe import class_name_of, unpacked, vocabulary_of
 from .probe_batch import PREDICTING, SHAPE, ProbeBatch, decoded_logits, log_probs_from, probe_batch, scored_log_probs
 
 # An accelerator may round the inputs of an fp32 matmul to TF32 or bf16.
 CPU_TOLERANCE, ACCELERATOR_TOLERANCE = 1e-3, 0.1
-ROUNDING_MARGIN = 10
 # Of the largest gradient. One that should be 0, such as that of a bias on the keys, is all rounding.
 LEAST_GRADIENT_SCALE = 0.01
 
@@ -97,7 +97,9 @@ def difference_on_device(
         placement.place(model, {})
         check_static(policy)
         backend.follow(policy)
-        found = backend.download(backend.program(partial(policy_outputs, policy, checkpointing))(backend.upload(batch)))
+        found = backend.download(
+            backend.probe_program(partial(policy_outputs, policy, checkpointing))(backend.upload(batch))
+        )
         backend.follow(torch.nn.Module())  # Frees the trial weights
 
     gaps = relative_gaps(found, expected)

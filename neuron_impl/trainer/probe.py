@@ -17,8 +17,9 @@ from ..model.reduced import narrow_windows
 from ..parallel.layout import Placement
 from ..parallel.process_group import Ranks
 from ..topology import Topology
-from ..torch_private import TorchDispatchMode, is_mutating, tree_leaves, tree_map
+from ..torch_private import tree_leaves
 from ..types import ModelFacts
+from ..upcast import Upcast
 from .probe_batch import (
     PREDICTING,
     PROMPT_LENGTH,
@@ -31,25 +32,6 @@ from .probe_batch import (
 )
 
 MAX_WEIGHTS_IN_FP64 = 500_000_000
-
-
-class Upcast(TorchDispatchMode):
-    """Computes in one float type whatever the weights are stored in, so that rounding cannot hide a difference."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view or is_mutating(func) or func.namespace == "bitsandbytes":
-            return func(*args, **(kwargs or {}))
-        args, kwargs = tree_map(self.widen, (args, kwargs or {}))
-        return tree_map(self.widen, func(*args, **kwargs))
-
-    def widen(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_floating_point():
-            return value.to(self.dtype)
-        return self.dtype if isinstance(value, torch.dtype) and value.is_floating_point else value
 
 
 def probe(model: Any, value_bytes: int) -> ModelFacts:

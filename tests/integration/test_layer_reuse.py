@@ -28,12 +28,12 @@ def trained(layers, options, lora=True):
 def operators(monkeypatch):
     """Of each graph that goes to the compiler, which here runs it as it is."""
     sizes = []
-    compiled.compiled_once.cache_clear()
+    compiled.place_for.cache_clear()
     monkeypatch.setattr(
         torch, "compile", lambda forward, **_: sizes.append(len(forward.__self__.graph.nodes)) or forward
     )
     yield sizes
-    compiled.compiled_once.cache_clear()
+    compiled.place_for.cache_clear()
 
 
 @pytest.mark.parametrize(("options", "lora"), [({}, False), evidence({"bf16": True}, True)])
@@ -41,7 +41,7 @@ def test_a_deeper_model_gives_the_compiler_no_more_to_do(options, lora, operator
     options = options | {"backend": "compile", "compiler": "eager", "max_steps": 1}
     trained(5, options, lora)
     shallow, operators[:] = sorted(operators), []
-    compiled.compiled_once.cache_clear()
+    compiled.place_for.cache_clear()
     trained(6, options, lora)
     assert len(operators) == len(shallow) > 6 and sum(operators) == pytest.approx(sum(shallow), rel=0.01)
 
