@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 XNNPACK = "--xla_cpu_use_xnnpack"
+EXTRA_OPTIONS = "--xla_backend_extra_options"
 
 
 def is_xnnpack_slower() -> bool:
@@ -21,8 +22,10 @@ def is_xnnpack_slower() -> bool:
 def cpu_flags() -> Iterator[None]:
     """XLA reads them once, as its first device is opened. They are then put back, as another XLA may refuse them."""
     given = os.environ.get("XLA_FLAGS", "")
-    if XNNPACK not in given and is_xnnpack_slower():
-        os.environ["XLA_FLAGS"] = f"{given} {XNNPACK}=false".strip()
+    ours = {EXTRA_OPTIONS: "xla_cpu_disable_loop_unrolling"}  # That halves the time to compile, and no step is slower.
+    if is_xnnpack_slower():
+        ours[XNNPACK] = "false"
+    os.environ["XLA_FLAGS"] = " ".join([given, *(f"{flag}={ours[flag]}" for flag in ours if flag not in given)]).strip()
     try:
         yield
     finally:

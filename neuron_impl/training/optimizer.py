@@ -7,6 +7,7 @@ PyTorch's fused AdamW runs outside any graph, on a device that needs none.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from functools import reduce
 from itertools import chain, compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -150,7 +151,9 @@ class StaticOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def updated(self, moments: ByKind, gradients: list[Tensor], vector: Tensor) -> tuple[ByKind, Tensor]:
         """Of the weights that are in no layer like the others. Also gives the norm of the whole gradient."""
-        norm = self.placement.norm(gradients)
+        # The same weight of all like layers is one term, since each reduction is a kernel to compile.
+        across = [root_of_squares(at(list(places), gradients)) for places in zip(*self.alike, strict=True)]
+        norm = self.placement.norm(at(self.others, gradients) + across)
         weights, gradients, decays = (
             at(self.others, each) for each in (self.placement.shards(), gradients, self.decays)
         )
@@ -190,6 +193,10 @@ class StaticOptimizer(torch.optim.Optimizer):
 
 def at(places: list[int], items: list[T]) -> list[T]:
     return [items[place] for place in places]
+
+
+def root_of_squares(tensors: list[Tensor]) -> Tensor:
+    return reduce(torch.add, (each * each for each in tensors)).sqrt()
 
 
 def alike_layers(placement: Placement, decays: list[bool]) -> list[list[int]]:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import ROWS, neuron_trainer, weights_of
+from helpers import ROWS, evidence, neuron_trainer, weights_of
 from on_ranks import run_memory_benchmark, sample_into_a_wide_cache
 from peft import LoraConfig, PeftModel
 from torch_xla import _XLAC
@@ -157,6 +157,15 @@ def test_xnnpack_is_off_only_where_it_is_slower_and_not_asked_for(capability, co
     ((before, after),) = run_in_processes(flags_after_a_program, (capability, cores), [{"XLA_FLAGS": flags}])
     assert ("xla_cpu_use_xnnpack: false" in max(tmp_path.glob("*.debug_options")).read_text()) == is_off
     assert after == before
+
+
+@pytest.mark.parametrize(
+    ("given", "is_off"), [("", True), evidence("--xla_backend_extra_options=xla_cpu_disable_slp_vectorizer", False)]
+)
+def test_loops_are_not_unrolled_unless_the_user_has_options_of_their_own(given, is_off, tmp_path):
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path} {given}"
+    run_in_processes(flags_after_a_program, ("AVX2", 2), [{"XLA_FLAGS": flags}])
+    assert ("xla_cpu_disable_loop_unrolling" in max(tmp_path.glob("*.debug_options")).read_text()) == is_off
 
 
 def test_switching_the_adapter_or_a_filter_reaches_the_graphs():
