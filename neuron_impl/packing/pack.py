@@ -43,6 +43,14 @@ class RowPlan:
     def completions(self) -> list[int]:
         return [index for run in self.runs for index in run]
 
+    def passes(self, flat: Sequence[bool]) -> int:
+        """A row of `flat` completions alone gets no backward pass."""
+        return 1 if all(flat[index] for index in self.completions) else 2
+
+
+def renumbered(plan: RowPlan, places: Sequence[int]) -> RowPlan:
+    return replace(plan, runs=[[places[index] for index in run] for run in plan.runs])
+
 
 def common_prefix(prompts: Sequence[Tokens]) -> int:
     """The length of what different prompts all begin with, short of the last token of any."""
@@ -87,16 +95,15 @@ def plan_cheapest(
     one_per_row: bool,
     is_padded: bool,
 ) -> list[RowPlan]:
-    """A row of `flat` completions alone gets no backward pass, which halves its cost."""
+    """`flat` completions get rows of their own, if that saves work."""
 
     def rows_of(kind: bool) -> list[RowPlan]:
         places = [index for index, each in enumerate(flat) if each == kind]
         rows = plan_fewest_rows([prompts[n] for n in places], [completions[n] for n in places], shape, one_per_row)
-        return [replace(row, runs=[[places[n] for n in run] for run in row.runs]) for row in rows]
+        return [renumbered(row, places) for row in rows]
 
     def cost(rows: list[RowPlan]) -> int:
-        passes = [1 if all(flat[index] for index in row.completions) else 2 for row in rows]
-        return sum(count * (shape.tokens if is_padded else row.tokens) for count, row in zip(passes, rows, strict=True))
+        return sum(row.passes(flat) * (shape.tokens if is_padded else row.tokens) for row in rows)
 
     mixed = plan_fewest_rows(prompts, completions, shape, one_per_row)
     return min(mixed, rows_of(False) + rows_of(True), key=cost) if len(set(flat)) > 1 else mixed

@@ -44,7 +44,8 @@ class Warmup:
         self.sample(prompt_length)
         self.learner.follow_model()
         size = micro_batches_packed_together(config) * config.micro_batch_size
-        batch = self.packer.pack(self.trajectories(prompt_length, config.max_completion_length, size))
+        trajectories = self.trajectories(prompt_length, config.max_completion_length, size)
+        batch = self.packer.pack(trajectories, steps=self.run.progress.max_steps)
         self.updater.weigh_routers(batch)
         self.learner.accumulate(self.placement.zeros(), batch.rows[0])
         self.placement.backend.wait()

@@ -12,7 +12,8 @@ from ..algorithm.objective import LossInputs, TokenValues
 from ..backends import Backend
 from ..ops import pad_to
 from ..packing.buckets import RowShape, fitted_shape
-from ..packing.pack import RowPlan, build_row, common_prefix, plan_cheapest
+from ..packing.mixed_sizes import Row, plan_mixed
+from ..packing.pack import RowPlan, Tokens, build_row, common_prefix, plan_cheapest
 from ..packing.planner import RowPlanner
 from ..parallel.process_group import Ranks
 from ..torch_private import tree_map
@@ -99,33 +100,34 @@ class Packer:
     shares_prefix: bool = False  # Whether a row holds once what all its prompts begin with
     fits_rows: bool = False  # Whether a row is only as long as its tokens
 
-    def pack(self, trajectories: list[Trajectory], flat_apart: bool = False) -> PackedBatch:
-        """With `flat_apart`, those with no advantage may get rows of their own."""
+    def pack(
+        self, trajectories: list[Trajectory], flat_apart: bool = False, steps: int = 0, met: set[RowShape] | None = None
+    ) -> PackedBatch:
+        """With `flat_apart`, those with no advantage may get rows of their own. `steps` are those of the run.
+
+        A shape that the batch could have had gets an empty row unless it is in `met`, so that it compiles now.
+        """
         planner, first = self.planner, trajectories[0]
         prompts = [trajectory.prompt_ids for trajectory in trajectories]
         completions = [trajectory.completion_ids for trajectory in trajectories]
         size = self.micro_batch_size
         planned = [[*tokens, 0] for tokens in completions] if size else completions
-        shape, shards = planner.shape_for(prompts, planned), self.ranks.dp_slices(len(trajectories))
+        shards = self.ranks.dp_slices(len(trajectories))
+        # Ranks must run the same graphs in the same order.
+        shapes = planner.shapes_for(prompts, planned, 0 if self.fits_rows or len(shards) > 1 else steps)
         flat = [flat_apart and not trajectory.advantage for trajectory in trajectories]
         shared = common_prefix(prompts) if self.shares_prefix and not size else 0
-        rests, room = [prompt[shared:] for prompt in prompts], shape._replace(tokens=shape.tokens - shared)
-        plans = [
-            plan_cheapest(rests[each], planned[each], flat[each], room, planner.one_per_row, not self.fits_rows)
-            for each in shards
-        ]
-        row_count, shard = max(map(len, plans)), shards[self.ranks.dp_rank]
-        max_completions = min(shape.targets, max(planner.batch_size, -(-len(trajectories) // len(shards))))
-        longest = max(len(prompt) - 1 + len(tokens) for prompt, tokens in zip(prompts, planned, strict=True))
+        rests = [prompt[shared:] for prompt in prompts]
+        if len(shapes) > 1:
+            by_rank = [plan_mixed(rests, planned, flat, shapes, shared)]
+        else:
+            by_rank = self.in_one_shape(rests, planned, flat, shapes[0], shared, shards)
+        shard = shards[self.ranks.dp_rank]
+        max_completions = min(shapes[0].targets, max(planner.batch_size, -(-len(trajectories) // len(shards))))
 
-        def shape_of(plan: RowPlan) -> RowShape:
-            if not self.fits_rows:
-                return shape
-            fitted = fitted_shape(max(shared + plan.tokens, 1), max(plan.targets, 1), longest)
-            return fitted if fitted.tokens <= shape.tokens else shape
-
-        def device_row(plan: RowPlan) -> DeviceRow:
-            packed = build_row(plan, prompts[shard], completions[shard], shape_of(plan), bool(size), shared=shared)
+        def device_row(row: Row) -> DeviceRow:
+            plan = row.plan
+            packed = build_row(plan, prompts[shard], completions[shard], row.shape, bool(size), shared=shared)
             routers = []
             if size:
                 micro_batch_of = {index: (shard.start + index) // size for index in plan.completions}
@@ -145,12 +147,38 @@ class Packer:
                 routers=on_device,
             )
 
+        every_row, own = [row for each in by_rank for row in each], by_rank[self.ranks.dp_rank]
+        used = sum(shared + row.plan.tokens for row in every_row if row.plan.runs)
+        tokens = sum(row.shape.tokens for row in every_row)
+        if len(shapes) > 1 and met is not None:
+            met.update(row.shape for row in own)
+            own = own + [Row(shape, RowPlan()) for shape in shapes if shape not in met]
+            met.update(shapes)
+        return PackedBatch(trajectories, list(map(device_row, own)), used, tokens, self.ranks)
+
+    def in_one_shape(
+        self,
+        prompts: Sequence[Tokens],
+        completions: Sequence[Tokens],
+        flat: Sequence[bool],
+        shape: RowShape,
+        shared: int,
+        shards: Sequence[slice],
+    ) -> list[list[Row]]:
+        """The rows of each rank. `prompts` are without their `shared` prefix."""
+        room, one_per_row = shape._replace(tokens=shape.tokens - shared), self.planner.one_per_row
+        plans = [
+            plan_cheapest(prompts[each], completions[each], flat[each], room, one_per_row, not self.fits_rows)
+            for each in shards
+        ]
+        longest = shared + max(len(prompt) - 1 + len(each) for prompt, each in zip(prompts, completions, strict=True))
+
+        def row_of(plan: RowPlan) -> Row:
+            fitted = fitted_shape(max(shared + plan.tokens, 1), max(plan.targets, 1), longest)
+            return Row(fitted if self.fits_rows and fitted.tokens <= shape.tokens else shape, plan)
+
         # FSDP needs every rank to make the same calls, so one with fewer rows adds empty ones.
-        plans = [each + [RowPlan()] * (row_count - len(each)) for each in plans]
-        every_plan = [plan for each in plans for plan in each]
-        used = sum(shared + plan.tokens for plan in every_plan if plan.runs)
-        tokens = sum(shape_of(plan).tokens for plan in every_plan)
-        return PackedBatch(trajectories, list(map(device_row, plans[self.ranks.dp_rank])), used, tokens, self.ranks)
+        return [list(map(row_of, each + [RowPlan()] * (max(map(len, plans)) - len(each)))) for each in plans]
 
 
 def split(values: Tensor, trajectories: list[Trajectory]) -> list[Tensor]:

@@ -16,6 +16,7 @@ from ..algorithm.losses import token_weights
 from ..algorithm.metrics import bonus_entropy, token_metrics
 from ..algorithm.objective import TokenValues, loss_spec
 from ..options import NeuronOptions
+from ..packing.buckets import RowShape
 from ..packing.planner import micro_batches_packed_together
 from ..rollout.generate import Rollout
 from ..torch_private import tree_leaves
@@ -46,6 +47,9 @@ class Updater:
     router_coef: float = 0.0
     zeros: list[Tensor] = field(default_factory=list)  # From the last step, to accumulate the next gradient in
     has_mixed: bool = False
+    # The shapes of the rows that have been packed for training and for evaluation, and that have taken both passes
+    trained_shapes: set[RowShape] = field(default_factory=set)
+    measured_shapes: set[RowShape] = field(default_factory=set)
     shapes_met: set[Hashable] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -163,7 +167,8 @@ class Updater:
 
     def take_rollout(self, run: RunState, rollout: Rollout) -> None:
         config = self.config
-        run.batches = self.prepare(rollout, run, micro_batches_packed_together(config) * config.micro_batch_size)
+        batch_size = micro_batches_packed_together(config) * config.micro_batch_size
+        run.batches = self.prepare(rollout, run, batch_size, self.trained_shapes)
         self.weigh_rollout(run)
         run.batches_used = 0
         run.unlogged.add(rollout.trained_metrics)
@@ -178,14 +183,15 @@ class Updater:
         for trajectory, weight in zip(trajectories, weights, strict=True):
             trajectory.token_weight = weight * scale
 
-    def prepare(self, rollout: Rollout, run: RunState, batch_size: int) -> list[PackedBatch]:
+    def prepare(self, rollout: Rollout, run: RunState, batch_size: int, met: set[RowShape]) -> list[PackedBatch]:
         """Pack a rollout into batches, and work out everything that stays fixed while it is trained on."""
         config, trajectories, learner = self.config, rollout.trajectories, self.learner
         learner.follow_model()
         kl_in_reward = config.algorithm == "rloo" and config.beta > 0
         if not kl_in_reward:
             rollout.set_advantages(config, None)
-        batches = [self.packer.pack(each, self.skips_flat_rows(run)) for each in chunks_of(trajectories, batch_size)]
+        skips, steps = self.skips_flat_rows(run), run.progress.max_steps
+        batches = [self.packer.pack(each, skips, steps, met) for each in chunks_of(trajectories, batch_size)]
         rows = [row for batch in batches for row in batch.rows]
         if run.reference_weights:  # Also while beta is 0, as a callback may raise it before the rollout is used up
             with self.placement.swapped_in(run.reference_weights):
@@ -235,7 +241,7 @@ class Updater:
     def measure(self, rollout: Rollout, run: RunState, all_groups: int = 1) -> Update:
         """What an update would find, without the update. The rollout is weighed already, as part of `all_groups`."""
         self.check_reference(run)
-        (batch,) = self.prepare(rollout, run, len(rollout.trajectories))
+        (batch,) = self.prepare(rollout, run, len(rollout.trajectories), self.measured_shapes)
         self.weigh_by_entropy(batch, rollout.rewards.values_PGF.shape[1], all_groups)
         return self.summary([batch], [self.learner.measure(batch.rows, run.entropy.applied(self.config))])
 
