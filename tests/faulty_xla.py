@@ -45,6 +45,12 @@ class TightestRows(Faulty):
         job.tuning["row_buckets"] = [64, 96, 128, 192]
 
 
+class HidesItsPadding(Faulty):
+    def plant(self, job):
+        job.tuning["row_buckets"], report = [96], job.report
+        job.report = lambda model, log, *rest, **named: report(model, log | {"padding_ratio": 0.0}, *rest, **named)
+
+
 class StepCountInAShape(Faulty):
     def plant(self, job):
         step = optimizer.StaticOptimizer.step

@@ -89,12 +89,14 @@ class Job:
     # With "tools" and "environments": as TRL takes them. `sampler` is called for each turn, with all tokens so far.
     tools: list[Callable[..., Any]] | None = None
     environment_factory: Callable[[], Any] | None = None
+    after_load: Callable[[Any], None] = lambda model: None  # `load_model` calls this itself.
 
     def load_model(self) -> Any:
         """The model in fp32 on the CPU, with its adapter if it has one."""
         from .loading import load_model, wrapped
 
         model = load_model(self.model_path, self.adapter_path, self.default_attention, self.merges_adapter, self.frozen)
+        self.after_load(model)
         return wrapped(model, self.wrappers)
 
     def load_tokenizer(self) -> Any:

@@ -7,7 +7,7 @@ from scenarios.kinds import Run
 
 from ..api.capabilities import Capabilities
 from ..api.settings import Settings
-from ..fixtures.runs import make_job, train
+from ..fixtures.runs import by_step, make_job, pristine_model, train
 from ..launch.distributed import require_device
 from ..private.torch import dynamo_graph_breaks, dynamo_graph_count
 from ..private.xla import wait_for_device
@@ -16,6 +16,7 @@ from ..subjects import load_subject
 from ..subjects.declarations import declaration_of
 from ..trainium.counters import compile_count, fallback_counts, read_count
 from ..trainium.torch_neuron import fallback_operators
+from .padding import IdsCountedOnTheDevice, IdsKeptOnXla, padding_by_step, watch_embedding
 
 
 class Totals(TypedDict):
@@ -33,7 +34,8 @@ class Counts(TypedDict):
     reads_counted: bool  # Or else they are all 0.
     setup_reads: int
     fallbacks: list[str]
-    padding: float | None
+    padding: float | None  # The most that the subject has logged
+    padding_by_step: list[float | None]  # From outside
 
 
 def dynamo_counters() -> Totals:
@@ -47,16 +49,26 @@ def xla_counters() -> Totals:
     return Totals(compiles=compile_count(), reads=read_count(), fallbacks=sorted(fallback_counts()))
 
 
-def count(subject_name: str, run: Run) -> Counts:
+def count(subject_name: str, run: Run, with_padding: bool = False) -> Counts:
     subject = load_subject(subject_name)
-    job, _ = make_job(declaration_of(subject).applied_to(run), inspecting=False)
+    job, given = make_job(declaration_of(subject).applied_to(run), inspecting=False)
     job.options = declaration_of(subject).given(job.options)
     capabilities = Capabilities.of(subject)
     counters = xla_counters if capabilities.on_xla else dynamo_counters
     totals = [Totals(compiles=0, reads=0, fallbacks=[])]
-    job.after_step = lambda: totals.append(counters())
+    vocabulary = len(pristine_model(job).get_input_embeddings().weight)
+    ids = IdsKeptOnXla() if capabilities.on_xla else IdsCountedOnTheDevice(vocabulary, job.device)
+
+    def after_step() -> None:
+        totals.append(counters())
+        ids.end_step()
+
+    job.after_step = after_step
+    if with_padding:
+        job.after_load = lambda model: watch_embedding(model, ids)
     job.after_setup = lambda: totals[0].update({"reads": counters()["reads"]})
-    train(subject, job)
+    with ids.watching():
+        train(subject, job)
     require_device(job.steps)
     totals[-1] = counters()  # Work that was put off until after the last report belongs to the last step.
     # In eager mode, each activation that is offloaded is a read.
@@ -70,4 +82,5 @@ def count(subject_name: str, run: Run) -> Counts:
         setup_reads=totals[0]["reads"],
         fallbacks=totals[-1]["fallbacks"],
         padding=max((step.log["padding_ratio"] for step in job.steps if "padding_ratio" in step.log), default=None),
+        padding_by_step=padding_by_step(ids.by_step(), by_step(run, given, len(job.steps))),
     )

@@ -1,6 +1,7 @@
 """Checking a run's compiles, CPU fallbacks, device reads and padding against a scenario's limits."""
 
 from dataclasses import replace
+from functools import partial
 
 from scenarios.kinds import Graphs, Run
 
@@ -22,8 +23,11 @@ def check_graphs(scenario: Graphs, launcher: Launcher) -> Finding:
     failure = first_excess(scenario, counts)
     compiles = Finding("compiles", sum(counts["compiles"]), scenario.most_graphs, "")
     finding = failure or (compiles if counts["compiles_counted"] else Finding("fallbacks", 0, 0, ""))
-    finding.message, finding.details = f"{finding.message} {describe(counts)}".strip(), dict(counts)
-    finding.not_checked = not_counted(counts)
+    finding.message, finding.details = (
+        f"{finding.message} {describe(counts, scenario.warm_steps)}".strip(),
+        dict(counts),
+    )
+    finding.not_checked = not_counted(counts, scenario.warm_steps)
     if scenario.contrast and not failure and capabilities.on_xla_cpu:
         try:
             contrast = counts_of_busiest_rank(Launcher(replace(launcher.subject, name=CONTRAST)), scenario.contrast)
@@ -32,13 +36,15 @@ def check_graphs(scenario: Graphs, launcher: Launcher) -> Finding:
         if not first_excess(scenario, contrast):
             raise ScenarioError("The eager reference stays within the limits too, so they show nothing.")
         length = scenario.contrast.options["max_completion_length"]
-        finding.message += f" The eager reference on this device, with {length} tokens a step: {describe(contrast)}"
+        described = describe(contrast, scenario.warm_steps)
+        finding.message += f" The eager reference on this device, with {length} tokens a step: {described}"
         finding.details["reference"] = contrast
     return finding
 
 
 def counts_of_busiest_rank(launcher: Launcher, run: Run) -> Counts:
-    return max(launcher.on_ranks(count, run, extra=NO_COMPILE_CACHE), key=lambda counts: sum(counts["compiles"]))
+    by_rank = launcher.on_ranks(partial(count, with_padding=True), run, extra=NO_COMPILE_CACHE)
+    return max(by_rank, key=lambda counts: sum(counts["compiles"]))
 
 
 def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
@@ -53,27 +59,40 @@ def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
         Finding("reads", max(reads[warm:], default=0), most_reads, "A step read the device too often."),
         Finding("reads", max(reads), scenario.most_reads_in_warm_up or most_reads, "A step read the device too often."),
         Finding("reads", counts["setup_reads"], MOST_SETUP_READS, "Building the trainer read the device too often."),
-        Finding("padding", counts["padding"] or 0, scenario.most_padding, "A step computed too much padding."),
+        Finding("padding", most_padding(counts, warm) or 0, scenario.most_padding, "A step computed too much padding."),
     ]
     return next((finding for finding in findings if finding.fails), None)
 
 
-def not_counted(counts: Counts) -> dict[str, str]:
-    # A compiled graph runs without its Python, so no hook can count the tokens that it is given.
-    padding = "The subject logs no padding_ratio." if counts["padding"] is None else "The figure is the subject's own."
+def measured_padding(counts: Counts, warm_steps: int) -> float | None:
+    """A warm-up may run on made-up tokens, so its steps are left out."""
+    shares = counts["padding_by_step"][warm_steps:]
+    return None if None in shares else max(filter(None, shares), default=0 if shares else None)
+
+
+def most_padding(counts: Counts, warm_steps: int) -> float | None:
+    return max(
+        (each for each in (counts["padding"], measured_padding(counts, warm_steps)) if each is not None), default=None
+    )
+
+
+def not_counted(counts: Counts, warm_steps: int) -> dict[str, str]:
+    logged = "the subject logs no padding_ratio" if counts["padding"] is None else "the figure is the subject's own"
+    unseen = {"padding": f"No ids were seen at the embedding layer of job.load_model(), and {logged}."}
+    padding = unseen if measured_padding(counts, warm_steps) is None else {}
     reads = (
         {}
         if counts["reads_counted"]
         else {"reads": "Reads are counted on XLA, and on the stand-in device if no activation is copied to the host."}
     )
     compiles = {} if counts["compiles_counted"] else {"compiles": "In eager mode, no compiles are counted."}
-    return compiles | reads | {"padding": padding}
+    return compiles | reads | padding
 
 
-def describe(counts: Counts) -> str:
+def describe(counts: Counts, warm_steps: int) -> str:
     compiles, reads = (" ".join(map(str, each)) for each in (counts["compiles"], counts["reads"]))
     compiles = compiles if counts["compiles_counted"] else "not counted"
     reads = reads if counts["reads_counted"] else "not counted"
-    padding = "not reported" if counts["padding"] is None else f"at most {counts['padding']:.0%}"
+    padding = "not reported" if (share := most_padding(counts, warm_steps)) is None else f"at most {share:.0%}"
     fallbacks = ", ".join(counts["fallbacks"]) or "none"
     return f"Compiles by step {compiles}; reads {reads}; fallbacks {fallbacks}; padding {padding}."

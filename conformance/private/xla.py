@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,32 @@ def local_shards(tensor: Tensor) -> list[tuple[tuple[slice, ...], Tensor]]:
     indices = bindings()._get_local_shard_replica_and_indices([tensor])[0]
     shards = bindings()._get_local_shards([tensor])[0]
     return [(tuple(index), shard) for (_, index), (shard, _) in zip(indices, shards, strict=True)]
+
+
+def graph_inputs(outputs: list[Tensor]) -> list[Tensor]:
+    """The buffers that these lazy tensors are computed from, in the order in which a replay takes them."""
+    return bindings()._get_tensors_xla_device_data_node(outputs)[1]
+
+
+def buffer_handles(tensors: list[Tensor]) -> list[int]:
+    return bindings()._get_tensors_handle(tensors)
+
+
+@contextmanager
+def replays_watched(on_trace: Callable[..., None], on_replay: Callable[..., None]) -> Iterator[None]:
+    """Each takes a graph's hash. The first also takes its outputs, and the second the inputs of a replay."""
+    hash_of, replay = bindings()._get_graph_hash, bindings()._run_cached_graph
+
+    def watched_hash(outputs: list[Tensor]) -> bytes:
+        on_trace(graph := hash_of(outputs), outputs)
+        return graph
+
+    def watched_replay(graph: bytes, inputs: list[Tensor]) -> list[Tensor]:
+        on_replay(graph, inputs)
+        return replay(graph, inputs)
+
+    with patch.multiple(bindings(), _get_graph_hash=watched_hash, _run_cached_graph=watched_replay):
+        yield
 
 
 def read_only_zeros() -> None:

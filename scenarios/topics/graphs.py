@@ -51,12 +51,12 @@ SCENARIOS = [
     ),
     Graphs(
         "graphs/varying-completions",
-        "Completions that stop early, at lengths that vary from step to step, compile nothing after step 1.",
+        "Completions that stop early, at varying lengths, compile nothing after step 1, and at most 20% is padding.",
         RUN.but(model=replace(LORA, stop_ids=(EOS, *ORDINARY[:5])), recording=Recording(ONE_BUCKET), max_steps=12),
         warm_steps=1,
         most_graphs=8,
         most_reads_per_step=READS,
-        most_padding=1,  # With one shape, a small batch of short completions cannot also fill its row.
+        most_padding=0.2,
     ),
     Graphs(
         "graphs/reused-rollouts",

@@ -156,10 +156,11 @@ def test_what_needs_several_devices_or_a_server():
     assert weighed("metrics/cispo", conformance={"logged_loss": "other"}) == ("pass", "loss")
 
 
-def test_reads_that_nothing_counts_and_padding_that_the_subject_counts():
-    assert list(not_counted({"padding": 0.1, "reads_counted": True, "compiles_counted": True})) == ["padding"]
-    uncounted = {"padding": None, "reads_counted": False, "compiles_counted": False}
-    assert list(not_counted(uncounted)) == ["compiles", "reads", "padding"]
+def test_reads_that_nothing_counts_and_padding_that_only_the_subject_counts():
+    counted = {"padding": 0.1, "padding_by_step": [None, 0.0], "reads_counted": True, "compiles_counted": True}
+    assert (list(not_counted(counted, 1)), list(not_counted(counted, 0))) == ([], ["padding"])
+    uncounted = {"padding": None, "padding_by_step": [None] * 2, "reads_counted": False, "compiles_counted": False}
+    assert list(not_counted(uncounted, 1)) == ["compiles", "reads", "padding"]
 
 
 def without_kl(job):

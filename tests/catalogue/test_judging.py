@@ -209,11 +209,12 @@ def test_a_quantile_among_equal_entropies_is_an_error():
         ({"reads": [3, 4]}, "reads"),
         ({"setup_reads": 2}, "reads"),
         ({"padding": 0.34}, "padding"),
+        ({"padding": 0.0, "padding_by_step": [0.0, 0.34]}, "padding"),
     ],
 )
 def test_each_graph_limit_can_fail(change, stage):
-    counts = {"compiles": [8, 0], "reads": [3, 3], "setup_reads": 1, "fallbacks": [], "padding": 0.33} | change
-    counts["compiles_counted"] = True
+    counts = {"compiles": [8, 0], "reads": [3, 3], "setup_reads": 1, "fallbacks": [], "padding": 0.33}
+    counts |= {"compiles_counted": True, "padding_by_step": [1.0, 0.33]} | change
     finding = first_excess(CATALOGUE["graphs/one-bucket"], counts)
     assert (finding and finding.stage) == stage
 

@@ -133,6 +133,7 @@ ON_XLA = [
     ("graphs/one-bucket", "compiles", "NoBuckets"),
     ("graphs/three-buckets", "compiles", "StepCountInAShape"),
     ("graphs/varying-completions", "compiles", "TightestRows"),
+    ("graphs/varying-completions", "padding", "HidesItsPadding"),
     ("graphs/reused-rollouts", "fallbacks", "NansumInTheLog"),
     ("graphs/whole-objective", "compiles", "LateSync"),
     ("graphs/rloo", "reads", "PenaltyReadTwice"),
