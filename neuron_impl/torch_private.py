@@ -139,8 +139,8 @@ def is_conversion(operator: Any) -> bool:
     return operator is torch.ops.aten._to_copy.default
 
 
-def onednn_linear(inputs_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs_NI, weight_OI, bias_O, "none", [], "")
+def onednn_linear(inputs_xI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs_xI, weight_OI, bias_O, "none", [], "")
 
 
 def packed_for_onednn(weight_OI: Tensor) -> Tensor:

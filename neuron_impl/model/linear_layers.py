@@ -69,6 +69,8 @@ def forward(layer: Any, product: Product, half: torch.dtype | None, weights: Wei
     is_as_planned = torch.is_autocast_enabled(inputs.device.type) if half else inputs.dtype == torch.float32
     if not (is_as_planned and inputs.numel()):
         return type(layer).forward(layer, inputs)
+    if weights.down is None and product is onednn_linear:  # In decoding, where even a view counts
+        return product(inputs, weights.weight, weights.bias)
     inputs_NI = (inputs.to(half) if half else inputs).reshape(-1, inputs.shape[-1])
     outputs_NO = product(inputs_NI, weights.weight, weights.bias)
     if weights.down is not None and weights.up is not None:
