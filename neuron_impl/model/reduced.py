@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -81,6 +81,11 @@ def trial_weights(model: Any, dtype: torch.dtype = torch.float32) -> Iterator[No
     with restored([store(module) for module in model.modules() for store in (parameters_of, buffers_of)]):
         move(model, trial, always=True)
         yield
+
+
+def buffers_kept(model: Any) -> AbstractContextManager[None]:
+    """A forward pass may replace a buffer with a copy in the type that it is run in."""
+    return restored([buffers_of(module) for module in model.modules()])
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from grpo_runtime.pretrained import base_of
 from ..backends.eager import EagerBackend
 from ..model.policy import Policy
 from ..model.recurrent import mixers_of
-from ..model.reduced import narrow_windows
+from ..model.reduced import buffers_kept, narrow_windows
 from ..parallel.layout import Placement
 from ..parallel.process_group import Ranks
 from ..topology import Topology
@@ -44,7 +44,7 @@ def probe(model: Any, value_bytes: int) -> ModelFacts:
 
     small = sum(weight.numel() for weight in model.parameters()) <= MAX_WEIGHTS_IN_FP64
     for dtype, tolerance in [(torch.float64, 1e-8), (torch.float32, 1e-3)][0 if small else 1 :]:
-        with narrow_windows(model.config), Upcast(dtype):
+        with narrow_windows(model.config), buffers_kept(model), Upcast(dtype):
             try:
                 with plain.running():
                     logits_BLV = plain.plain_logits(batch.ids_GL)

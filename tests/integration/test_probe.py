@@ -134,6 +134,17 @@ def test_an_operator_that_is_wrong_on_the_back_end_alone_is_refused(backend, fau
     neuron_trainer(options | {"verify_model": False}, model=model)
 
 
+def test_a_buffer_that_the_model_casts_for_itself_is_left_in_its_own_type():
+    def cast(module, inputs):
+        module.offset = module.offset.to(inputs[0].dtype)
+
+    model = build_model(Model())
+    model.model.norm.register_buffer("offset", torch.ones(2))
+    model.model.norm.register_forward_pre_hook(cast)
+    probe(model, 4)
+    assert model.model.norm.offset.dtype == torch.float32
+
+
 def test_a_model_that_amplifies_rounding_is_not_refused_for_it():
     model = build_model(Model())
     model.model.layers[0].register_forward_hook(lambda _, __, output: output + (1e4 * output).sin())
