@@ -122,6 +122,10 @@ def is_mutating(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
+def out_of_place(operator: Any) -> Any:
+    return getattr(torch.ops.aten, operator.overloadpacket.__name__.removesuffix("_"))
+
+
 def written_arguments(node: Node) -> list[Node]:
     """Those that the node's operator changes in place."""
     declared = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []

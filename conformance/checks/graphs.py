@@ -66,8 +66,7 @@ def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
 
 def measured_padding(counts: Counts, warm_steps: int) -> float | None:
     """A warm-up may run on made-up tokens, so its steps are left out."""
-    shares = counts["padding_by_step"][warm_steps:]
-    return None if None in shares else max(filter(None, shares), default=0 if shares else None)
+    return max((each for each in counts["padding_by_step"][warm_steps:] if each is not None), default=None)
 
 
 def most_padding(counts: Counts, warm_steps: int) -> float | None:

@@ -78,11 +78,12 @@ def watch_embedding(model: Any, ids: IdsCountedOnTheDevice | IdsKeptOnXla) -> No
 
 
 def padding_by_step(embedded: Iterable[Counter[int]], rewarded: Iterable[Sequence[Sequences]]) -> list[float | None]:
-    """The padding is the id that the model was given most beyond what the step's prompts and completions hold."""
+    """Padding is what the model was given beyond the step's prompts and completions: of any one id, or in all."""
     shares, real = list[float | None](), Counter[int]()
     for given, sequences in zip(embedded, rewarded, strict=False):
         real = (
             Counter(token for sequence in sequences for token in chain(*sequence)) or real
         )  # A rollout may be reused.
-        shares.append(max((given - real).values(), default=0) / given.total() if given.total() else None)
+        padding = max(0, given.total() - real.total(), *(given - real).values())
+        shares.append(padding / given.total() if given.total() else None)
     return shares

@@ -11,7 +11,8 @@ from torch.fx import GraphModule
 
 from ..torch_private import compiled_by_inductor, inductor_cpp_compiler, inductor_tiling_wrapped
 from .cpp_kernels import kernels_built_together
-from .kernel_check import checked
+from .kernel_check import CheckedGraph
+from .layer_graphs import written_inputs
 
 COMPILES_ONLY = ContextVar("compiles_only", default=False)
 
@@ -22,7 +23,7 @@ def inductor_on_a_cpu(module: GraphModule, examples: list[Any], checks_kernels: 
     with safe_vectors(), kernels_built_together():
         # Its patterns take seconds to load, and are for attention and products that the programs call fused already.
         run = compiled_by_inductor(module, examples, {"pattern_matcher": False})
-    run = checked(run, module) if checks_kernels else run
+    run = CheckedGraph(run, module, written_inputs(module.graph)) if checks_kernels else run
     return lambda *tensors: nothing if COMPILES_ONLY.get() else run(*tensors)
 
 

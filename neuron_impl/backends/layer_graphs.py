@@ -93,6 +93,12 @@ def inputs_of(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 
 
+def written_inputs(graph: Graph) -> list[int]:
+    """The places of those that it changes."""
+    written = {storage_of(each) for node in graph.nodes for each in written_arguments(node)}
+    return [place for place, node in enumerate(inputs_of(graph)) if node in written]
+
+
 def named(function: Callable[..., Any]) -> Callable[..., Any]:
     def piece(*tensors: Tensor) -> Any:
         return function(*tensors)
@@ -135,15 +141,8 @@ def live_calls(graph: Graph) -> list[Node]:
 
 
 def is_view(node: Node) -> bool:
-    """One that can be made again at any later time. It cannot if its base changes shape in place."""
-    if not (getattr(node.target, "is_view", False) and isinstance(node.meta.get("val"), Spec)):
-        return False
-    return not any(changes_shape(each.target) for each in node.all_input_nodes[0].users)
-
-
-@cache
-def changes_shape(operator: Any) -> bool:
-    return torch.Tag.inplace_view in getattr(operator, "tags", ())
+    """Of one tensor. It can be made again at any later time."""
+    return getattr(node.target, "is_view", False) and isinstance(node.meta.get("val"), Spec)
 
 
 def storage_of(node: Node) -> Node:

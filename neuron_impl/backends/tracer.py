@@ -21,6 +21,7 @@ from ..torch_private import (
     TorchDispatchMode,
     as_if_compiling,
     is_mutating,
+    out_of_place,
     tree_leaves,
     tree_map_only,
 )
@@ -60,6 +61,17 @@ class TracedTensor(TensorWithoutData):
     def numpy(self, *, force: bool = False) -> Any:
         raise refusal("it reads a tensor on the host")
 
+    def __format__(self, form: str) -> str:
+        return format(self.item(), form) if form else repr(self)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":  # No operator would tell the graph of it.
+            raise refusal("it assigns to a tensor's .data")
+        super().__setattr__(name, value)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TracedTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
@@ -94,7 +106,6 @@ class SameAs(NamedTuple):
     """The result of an operator that works in place."""
 
     argument: int  # Among its tensors
-    spec: Spec
 
 
 def is_number(result: Any) -> bool:
@@ -136,6 +147,10 @@ class Tracer(TorchDispatchMode):
             if args[0].numel() == 1 and args[0].is_cpu:
                 self.numbers[self.node_of(args[0])] = args[0]
             func = aten.clone.default
+        if torch.Tag.inplace_view in func.tags:
+            return self.reshaped(func, args, kwargs)
+        if is_mutating(func):  # What it writes to may be a view of a number.
+            self.numbers.clear()
         call, tensors = (args, kwargs or {}), list[Tensor]()
 
         def described(value: Any) -> Any:
@@ -158,6 +173,16 @@ class Tracer(TorchDispatchMode):
             self.numbers[node] = self.computed(func, on_nodes)
         return self.wrapped(results, node, tensors)
 
+    def reshaped(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """The graph gets a new view, since other tensors may have the same node."""
+        if not isinstance(tensor := args[0], TracedTensor):
+            raise refusal(f"{func} changes the shape of a tensor that outlives the call")
+        with self:
+            view = out_of_place(func)(*args, **(kwargs or {}))
+        tensor.node = view.node
+        tensor.change_geometry(*Spec.of(view)[:3])
+        return tensor
+
     def computed(self, func: Any, on_nodes: Any) -> Any:
         args, kwargs = map_arg(on_nodes, self.numbers.__getitem__)
         return func(*args, **kwargs)
@@ -165,17 +190,21 @@ class Tracer(TorchDispatchMode):
     def results_of(self, func: Any, call: Any) -> Any:
         with self.fake_mode:
             args, kwargs = call = tree_map_only(Tensor, lambda each: Spec.of(each).empty(), call)
+            fakes = [each for each in tree_leaves(call) if isinstance(each, Tensor)]
+            shapes = [each.shape for each in fakes]
             try:
                 results = func(*args, **kwargs)
             except DynamicOutputShapeException as error:
                 raise refusal(f"{error.func} takes its shape from the data") from error
             except DataDependentOutputException as error:
                 raise refusal("it reads a tensor on the host") from error
-        places = {id(each): n for n, each in enumerate(each for each in tree_leaves(call) if isinstance(each, Tensor))}
+        places = {id(each): place for place, each in enumerate(fakes)}
 
         def result(tensor: Tensor) -> Spec | SameAs:
             is_written = is_mutating(func) and id(tensor) in places
-            return SameAs(places[id(tensor)], Spec.of(tensor)) if is_written else Spec.of(tensor)
+            if is_written and tensor.shape != shapes[places[id(tensor)]]:
+                raise refusal(f"{func} resizes its `out`")
+            return SameAs(places[id(tensor)]) if is_written else Spec.of(tensor)
 
         return tree_map_only(Tensor, result, results)
 
@@ -186,13 +215,10 @@ class Tracer(TorchDispatchMode):
             node.meta["val"] = result
             return with_node(node)
         if isinstance(result, SameAs):
-            tensor, node.meta["val"] = tensors[result.argument], result.spec
+            tensor = tensors[result.argument]
+            node.meta["val"] = Spec.of(tensor)
             if isinstance(tensor, TracedTensor):
-                if tensor.node in self.numbers:  # Others may be views of it.
-                    self.numbers.clear()
                 tensor.node = node
-                if Spec.of(tensor) != result.spec:
-                    tensor.change_geometry(*result.spec[:3])
             return tensor
         items = (each and self.wrapped(each, self.call(getitem, (node, n)), tensors) for n, each in enumerate(result))
         return type(result)(items)

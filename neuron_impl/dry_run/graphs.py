@@ -21,6 +21,8 @@ from ..trainer.build import build_run, build_updater, place_policy
 from ..trainer.warmup import Warmup
 from .memory import assumed_facts
 
+STEPS_OF_A_LONG_RUN = 1000  # For a run that goes by epochs. A short one has fewer graphs.
+
 
 class SimulatedRanks(Ranks):
     """Rank 0, and others that are taken to do as it does."""
@@ -43,7 +45,8 @@ def graphs_of(model: Any, config: NeuronOptions, prompt_length: int, bf16: bool)
         model.eval(), {}, facts, torch.bfloat16 if bf16 else None, placement, config
     )
     updater = build_updater(policy, facts, config, on_cpu=False)
-    run = build_run(TrainerState(max_steps=max(config.max_steps, 1)), policy, reference_weights, config)
+    steps = config.max_steps if config.max_steps > 0 else STEPS_OF_A_LONG_RUN
+    run = build_run(TrainerState(max_steps=steps), policy, reference_weights, config)
     runs = prompt_runs(config.generation_batch_size, config.num_generations, ranks.dp_size)
     sampler = LocalSampler(SlotPrograms(Decoder(policy)), ranks, facts, config, (), *runs)
     Warmup(updater, run, sampler, config.num_generations).compile_training([prompt_length])

@@ -158,7 +158,7 @@ def test_what_needs_several_devices_or_a_server():
 
 def test_reads_that_nothing_counts_and_padding_that_only_the_subject_counts():
     counted = {"padding": 0.1, "padding_by_step": [None, 0.0], "reads_counted": True, "compiles_counted": True}
-    assert (list(not_counted(counted, 1)), list(not_counted(counted, 0))) == ([], ["padding"])
+    assert (list(not_counted(counted, 0)), list(not_counted(counted, 2))) == ([], ["padding"])
     uncounted = {"padding": None, "padding_by_step": [None] * 2, "reads_counted": False, "compiles_counted": False}
     assert list(not_counted(uncounted, 1)) == ["compiles", "reads", "padding"]
 

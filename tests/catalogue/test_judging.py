@@ -209,7 +209,7 @@ def test_a_quantile_among_equal_entropies_is_an_error():
         ({"reads": [3, 4]}, "reads"),
         ({"setup_reads": 2}, "reads"),
         ({"padding": 0.34}, "padding"),
-        ({"padding": 0.0, "padding_by_step": [0.0, 0.34]}, "padding"),
+        ({"padding": 0.0, "padding_by_step": [0.0, None, 0.34]}, "padding"),
     ],
 )
 def test_each_graph_limit_can_fail(change, stage):

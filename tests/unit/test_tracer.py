@@ -1,5 +1,7 @@
 """A traced graph gives what its function does, also on other inputs."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from torch.fx import GraphModule
@@ -34,7 +36,20 @@ def read_after_its_base_was_written(x):
     return x * view.item()
 
 
+def beside_a_twin_that_is_transposed(x):
+    doubled = 2 * x
+    return doubled @ doubled.detach().t_()
+
+
+def read_after_a_part_was_written(x):
+    number = torch.tensor([1.0])
+    number.split(1)[0].add_(x.sum())
+    return x * number.item()
+
+
 FUNCTIONS = [
+    beside_a_twin_that_is_transposed,
+    lambda x: deepcopy(2 * x).add_(x),
     written_through_a_view,
     with_its_gradient(written_through_a_view),
     with_its_gradient(lambda x: x.max(1).values * x.split(1, 1)[2][:, 0]),
@@ -61,11 +76,26 @@ def test_the_graph_gives_what_the_function_does(function):
         lambda x: x.numpy(),
         lambda x: bool(x.sum()),
         lambda x: x.equal(x),
+        lambda x: f"{x.sum():.2f}",
         read_after_its_base_was_written,
+        read_after_a_part_was_written,
     ],
 )
 def test_a_read_of_the_data_is_refused(function):
     with pytest.raises(NotStaticError, match="reads a tensor on the host"):
+        tracer.traced(function, [torch.ones(3)])
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: setattr(x, "data", 2 * x), r"\.data"),
+        (lambda x: TABLE.unsqueeze_(0), "outlives"),
+        (lambda x: torch.neg(x, out=x.new_empty(0)), "resizes"),
+    ],
+)
+def test_a_change_that_a_graph_cannot_hold_is_refused(function, cause):
+    with pytest.raises(NotStaticError, match=cause):
         tracer.traced(function, [torch.ones(3)])
 
 
