@@ -22,7 +22,7 @@ def is_xnnpack_slower() -> bool:
 def cpu_flags() -> Iterator[None]:
     """XLA reads them once, as its first device is opened. They are then put back, as another XLA may refuse them."""
     given = os.environ.get("XLA_FLAGS", "")
-    ours = {EXTRA_OPTIONS: "xla_cpu_disable_loop_unrolling"}  # That halves the time to compile, and no step is slower.
+    ours = {EXTRA_OPTIONS: "xla_cpu_disable_loop_unrolling"}  # It saves a third of the time to compile.
     if is_xnnpack_slower():
         ours[XNNPACK] = "false"
     os.environ["XLA_FLAGS"] = " ".join([given, *(f"{flag}={ours[flag]}" for flag in ours if flag not in given)]).strip()
