@@ -6,6 +6,7 @@ from typing import TypedDict
 from scenarios.kinds import Run
 
 from ..api.capabilities import Capabilities
+from ..api.job import Job
 from ..api.settings import Settings
 from ..fixtures.runs import by_step, make_job, pristine_model, train
 from ..launch.distributed import require_device
@@ -49,6 +50,10 @@ def xla_counters() -> Totals:
     return Totals(compiles=compile_count(), reads=read_count(), fallbacks=sorted(fallback_counts()))
 
 
+def vocabulary_of(job: Job) -> int:
+    return len(pristine_model(job).get_input_embeddings().weight)
+
+
 def count(subject_name: str, run: Run, with_padding: bool = False) -> Counts:
     subject = load_subject(subject_name)
     job, given = make_job(declaration_of(subject).applied_to(run), inspecting=False)
@@ -56,8 +61,7 @@ def count(subject_name: str, run: Run, with_padding: bool = False) -> Counts:
     capabilities = Capabilities.of(subject)
     counters = xla_counters if capabilities.on_xla else dynamo_counters
     totals = [Totals(compiles=0, reads=0, fallbacks=[])]
-    vocabulary = len(pristine_model(job).get_input_embeddings().weight)
-    ids = IdsKeptOnXla() if capabilities.on_xla else IdsCountedOnTheDevice(vocabulary, job.device)
+    ids = IdsKeptOnXla() if capabilities.on_xla else IdsCountedOnTheDevice(vocabulary_of(job), job.device)
 
     def after_step() -> None:
         totals.append(counters())

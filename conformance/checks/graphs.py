@@ -64,15 +64,17 @@ def first_excess(scenario: Graphs, counts: Counts) -> Finding | None:
     return next((finding for finding in findings if finding.fails), None)
 
 
+def largest_known(shares: list[float | None]) -> float | None:
+    return max((each for each in shares if each is not None), default=None)
+
+
 def measured_padding(counts: Counts, warm_steps: int) -> float | None:
     """A warm-up may run on made-up tokens, so its steps are left out."""
-    return max((each for each in counts["padding_by_step"][warm_steps:] if each is not None), default=None)
+    return largest_known(counts["padding_by_step"][warm_steps:])
 
 
 def most_padding(counts: Counts, warm_steps: int) -> float | None:
-    return max(
-        (each for each in (counts["padding"], measured_padding(counts, warm_steps)) if each is not None), default=None
-    )
+    return largest_known([counts["padding"], measured_padding(counts, warm_steps)])
 
 
 def not_counted(counts: Counts, warm_steps: int) -> dict[str, str]:

@@ -54,8 +54,9 @@ class IdsKeptOnXla:
 
     def on_trace(self, graph: bytes, outputs: list[Tensor]) -> None:
         if self.traced:
-            handles, given = buffer_handles(graph_inputs(outputs)), buffer_handles(graph_inputs(self.traced))
-            is_as_given = [each.numel() for each in graph_inputs(self.traced)] == [each.numel() for each in self.traced]
+            sources = graph_inputs(self.traced)
+            handles, given = buffer_handles(graph_inputs(outputs)), buffer_handles(sources)
+            is_as_given = [each.numel() for each in sources] == [each.numel() for each in self.traced]
             self.places[graph] = [handles.index(each) for each in given if each in handles and is_as_given]
             self.traced = []
 
@@ -81,9 +82,8 @@ def padding_by_step(embedded: Iterable[Counter[int]], rewarded: Iterable[Sequenc
     """Padding is what the model was given beyond the step's prompts and completions: of any one id, or in all."""
     shares, real = list[float | None](), Counter[int]()
     for given, sequences in zip(embedded, rewarded, strict=False):
-        real = (
-            Counter(token for sequence in sequences for token in chain(*sequence)) or real
-        )  # A rollout may be reused.
+        # A step that rewards nothing reuses the last rollout.
+        real = Counter(token for sequence in sequences for token in chain(*sequence)) or real
         padding = max(0, given.total() - real.total(), *(given - real).values())
         shares.append(padding / given.total() if given.total() else None)
     return shares

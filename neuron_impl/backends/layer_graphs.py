@@ -116,8 +116,9 @@ def copied(graph: Graph, values: dict[Node, Node], node: Node) -> Node:
 
 def pieces_of(graph: Graph, layer_of: Mapping[Node, int]) -> list[Piece]:
     """Neighbours that are not repeated stay one piece, and a shallow model is not cut at all."""
+    graph.eliminate_dead_code()
     views, nodes = dict[Node, Node](), list[Node]()
-    for node in live_calls(graph):
+    for node in (each for each in graph.nodes if each.op == "call_function"):
         if is_view(node):
             views[node] = views.get(base := node.all_input_nodes[0], base)
         else:
@@ -130,14 +131,6 @@ def pieces_of(graph: Graph, layer_of: Mapping[Node, int]) -> list[Piece]:
         run = list(neighbours)
         joined += run if is_repeated else [Piece([node for piece in run for node in piece.nodes], views)]
     return joined
-
-
-def live_calls(graph: Graph) -> list[Node]:
-    """The others are erased."""
-    for node in reversed(graph.nodes):
-        if not (node.users or node.is_impure()):
-            graph.erase_node(node)
-    return [node for node in graph.nodes if node.op == "call_function"]
 
 
 def is_view(node: Node) -> bool:

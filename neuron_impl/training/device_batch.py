@@ -174,8 +174,10 @@ class Packer:
         longest = shared + max(len(prompt) - 1 + len(each) for prompt, each in zip(prompts, completions, strict=True))
 
         def row_of(plan: RowPlan) -> Row:
+            if not self.fits_rows:
+                return Row(shape, plan)
             fitted = fitted_shape(max(shared + plan.tokens, 1), max(plan.targets, 1), longest)
-            return Row(fitted if self.fits_rows and fitted.tokens <= shape.tokens else shape, plan)
+            return Row(fitted if fitted.tokens <= shape.tokens else shape, plan)
 
         # FSDP needs every rank to make the same calls, so one with fewer rows adds empty ones.
         return [list(map(row_of, each + [RowPlan()] * (max(map(len, plans)) - len(each)))) for each in plans]
